@@ -1,0 +1,72 @@
+"""One model's versions as a command sees them: which is served, and why the others are not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from clickscore.bundles.bundle import Bundle
+from clickscore.bundles.manifest import Manifest
+from clickscore.bundles.repository import Repository
+from clickscore.bundles.rollout import Rollout
+from clickscore.bundles.runtime import Hardware
+from clickscore.errors import BundleError, NotFound
+
+
+class Catalog:
+    def __init__(self, repository: Repository, name: str, rollout: Rollout | None = None) -> None:
+        self._repository, self.name = repository, name
+        self.rollout = rollout or repository.rollout(name) or Rollout()
+        self.versions = repository.versions(name)
+        self.manifests: dict[int, Manifest] = {}
+        self._refusals: dict[int, str | None] = {}
+        for version in self.versions:
+            try:
+                self.manifests[version] = repository.manifest(name, version)
+            except BundleError as error:
+                self._refusals[version] = str(error)
+
+    def refusal(self, version: int) -> str | None:
+        """Why a server would refuse this version, by the checks that a server runs."""
+        if version not in self._refusals:
+            try:
+                Bundle(self._repository.folder(self.name, version), Hardware())
+                self._refusals[version] = None
+            except BundleError as error:
+                self._refusals[version] = str(error)
+        return self._refusals[version]
+
+    def servable(self) -> Iterator[int]:
+        """The served version, then those that a rollback would fall back to."""
+        holds = {version: manifest.held for version, manifest in self.manifests.items()}
+        return (version for version in self.rollout.preference(holds) if self.refusal(version) is None)
+
+    def under(self, rollout: Rollout) -> "Catalog":
+        """The same versions, and the checks already made, under another rollout."""
+        changed = copy(self)
+        changed.rollout = rollout
+        return changed
+
+    @property
+    def served(self) -> int | None:
+        return next(self.servable(), None)
+
+    def choose(self, version: int | None) -> int:
+        """The version asked for, or else the served one."""
+        self._repository.require(self.name, version)
+        chosen = version or self.served
+        if chosen is None:
+            raise NotFound(f"no version of '{self.name}' is served; `clickscore models list` says why")
+        return chosen
+
+    @contextmanager
+    def opened(self, version: int, hardware: Hardware) -> Iterator[Bundle]:
+        """Open a private copy, which no change to the repository can reach."""
+        with TemporaryDirectory(prefix="clickscore-") as folder:
+            try:
+                self._repository.fetch(self.name, version, Path(folder))
+                bundle = Bundle(Path(folder), hardware)
+            except BundleError as error:
+                raise BundleError(f"version {version} of '{self.name}': {error}") from None
+            yield bundle

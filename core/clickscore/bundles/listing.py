@@ -1,0 +1,45 @@
+"""`clickscore models list`."""
+
+import json
+from typing import Any
+
+from clickscore.bundles.catalog import Catalog
+from clickscore.bundles.repository import Repository
+from clickscore.bundles.status import status_of
+from clickscore.errors import NotFound
+
+_HEADINGS = ["model", "version", "state", "type", "valid_auc", "created", "trained_until", "reason"]
+
+
+def listing(repository: Repository, name: str | None, as_json: bool) -> str:
+    if name:
+        repository.require(name)
+    elif not repository.root.is_dir():
+        raise NotFound(f"there is no repository at {repository.root}; name one with --repository")
+    rows = [row for each in ([name] if name else repository.names()) for row in _rows(Catalog(repository, each))]
+    if as_json:
+        return json.dumps(rows, indent=1)
+    if not rows:
+        return f"no models in {repository.root}; `clickscore train` publishes one"
+    lines = [_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _rows(catalog: Catalog) -> list[dict[str, Any]]:
+    rows = []
+    for version in reversed(catalog.versions):
+        manifest = catalog.manifests.get(version)
+        holds = manifest.held if manifest else []
+        status = status_of(version, catalog.rollout, catalog.served, holds, catalog.refusal(version))
+        row = {"model": catalog.name, **status.model_dump()}
+        if manifest:
+            auc, until = manifest.metrics["valid"]["auc"], manifest.trained_until
+            row |= {
+                "type": manifest.config["model"]["type"],
+                "valid_auc": auc and round(auc, 4),
+                "created": f"{manifest.created:%Y-%m-%dT%H:%MZ}",
+                "trained_until": until and f"{until:%Y-%m-%dT%H:%MZ}",
+            }
+        rows.append(row)
+    return rows

@@ -1,0 +1,77 @@
+"""ONNX Runtime sessions: encoded rows in, logits out."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from onnxruntime.datasets import get_example
+
+from clickscore.encoding.encoder import Inputs
+from clickscore.errors import InputError
+
+Logits = NDArray[np.float32]
+Scores = NDArray[np.float64]
+Device = Literal["auto", "cpu", "cuda"]
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cuda: bool = False
+    threads: int = 1
+    tf32: bool = False
+
+
+def choose_hardware(device: Device, threads: int, tf32: bool = False) -> Hardware:
+    problem = None if device == "cpu" else _cuda_problem()
+    if device == "cuda" and problem:
+        raise InputError(f"--device cuda: {problem}")
+    return Hardware(cuda=device != "cpu" and not problem, threads=threads, tf32=tf32)
+
+
+@cache
+def _cuda_problem() -> str | None:
+    """The GPU build lists CUDA even without a driver, so the only proof is to run something."""
+    if _CUDA not in onnxruntime.get_available_providers():
+        return "this ONNX Runtime has no CUDA support; replace onnxruntime with onnxruntime-gpu[cuda,cudnn]"
+    try:
+        onnxruntime.preload_dlls()
+        session = _open_session(Path(get_example("sigmoid.onnx")), Hardware(cuda=True))
+        session.run(None, {"x": np.zeros(session.get_inputs()[0].shape, np.float32)})
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        return f"CUDA is not usable here; check the driver and the CUDA libraries ({str(error).strip()[:200]})"
+    return None
+
+
+def _open_session(path: Path, hardware: Hardware) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = hardware.threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
+    providers: list[Any] = [(_CUDA, {"use_tf32": int(hardware.tf32)}), _CPU] if hardware.cuda else [_CPU]
+    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+    if hardware.cuda and _CUDA not in session.get_providers():
+        raise RuntimeError("ONNX Runtime fell back to the CPU")
+    return session
+
+
+class Graph:
+    """Safe to call from several threads."""
+
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        self._session = _open_session(path, hardware)
+
+    def logits(self, inputs: Inputs) -> Logits:
+        logits: Logits = self._session.run(["logit"], inputs)[0]
+        return logits
+
+
+def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:
+    """In float64: ONNX Runtime's own sigmoid is 1% low at a logit of -13, and 0 at -18."""
+    scores: Scores = 1 / (1 + np.exp(np.minimum(np.negative(logits, dtype=np.float64), 700)))
+    return scores

@@ -1,0 +1,118 @@
+"""Commands that need only a repository: `score` and `models`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from clickscore.options import DEFAULT_REPOSITORY, DeviceName, ModelName, RepositoryPath, Tables
+
+if TYPE_CHECKING:
+    from clickscore.bundles.operations import Operations
+
+app = Typer()
+models = Typer(help="See and steer which versions are served.")
+app.add_typer(models, name="models")
+
+Version = Annotated[int, Argument(metavar="VERSION", min=1)]
+
+
+@app.command()
+def score(
+    name: ModelName,
+    file: Annotated[str, Argument(metavar="FILE", help="The rows to score: a file, a folder or a glob.")],
+    out: Annotated[Path, Option(help="The CSV file to write.")],
+    version: Annotated[int | None, Option(min=1, help="Default: the served version.")] = None,
+    table: Tables = None,
+    device: DeviceName = "auto",
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Write a click probability for each row of a file."""
+    from clickscore.bundles.catalog import Catalog
+    from clickscore.bundles.repository import Repository
+    from clickscore.bundles.runtime import choose_hardware
+    from clickscore.cpus import usable_cpus
+    from clickscore.data.joins import parse_table_options
+    from clickscore.scoring import score_file
+
+    catalog = Catalog(Repository(repository), name)
+    version = catalog.choose(version)
+    with catalog.opened(version, choose_hardware(device, usable_cpus())) as bundle:
+        rows = score_file(bundle, file, parse_table_options(table or []), out)
+    print(f"wrote {rows:,} scores from {name} version {version} to {out}")
+
+
+@models.command("list")
+def list_versions(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every model.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Show each version's state, and why it is held or refused."""
+    from clickscore.bundles.listing import listing
+    from clickscore.bundles.repository import Repository
+
+    print(listing(Repository(repository), name, as_json))
+
+
+def _operations(repository: Path, name: str) -> "Operations":
+    from clickscore.bundles.operations import Operations
+    from clickscore.bundles.repository import Repository
+
+    return Operations(Repository(repository), name)
+
+
+@models.command()
+def promote(name: ModelName, version: Version, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
+    """Release a held, withdrawn, canary or shadow version."""
+    print(_operations(repository, name).promote(version))
+
+
+@models.command()
+def rollback(name: ModelName, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
+    """Withdraw the served version. Later versions still go live."""
+    print(_operations(repository, name).rollback())
+
+
+@models.command()
+def pin(name: ModelName, version: Version, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
+    """Serve this version, whatever is published later."""
+    print(_operations(repository, name).pin(version))
+
+
+@models.command()
+def unpin(name: ModelName, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
+    """Follow the newest good version again."""
+    print(_operations(repository, name).pin(None))
+
+
+@models.command()
+def canary(
+    name: ModelName,
+    version: Version,
+    percent: Annotated[float, Argument(metavar="PERCENT", min=0, max=100, help="0 ends the canary.")],
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Send a share of traffic to a version."""
+    print(_operations(repository, name).canary(version, percent))
+
+
+@models.command()
+def shadow(
+    name: ModelName,
+    version: Version,
+    stop: Annotated[bool, Option("--stop", help="End the shadow.")] = False,
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Also score requests with a version, and report the difference in the metrics."""
+    print(_operations(repository, name).shadow(version, stop))
+
+
+@models.command()
+def prune(
+    name: ModelName,
+    keep: Annotated[int, Option(min=0, help="How many of the newest versions to keep.")],
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Delete old versions, except the served one, the one before it, and any that the state names."""
+    print(_operations(repository, name).prune(keep))

@@ -1,0 +1,1 @@
+"""Users' files and values: reading them, and joining a log to its entity tables."""

@@ -1,0 +1,161 @@
+"""One file of rows: delimited text, Parquet or JSON Lines. Text may be gzipped."""
+
+import csv
+import gzip
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+from pydantic_core import from_json
+
+from clickscore.data.names import folded
+from clickscore.data.values import cell_text
+from clickscore.errors import InputError
+
+CHUNK_ROWS = 131_072
+ROW = "\0row"  # the row number's name in a frame; no user's column has it
+
+_SEPARATORS = ",\t;|"
+_LINES_SEARCHED_FOR_HEADER = 30
+
+
+class Format(ABC):
+    names: list[str]
+
+    @abstractmethod
+    def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """The named columns and ROW, at most CHUNK_ROWS rows at a time."""
+
+
+def open_format(path: Path, expected: Collection[str], headerless: Sequence[str] | None) -> Format:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".parquet", ".pq"):
+        return Parquet(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return JsonLines(path)
+    return Delimited(path, expected, headerless)
+
+
+def _open_text(path: Path) -> IO[str]:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig", newline="")
+    return path.open(encoding="utf-8-sig", newline="")
+
+
+class Delimited(Format):
+    """Every cell is read as text, so no type is guessed. Rows with no cell filled are skipped."""
+
+    def __init__(self, path: Path, expected: Collection[str], headerless: Sequence[str] | None) -> None:
+        self._path = path
+        with _open_text(path) as text:
+            lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
+        readings = [
+            (number, separator, cells)
+            for number, line in enumerate(lines)
+            for separator in _SEPARATORS
+            if any(cells := next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), []))
+        ]
+        if not readings:
+            raise InputError(f"{path} is empty")
+        self._line_end = "\r" if lines[0].endswith("\r") else "\n"
+        if headerless:
+            fitting = [reading for reading in readings if len(reading[2]) == len(headerless)]
+            if not fitting:
+                found = max(len(cells) for _, _, cells in readings)
+                raise InputError(f"{path} has {found} columns, but data.columns names {len(headerless)}")
+            self._skipped, self._separator, cells = fitting[0]
+            self._skipped += list(map(folded, cells)) == list(map(folded, headerless))
+            self.names = list(headerless)
+        else:
+            wanted = set(map(folded, expected))
+            header, self._separator, self.names = max(
+                readings, key=lambda reading: (len(wanted & set(map(folded, reading[2]))), len(reading[2]))
+            )
+            self._skipped = header + 1
+
+    def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
+        rows = pl.scan_csv(
+            self._path,
+            has_header=False,
+            separator=self._separator,
+            eol_char=self._line_end,
+            skip_lines=self._skipped,
+            schema={str(position): pl.String for position in range(len(self.names))},
+            missing_columns="insert",
+            raise_if_empty=False,
+            glob=False,
+        ).with_row_index(ROW, self._skipped + 1)
+        filled = rows.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
+        chosen = filled.select(ROW, *(pl.col(str(self.names.index(name))).alias(name) for name in names))
+        return iter(chosen.collect_batches(chunk_size=CHUNK_ROWS))
+
+
+class Parquet(Format):
+    def __init__(self, path: Path) -> None:
+        self._rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+        self._types = self._rows.collect_schema()
+        self.names = self._types.names()
+
+    def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
+        columns = [_plain(pl.nth(self.names.index(name)), self._types[name]) for name in names]
+        chosen = self._rows.select(*columns, pl.int_range(1, pl.len() + 1).alias(ROW))
+        return iter(chosen.collect_batches(chunk_size=CHUNK_ROWS))
+
+
+def _plain(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """Reduce Parquet's types to those of JSON, with the values that a text export would show."""
+    if isinstance(dtype, pl.Array):
+        return _plain(column.arr.to_list(), pl.List(dtype.inner))
+    if isinstance(dtype, pl.List):
+        return column.list.eval(_plain(pl.element(), pl.Schema({"member": dtype.inner})["member"]))
+    if dtype == pl.Float32 or (isinstance(dtype, pl.Decimal) and dtype.scale):
+        return column.cast(pl.String).cast(pl.Float64).fill_nan(None)
+    if dtype.is_float():
+        return column.cast(pl.Float64).fill_nan(None)
+    if dtype.is_integer() or dtype.is_nested() or dtype == pl.Boolean:
+        return column
+    return column.cast(pl.String)
+
+
+class JsonLines(Format):
+    """A name that a line lacks is missing there."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.names = list({name: None for _, row in self._rows() for name in row})
+        if not self.names:
+            raise InputError(f"{path} is empty")
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        with _open_text(self._path) as text:
+            for number, line in enumerate(text, 1):
+                if line.isspace():
+                    continue
+                try:
+                    row = from_json(line)
+                except ValueError:
+                    row = None
+                if not isinstance(row, dict):
+                    raise InputError(f"{self._path}, row {number}: expected one JSON object on each line")
+                yield number, row
+
+    def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
+        rows = self._rows()
+        while batch := list(islice(rows, CHUNK_ROWS)):
+            columns = {name: series_of([row.get(name) for _, row in batch]) for name in names}
+            yield pl.DataFrame({ROW: [number for number, _ in batch], **columns})
+
+
+def series_of(values: list[Any]) -> pl.Series:
+    """Python values as a column: in their own type if they share one, else as text that means the same."""
+    types = set(map(type, values)) - {type(None)}
+    if types == {float}:
+        return pl.Series(values, dtype=pl.Float64).fill_nan(None)
+    if types == {bool} or (types == {int} and all(abs(value or 0) < 2**63 for value in values)):
+        return pl.Series(values)
+    if types == {list} and all(type(member) is str for value in values for member in value or ()):
+        return pl.Series(values, dtype=pl.List(pl.String))
+    return pl.Series(list(map(cell_text, values)), dtype=pl.String)

@@ -1,0 +1,88 @@
+"""Which row of an entity's table belongs to a key, now or as of some time."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clickscore.data.chunks import Chunk, Indices
+from clickscore.data.tables import TableFile
+from clickscore.data.times import Times, read_times
+from clickscore.data.values import canonical_text, text_hash
+from clickscore.errors import InputError, quoted
+
+Hashes = NDArray[np.uint64]
+NO_HASH = 0  # stands for a missing value
+NO_ROW = -1
+
+
+class RepeatedKey(InputError):
+    pass
+
+
+def value_hash(value: object) -> int:
+    text = canonical_text(value)
+    return NO_HASH if text is None else text_hash(text)
+
+
+def read_hashes(chunk: Chunk, name: str) -> Hashes:
+    hashes, codes = chunk.convert(name, value_hash)
+    return np.array(hashes, np.uint64)[codes]
+
+
+def positions(ordered: Hashes, wanted: Hashes) -> NDArray[np.int64]:
+    """Where each wanted hash stands in a sorted array, or NO_ROW."""
+    if not len(ordered):
+        return np.full(len(wanted), NO_ROW)
+    found = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return np.where(ordered[found] == wanted, found, NO_ROW)
+
+
+class KeyIndex:
+    """Holds a few integers a row, whatever the table's width."""
+
+    def __init__(self, files: Sequence[TableFile], key: str, time: str | None) -> None:
+        self._files, self._key, self._time = files, key, time
+        hashes, times = [], []
+        for chunk in self._chunks():
+            hashes.append(read_hashes(chunk, key))
+            times.append(read_times(chunk, time) if time else np.zeros(len(chunk), np.int64))
+            if (empty := hashes[-1] == NO_HASH).any():
+                raise InputError(f"{chunk.place(int(empty.argmax()))}: the key '{key}' is empty")
+        if not hashes:
+            raise InputError(f"{files[0].path} has no rows")
+        self._hashes, key_ranks = np.unique(np.concatenate(hashes), return_inverse=True)
+        self._times, time_ranks = np.unique(np.concatenate(times), return_inverse=True)
+        places = key_ranks * len(self._times) + time_ranks  # orders rows by key, then time
+        self._rows = np.argsort(places, kind="stable")
+        self._places = places[self._rows]
+        if len(repeats := np.flatnonzero(np.diff(self._places) == 0)):
+            raise self._repeat_error(*self._rows[repeats[0] : repeats[0] + 2])
+
+    def rows_of(self, keys: Hashes, before: Times | None = None) -> Indices:
+        """Each key's latest row that is strictly before its time, or NO_ROW."""
+        start = positions(self._hashes, keys) * len(self._times)
+        earlier = len(self._times) if before is None else np.searchsorted(self._times, before)
+        last = np.searchsorted(self._places, start + earlier) - 1
+        found = (start >= 0) & (last >= 0) & (self._places[last] >= start)
+        return np.where(found, self._rows[last], NO_ROW)
+
+    def is_latest(self) -> NDArray[np.bool_]:
+        latest = np.zeros(len(self._rows), bool)
+        latest[self.rows_of(self._hashes)] = True
+        return latest
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for file in self._files:
+            yield from file.chunks([self._key, self._time] if self._time else [self._key])
+
+    def _repeat_error(self, *rows: int) -> RepeatedKey:
+        start, places, key = 0, [], None
+        for chunk in self._chunks():
+            for row in rows:
+                if start <= row < start + len(chunk):
+                    places.append(chunk.place(row - start))
+                    key = chunk.columns[self._key][int(row - start)]
+            start += len(chunk)
+        remedy = f" at the same '{self._time}'" if self._time else "; if this is a history, name its time column"
+        return RepeatedKey(f"{places[0]} and {places[1]} have the same {self._key} {quoted(key)}{remedy}")

@@ -1,0 +1,115 @@
+"""All of a model's fields, laid out as the inputs of its graphs."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from clickscore.data.chunks import Chunk
+from clickscore.data.keys import Hashes
+from clickscore.encoding.fields import PADDING, CategoryField, Field, ListField, NumberField, Rows, padded
+from clickscore.schema import SIDES, Schema, Side
+
+Inputs = dict[str, Rows]
+SERVED_SIDES: tuple[Side, ...] = ("context", "candidate")
+
+_FIELDS_FILE, _VOCABULARY_FILE = "encoder.json", "vocabulary.npy"
+
+
+@dataclass(frozen=True)
+class Block:
+    """One graph input: a side's single-valued fields, a column each, or the members of one list."""
+
+    name: str
+    side: Side
+    fields: tuple[Field, ...]
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.fields[0], ListField)
+
+
+class Encoder:
+    def __init__(
+        self, schema: Schema, vocabularies: Mapping[str, Hashes], edges: Mapping[str, Sequence[float]]
+    ) -> None:
+        self.schema = schema
+        self.fields: dict[str, Field] = {}
+        self.table_rows = PADDING + 1
+        for name, feature in schema.features.items():
+            if feature.type == "number":
+                field: Field = NumberField(name, feature, self.table_rows, edges[name])
+            else:
+                kind = ListField if feature.type == "list" else CategoryField
+                field = kind(name, feature, self.table_rows, vocabularies[name])
+            self.fields[name] = field
+            self.table_rows = field.end
+        self._blocks = [block for side in SIDES for block in self._lay_out(side)]
+
+    def _lay_out(self, side: Side) -> list[Block]:
+        fields = [self.fields[name] for name in self.schema.on(side)]
+        single = tuple(field for field in fields if not isinstance(field, ListField))
+        lists = [field for field in fields if isinstance(field, ListField)]
+        blocks = [Block(f"{side}_list_{number}", side, (field,)) for number, field in enumerate(lists)]
+        return [Block(side, side, single), *blocks] if single else blocks
+
+    def blocks(self, sides: Iterable[Side] = SERVED_SIDES) -> list[Block]:
+        return [block for block in self._blocks if block.side in sides]
+
+    def encode_chunk(self, chunk: Chunk, sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
+        return {
+            block.name: np.hstack([field.column(chunk) for field in block.fields])
+            for block in self.blocks(sides)
+        }
+
+    def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
+        """Encode value by value, as the service does."""
+        inputs = {}
+        for block in self.blocks([side]):
+            encoded = [[each for field in block.fields for each in field.rows(row[field.name])] for row in rows]
+            inputs[block.name] = padded(
+                np.fromiter(chain.from_iterable(encoded), np.int32), np.fromiter(map(len, encoded), np.int64)
+            )
+        return inputs
+
+    def save(self, folder: Path) -> None:
+        described: dict[str, object] = {}
+        hashes = [np.empty(0, np.uint64)]
+        for name, field in self.fields.items():
+            if isinstance(field, NumberField):
+                described[name] = {"edges": field.edges.tolist()}
+            elif isinstance(field, CategoryField):
+                described[name] = {"values": len(field.hashes)}
+                hashes.append(field.hashes)
+        (folder / _FIELDS_FILE).write_text(json.dumps(described))
+        np.save(folder / _VOCABULARY_FILE, np.concatenate(hashes))
+
+    @classmethod
+    def load(cls, schema: Schema, folder: Path) -> Self:
+        hashes = np.asarray(np.load(folder / _VOCABULARY_FILE, mmap_mode="r"))
+        vocabularies, edges, start = {}, {}, 0
+        for name, field in json.loads((folder / _FIELDS_FILE).read_bytes()).items():
+            if "edges" in field:
+                edges[name] = field["edges"]
+            else:
+                vocabularies[name] = hashes[start : start + field["values"]]
+                start += field["values"]
+        return cls(schema, vocabularies, edges)
+
+
+def stacked(batches: Sequence[Inputs]) -> Inputs:
+    """Several batches as one. Lists are padded to the longest."""
+    if len(batches) == 1:
+        return batches[0]
+    inputs = {}
+    for name in batches[0]:
+        blocks = [batch[name] for batch in batches]
+        widths = {block.shape[1] for block in blocks}
+        if len(widths) > 1:
+            blocks = [np.pad(block, [(0, 0), (0, max(widths) - block.shape[1])]) for block in blocks]
+        inputs[name] = np.concatenate(blocks)
+    return inputs

@@ -1,0 +1,17 @@
+"""Command-line options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+DEFAULT_REPOSITORY = Path("models")
+
+ModelName = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
+RepositoryPath = Annotated[
+    Path, Option("--repository", envvar="CLICKSCORE_REPOSITORY", help="The folder of models.")
+]
+Tables = Annotated[
+    list[str] | None, Option("--table", metavar="ENTITY=FILE", help="An entity's table. Repeat for each.")
+]
+DeviceName = Annotated[Literal["auto", "cpu", "cuda"], Option("--device", help="auto uses CUDA if it works.")]

@@ -1,0 +1,164 @@
+"""What a model reads: its features, which side of a request each is on, and where each comes from."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
+
+from clickscore.errors import did_you_mean
+from clickscore.settings import Settings, seconds
+
+Side = Literal["context", "candidate", "bias"]
+SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
+ENTITY_NAME = r"[a-z][a-z0-9_]*"
+MAX_LIST_LENGTH = 1000
+
+EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
+Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
+
+
+class Feature(Settings):
+    type: Literal["category", "number", "list"] = "category"
+    optional: bool = False
+    min_count: PositiveInt | None = None
+    buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
+    separator: Annotated[str, StringConstraints(min_length=1)] = ","
+    max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
+    source: str | None = Field(None, alias="from")
+    at: str | None = None
+    default: bool | int | float | str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_type(cls, given: Any) -> Any:
+        return {"type": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.source is None) != (self.at is None):
+            raise ValueError("'from' and 'at' go together: the map, and the column to look up in it")
+        if self.buckets is not None and self.type != "number":
+            raise ValueError("'buckets' needs type: number")
+        if self.max_length is not None and self.type != "list":
+            raise ValueError("'max_length' needs type: list")
+        if isinstance(self.buckets, tuple) and any(low >= high for low, high in pairwise(self.buckets)):
+            raise ValueError("bucket edges must rise")
+        return self
+
+
+class Entity(Settings):
+    key: Name
+    time: Name | None = None
+    cache: str | None = None
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _check_cache(cls, given: object) -> object:
+        given = "off" if given is False else given  # YAML reads a bare `off` as false
+        if given not in (None, "tracked", "off"):
+            seconds(str(given))
+        return given
+
+
+class Schema(Settings):
+    """A *column* is any name that a log or a request can supply: a feature, a key or a map."""
+
+    entities: dict[EntityName, Entity] = Field(default_factory=dict)
+    context: dict[Name, Feature] = Field(default_factory=dict)
+    candidate: dict[Name, Feature] = Field(min_length=1)
+    bias: dict[Name, Feature] = Field(default_factory=dict)
+    time: Name | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, entity in self.entities.items():
+            parent = self.entity_of(entity.key)
+            if parent and self.entity_of(self.entities[parent].key):
+                raise ValueError(f"entity '{name}': a key may come from another entity only one level deep")
+            if entity.time and not self.time:
+                raise ValueError(f"entity '{name}' has a 'time', so the log needs one too: set data.time")
+        for side in SIDES:
+            for name, feature in self.on(side).items():
+                self._check_feature(side, name, feature)
+        if unused := [name for name in self.entities if name not in self.entity_sides]:
+            near = did_you_mean(unused[0], [name.partition(".")[0] for name in self.features])
+            raise ValueError(f"no feature uses entity '{unused[0]}'{near}; name one as {unused[0]}.COLUMN")
+        return self
+
+    def _check_feature(self, side: Side, name: str, feature: Feature) -> None:
+        if feature.source and (side != "candidate" or feature.type == "list" or self.entity_of(name)):
+            raise ValueError(f"'{name}': 'from' needs a candidate category or number with a name of its own")
+        if side == "bias" and (feature.default is None or feature.type == "list" or self.entity_of(name)):
+            raise ValueError(f"bias '{name}' must be a category or number in the log, with a 'default'")
+        if feature.default is not None and side != "bias" and not feature.source:
+            raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")
+
+    def on(self, side: Side) -> dict[str, Feature]:
+        return {"context": self.context, "candidate": self.candidate, "bias": self.bias}[side]
+
+    @cached_property
+    def features(self) -> dict[str, Feature]:
+        return self.context | self.candidate | self.bias
+
+    @cached_property
+    def column_sides(self) -> dict[str, Side]:
+        """Every column that the model depends on, with its side."""
+        sides: dict[str, Side] = {}
+
+        def place(column: str, side: Side) -> None:
+            if sides.setdefault(column, side) != side:
+                raise ValueError(
+                    f"'{column}' is needed by both {sides[column]} and {side}; "
+                    "an entity, its key and its features belong on one side"
+                )
+            if entity := self.entity_of(column):
+                place(self.entities[entity].key, side)
+
+        for side in SIDES:
+            for name, feature in self.on(side).items():
+                place(name, side)
+                if feature.source and feature.at:
+                    place(feature.source, "context")
+                    place(feature.at, "candidate")
+        return sides
+
+    @cached_property
+    def entity_sides(self) -> dict[str, Side]:
+        return {entity: side for name, side in self.column_sides.items() if (entity := self.entity_of(name))}
+
+    @cached_property
+    def maps(self) -> frozenset[str]:
+        """Columns that hold a JSON map, for user x ad features."""
+        return frozenset(feature.source for feature in self.candidate.values() if feature.source)
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """Columns whose value is looked up, in the store or in a map."""
+        in_maps = [feature.at for feature in self.candidate.values() if feature.at]
+        return frozenset([entity.key for entity in self.entities.values()] + in_maps)
+
+    def entity_of(self, column: str) -> str | None:
+        entity, dot, _ = column.partition(".")
+        return entity if dot and entity in self.entities else None
+
+    def stored_name(self, column: str) -> str:
+        """A column's name in a table or a stored record: without its entity."""
+        return column.partition(".")[2] if self.entity_of(column) else column
+
+    def columns_of(self, entity: str) -> list[str]:
+        return [column for column in self.column_sides if self.entity_of(column) == entity]
+
+    def is_optional(self, column: str) -> bool:
+        return column in self.features and self.features[column].optional
+
+    def request_columns(self, sides: Iterable[Side] = ("context", "candidate")) -> list[str]:
+        """What a caller supplies when the store has the rest."""
+        return [
+            column
+            for column, side in self.column_sides.items()
+            if side in sides
+            and not self.entity_of(column)
+            and not (column in self.features and self.features[column].source)
+        ]

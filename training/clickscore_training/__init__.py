@@ -1,0 +1,1 @@
+"""Training: a click log in, a published bundle out. Needs the `train` extra."""

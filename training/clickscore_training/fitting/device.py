@@ -1,0 +1,33 @@
+"""Set PyTorch up for quick, repeatable training."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from clickscore.bundles.runtime import Device
+from clickscore.cpus import usable_cpus
+from clickscore.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def set_up(device: Device) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: PyTorch finds no usable GPU; check the driver, and that torch has CUDA")
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+    if device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda")
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, so every step would fault all its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

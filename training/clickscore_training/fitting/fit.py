@@ -1,0 +1,162 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clickscore.data.chunks import Indices
+from clickscore.encoding.encoder import Inputs
+from clickscore.errors import InputError
+from clickscore.progress import progress, say
+from clickscore_training.fitting.hiding import Hiding
+from clickscore_training.fitting.optimizer import Optimizer
+from clickscore_training.fitting.recipe import Recipe
+from clickscore_training.fitting.stage import Stage
+from clickscore_training.models.base import ClickModel
+import os
+Validate = Callable[[ClickModel], dict[str, float | None]]
+
+_CHECKPOINT_SECONDS = 120
+_BATCH_NORM_ROWS = 16_384
+_LEAST_GAIN = 1e-4  # of the validation loss
+_MOST_AVERAGED_STEPS = 2000
+
+
+@dataclass
+class History:
+    epochs: list[dict[str, float | None]] = field(default_factory=list)
+    rate_shares: list[float] = field(default_factory=lambda: [1.0])  # for each epoch so far, and the next
+    best_epoch: int = 0
+    best_loss: float = math.inf
+    failures: int = 0  # epochs in a row without a gain
+    step: int = 0  # within the epoch under way
+    loss_sum: float = 0
+    rows: int = 0
+    seconds: float = 0
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds
+
+
+def tensors(inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(ids).to(device) for name, ids in inputs.items()}
+
+
+class Fit:
+    """Leaves the best weights in `model`. An interrupted fit resumes from `checkpoint`, to the same result."""
+
+    def __init__(self, model: ClickModel, stage: Stage, recipe: Recipe, checkpoint: Path) -> None:
+        self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
+        self._device, self._seed = model.intercept.device, recipe.training.seed
+        self._hiding = Hiding(stage, recipe.training.hide)
+        averaged_steps = min(_MOST_AVERAGED_STEPS, max(1, stage.rows / recipe.batch_size * float(os.environ.get("AV", 0.5))))
+        self._optimizer = Optimizer(model, recipe, averaged_steps, warm=bool(stage.inherited.any()))
+        self._history, self._best = History(), {}
+        self._saved_at = time.monotonic()
+        if checkpoint.exists():
+            self._resume()
+
+    def until_no_gain(self, validate: Validate) -> History:
+        """Divide the learning rate by 10 after each epoch that brings no gain, and stop after `patience`."""
+        history, training = self._history, self._recipe.training
+        while len(history.epochs) < training.epochs and history.failures < training.patience:
+            measured = self._epoch() | validate(self._optimizer.average)
+            loss, share = measured["log_loss"] or 0, history.rate_shares[-1]
+            gained = loss < history.best_loss * (1 - _LEAST_GAIN)
+            history.failures = 0 if gained else history.failures + 1
+            self._end_epoch(measured, loss < history.best_loss, share if gained else max(share / 10, 1e-3))
+        return self._finish()
+
+    def replay(self, rate_shares: Sequence[float]) -> History:
+        """Follow a schedule that another fit found, with no validation."""
+        history = self._history
+        while len(history.epochs) < len(rate_shares):
+            history.rate_shares[-1] = rate_shares[len(history.epochs)]
+            self._end_epoch(self._epoch(), is_best=True, next_share=0)
+        return self._finish()
+
+    def _epoch(self) -> dict[str, float | None]:
+        history, epoch = self._history, len(self._history.epochs)
+        self._optimizer.set_rate(history.rate_shares[-1])
+        self._model.train()
+        batches = self._stage.batches(self._recipe.batch_size, np.random.default_rng([self._seed, epoch]))
+        with progress(f"epoch {epoch + 1}", self._stage.rows) as advance:
+            for rows in islice(batches, history.step, None):
+                started = time.perf_counter()
+                loss = self._loss(rows, np.random.default_rng([self._seed, epoch, history.step + 1]))
+                self._optimizer.step(loss)
+                history.loss_sum += loss.item()
+                if not math.isfinite(history.loss_sum):
+                    raise InputError("the loss is no longer a number; lower training.learning_rate")
+                history.step, history.rows = history.step + 1, history.rows + len(rows)
+                history.seconds += time.perf_counter() - started
+                advance(len(rows))
+                if time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
+                    self._save()
+        self._measure_batch_norm()
+        return {"train_loss": history.loss_sum / max(history.step, 1)}
+
+    def _loss(self, rows: Indices, random: np.random.Generator) -> Tensor:
+        inputs = self._stage.inputs(rows)
+        self._hiding.apply(inputs, random)
+        clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
+        logits = self._model(tensors(inputs, self._device)) + self._recipe.logit_shift
+        return nn.functional.binary_cross_entropy_with_logits(logits, clicks.float(), weights / self._stage.mean_weight)
+
+    def _measure_batch_norm(self) -> None:
+        """Running statistics trail far behind small embeddings, and the averaged weights have none."""
+        size = max(self._recipe.batch_size, 1024)
+        random = np.random.default_rng(self._seed)
+
+        def hidden(rows: Indices) -> dict[str, Tensor]:
+            self._hiding.apply(inputs := self._stage.inputs(rows), random)
+            return tensors(inputs, self._device)
+
+        batches = islice(self._stage.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
+        torch.optim.swa_utils.update_bn(map(hidden, batches), self._optimizer.average)
+
+    def _end_epoch(self, measured: dict[str, float | None], is_best: bool, next_share: float) -> None:
+        history = self._history
+        history.epochs.append(measured)
+        history.rate_shares.append(next_share)
+        history.step, history.loss_sum = 0, 0
+        if is_best:
+            history.best_epoch, history.best_loss = len(history.epochs), measured.get("log_loss") or 0
+            self._best = deepcopy(self._optimizer.average.state_dict())
+        self._save()
+        labels = {"train_loss": "train loss", "log_loss": "valid log loss", "auc": "AUC"}
+        figures = [f"{label} {measured[name]:.5f}" for name, label in labels.items() if measured.get(name)]
+        say(f"epoch {len(history.epochs)}: {', '.join(figures)}, {history.rows_per_second:,.0f} rows/s")
+
+    def _finish(self) -> History:
+        self._model.load_state_dict(self._best)
+        self._model.eval()
+        return self._history
+
+    def _save(self) -> None:
+        state = {
+            "optimizer": self._optimizer.state_dict(),
+            "history": asdict(self._history),
+            "best": self._best,
+            "random": torch.get_rng_state(),
+        }
+        unfinished = self._checkpoint.with_suffix(".partial")
+        torch.save(state, unfinished)
+        unfinished.replace(self._checkpoint)
+        self._saved_at = time.monotonic()
+
+    def _resume(self) -> None:
+        state = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._history, self._best = History(**state["history"]), state["best"]
+        torch.set_rng_state(state["random"])
+        say(f"resuming from the checkpoint after epoch {len(self._history.epochs)}, step {self._history.step}")

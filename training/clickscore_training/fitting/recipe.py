@@ -1,0 +1,28 @@
+"""The settings of one fit, with those that follow the size of the data worked out."""
+
+import math
+from dataclasses import dataclass
+
+from clickscore_training.config import Training
+
+
+@dataclass(frozen=True)
+class Recipe:
+    training: Training
+    batch_size: int
+    embedding_l2: float
+    first_order_l2: float
+    logit_shift: float  # the sampled rows' log odds minus the true ones
+
+    @classmethod
+    def of(cls, training: Training, rows: int, upstream_negative_rate: float) -> "Recipe":
+        """A fixed prior on the weights is, beside a mean loss, a penalty that falls as 1 / rows."""
+        return cls(
+            training,
+            batch_size=training.batch_size or min(4096, max(64, 2 ** round(math.log2(max(rows, 1) / 200)))),
+            embedding_l2=E / rows if training.embedding_l2 is None else training.embedding_l2,
+            first_order_l2=F / rows if training.embedding_l2 is None else training.embedding_l2,
+            logit_shift=-math.log(upstream_negative_rate * training.negative_rate),
+        )
+import os
+E = float(os.environ.get("E", 100)); F = float(os.environ.get("F", 4))

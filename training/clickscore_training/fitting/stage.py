@@ -1,0 +1,72 @@
+"""The rows that one fit learns from, and the part of the vocabulary that they teach."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clickscore.data.chunks import Indices
+from clickscore.encoding.encoder import Encoder, Inputs, stacked
+from clickscore.encoding.fields import CategoryField
+from clickscore_training.config import Training
+from clickscore_training.dataset.shards import Shard
+
+_BLOCK_ROWS, _BLOCKS_SHUFFLED_TOGETHER = 1024, 2048
+
+
+class Stage:
+    """The encoder may know values that only the validation rows have. To this stage they are unseen."""
+
+    def __init__(
+        self, encoder: Encoder, shards: Sequence[Shard], training: Training, inherited: NDArray[np.bool_]
+    ) -> None:
+        self.encoder, self._shards, self._kept_share = encoder, shards, training.negative_rate
+        self._starts = np.cumsum([0, *map(len, shards)])
+        self.inherited = inherited
+        self.counts = sum((shard.counts() for shard in shards[1:]), shards[0].counts())
+        self._stands_for = np.arange(encoder.table_rows, dtype=np.int32)
+        for field in encoder.fields.values():
+            if isinstance(field, CategoryField):
+                known = slice(field.first_known, field.end)
+                too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
+                self._stands_for[known][too_rare & ~inherited[known]] = field.unseen
+        clicks = sum(int(shard.labels.clicks.sum()) for shard in shards)
+        self.rows = round(clicks + (int(self._starts[-1]) - clicks) * self._kept_share)  # in an epoch, about
+        weight = sum(shard.labels.weights.sum(dtype=np.float64) for shard in shards)
+        clicked = sum(shard.labels.weights.sum(dtype=np.float64, where=shard.labels.clicks) for shard in shards)
+        self.mean_weight = float(weight / self._starts[-1])
+        self.logged_odds = float(max(clicked, 1e-9 * weight) / max(weight - clicked, 1e-9 * weight))
+
+    def visible(self, inputs: Inputs) -> Inputs:
+        return {name: self._stands_for[ids] for name, ids in inputs.items()}
+
+    def batches(self, size: int, random: np.random.Generator) -> Iterator[Indices]:
+        """One epoch. Rows are drawn from a few million at a time, so that reads stay in the page cache."""
+        total = int(self._starts[-1])
+        blocks = random.permutation(-(-total // _BLOCK_ROWS))
+        for group in np.array_split(blocks, -(-len(blocks) // _BLOCKS_SHUFFLED_TOGETHER)):
+            rows = (np.sort(group)[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
+            rows = rows[rows < total]
+            if self._kept_share < 1:
+                rows = rows[self.labels(rows)[0] | (random.random(len(rows)) < self._kept_share)]
+            # Even sizes, since batch norm cannot learn from a last batch of one row.
+            for batch in np.array_split(random.permutation(rows), max(1, round(len(rows) / size))):
+                if len(batch) > 1:
+                    yield np.sort(batch)
+
+    def _by_shard(self, rows: Indices) -> list[tuple[Shard, Indices]]:
+        parts = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
+        return [
+            (shard, part - start) for shard, part, start in zip(self._shards, parts, self._starts, strict=False) if len(part)
+        ]
+
+    def inputs(self, rows: Indices) -> Inputs:
+        """`rows` rise, and count through the shards in turn."""
+        return self.visible(stacked([shard.inputs(own) for shard, own in self._by_shard(rows)]))
+
+    def labels(self, rows: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+        parts = self._by_shard(rows)
+        return (
+            np.concatenate([shard.labels.clicks[own] for shard, own in parts]),
+            np.concatenate([shard.labels.weights[own] for shard, own in parts]),
+        )

@@ -1,0 +1,47 @@
+"""What a split's rows lack: which have a new key or no record, and each feature's coverage."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clickscore.bundles.manifest import Coverage
+from clickscore.encoding.fields import PADDING
+from clickscore_training.dataset.shards import Shard
+from clickscore_training.fitting.stage import Stage
+
+_SCAN_ROWS = 65_536
+
+
+@dataclass(frozen=True)
+class Gaps:
+    groups: dict[str, NDArray[np.bool_]]
+    coverage: dict[str, Coverage]
+
+
+def find_gaps(shard: Shard, stage: Stage) -> Gaps:
+    """`new_keys`: an entity's key, or with no entities any category, is unseen. `no_record`: an entity is absent."""
+    schema = stage.encoder.schema
+    keys = [name for name in schema.features if name in schema.keys] or [*schema.context, *schema.candidate]
+    records = [[name for name in schema.columns_of(entity) if name in schema.features] for entity in schema.entities]
+    groups = {"new_keys": np.zeros(len(shard), bool), "no_record": np.zeros(len(shard), bool)}
+    counts: Counter[tuple[str, str]] = Counter()
+    for start in range(0, len(shard), _SCAN_ROWS):
+        rows = np.arange(start, min(start + _SCAN_ROWS, len(shard)))
+        inputs, missing = stage.visible(shard.inputs(rows)), {}
+        for block in stage.encoder.blocks():
+            for column, field in enumerate(block.fields):
+                ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]
+                missing[field.name] = ids[:, 0] == field.missing
+                for state, found in [("all", ids != PADDING), ("missing", ids == field.missing), ("unseen", ids == field.unseen)]:
+                    counts[field.name, state] += int(found.sum())
+                if field.name in keys:
+                    groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)
+        for names in filter(None, records):
+            groups["no_record"][rows] |= np.all([missing[name] for name in names], axis=0)
+    coverage = {
+        name: Coverage(missing=counts[name, "missing"] / counts[name, "all"], unseen=counts[name, "unseen"] / counts[name, "all"])
+        for name in [*schema.context, *schema.candidate]
+    }
+    return Gaps(groups, coverage)

@@ -1,0 +1,146 @@
+"""xDeepFM's Compressed Interaction Network, rearranged exactly so that it costs a tenth or less.
+
+Take one embedding coordinate: x holds the F fields' values there, and u = (1, x). With no activation
+the network is a polynomial in x, and its logit is the sum of that polynomial over the coordinates.
+
+Fold. Only weighted sums of the layers' outputs are used, so the last two layers collapse into one
+quadratic form Q_i(u) for each map i of the layer before them: logit = sum_i X_i Q_i(u). At depths 1
+to 3 that X_i is itself a quadratic form P_i(u): 1, x_i, or the first layer's map.
+
+Split. With the context c fixed, each form is f0(c) + f1(c).a + f2.q in the candidate's values a and
+their products q. The products of two forms then group by degree in a: degree 4 does not depend on c,
+degree 3 is linear in c, and the rest is a small matrix built once for the slate.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.folding import Folded, Folding
+
+
+class Monomials(nn.Module):
+    """The products v_i v_j for i <= j."""
+
+    first: Tensor
+    second: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        first, second = torch.triu_indices(size, size)
+        self.register_buffer("first", first.clone(), persistent=False)
+        self.register_buffer("second", second.clone(), persistent=False)
+
+    def forward(self, values: Tensor, dim: int) -> Tensor:
+        return values.index_select(dim, self.first) * values.index_select(dim, self.second)
+
+    def weights(self, forms: Tensor) -> Tensor:
+        """(H, size, size) quadratic forms -> (H, monomials) weights."""
+        both = forms[:, self.first, self.second] + forms[:, self.second, self.first]
+        return torch.where(self.first == self.second, both / 2, both)
+
+
+def _with_one(values: Tensor, dim: int) -> Tensor:
+    return nn.functional.pad(values, (0, 0) * (values.dim() - 1 - dim) + (1, 0), value=1.0)
+
+
+def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
+    """One layer by the definition: (H', H, F), (H, N) and (F, N) -> (H', N)."""
+    return kernel.flatten(1) @ (maps[:, None] * fields[None]).flatten(0, 1)
+
+
+class CIN(Folding):
+    def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
+        super().__init__()
+        self.shape, self.depth = shape, len(maps)
+        self.kernels = nn.ParameterList(
+            nn.init.xavier_normal_(torch.empty(size, before * shape.fields)).view(size, before, shape.fields)
+            for before, size in pairwise([shape.fields, *maps])
+        )
+        self.outputs = nn.ParameterList(nn.init.xavier_normal_(torch.empty(1, sum(maps)))[0].split(list(maps)))
+        self.of_all = Monomials(1 + shape.fields)
+        self.of_context = Monomials(1 + shape.context)
+        self.of_candidate = Monomials(shape.candidate)
+        # The degree-4 term takes a square matrix over q, which pays only while q is short.
+        short = self.depth < 3 or len(self.of_candidate.first) ** 2 < len(self.of_all.first) * maps[0]
+        self.splits = shape.context > 0 and self.depth <= 3 and short
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        """(1 or B, Fc, D) and (B, Fa, D) -> (B,)."""
+        if self.splits and context.shape[0] == 1:
+            return self._slate(context[0], candidate)
+        return self._rows(joined(context, candidate))
+
+    def folds(self) -> dict[str, Callable[[], Folded]]:
+        return {"rows": self._fold_rows} | ({"slate": self._fold_slate} if self.splits else {})
+
+    def _right_forms(self) -> Tensor:
+        """Q: (H, 1 + F, 1 + F)."""
+        last = torch.einsum("h,hij->ij", self.outputs[-1], self.kernels[-1])
+        if self.depth == 1:
+            return nn.functional.pad(last, (1, 0, 1, 0))[None]
+        last_two = torch.cat([self.outputs[-2][:, None], last], dim=1)
+        forms = nn.functional.pad(torch.einsum("hij,hl->ijl", self.kernels[-2], last_two), (0, 0, 1, 0))
+        if self.depth > 2:
+            forms[:, 0, 0] += self.outputs[-3]
+        return forms
+
+    def _left_forms(self) -> Tensor:
+        """P: (H, 1 + F, 1 + F), at depths 1 to 3."""
+        if self.depth >= 3:
+            return nn.functional.pad(self.kernels[0], (1, 0, 1, 0))
+        unit = torch.eye(1 + self.shape.fields).to(self.kernels[0])
+        return unit[0, :, None] * (unit[:1] if self.depth == 1 else unit[1:])[:, None, :]
+
+    def _fold_rows(self) -> Folded:
+        right = {"right": self.of_all.weights(self._right_forms())}
+        return right | ({"left": self.of_all.weights(self._left_forms())} if self.depth >= 3 else {})
+
+    def _rows(self, fields: Tensor) -> Tensor:
+        weights = self.folded("rows")
+        x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
+        monomials = self.of_all(_with_one(x, 0), 0)
+        terms = weights["right"] @ monomials
+        if self.depth == 2:
+            terms = terms * x
+        pooled = []
+        if self.depth >= 3:
+            maps = weights["left"] @ monomials
+            for layer in range(1, self.depth - 2):
+                pooled.append(self.outputs[layer - 1] @ maps)
+                maps = _next_maps(self.kernels[layer], maps, x)
+            terms = terms * maps
+        return sum(pooled, terms.sum(dim=0)).view(-1, self.shape.dim).sum(dim=1)
+
+    def _fold_slate(self) -> Folded:
+        shared = 1 + self.shape.context
+        forms = torch.stack([self._left_forms(), self._right_forms()])  # (2, H, 1 + F, 1 + F)
+        f0 = self.of_context.weights(forms[..., :shared, :shared].flatten(0, 1))  # (2 H, context monomials)
+        f1 = forms[..., :shared, shared:] + forms[..., shared:, :shared].mT  # (2, H, 1 + Fc, Fa)
+        f2 = self.of_candidate.weights(forms[..., shared:, shared:].flatten(0, 1)).unflatten(0, (2, -1))
+        return {
+            "f0": f0.T,
+            "f1": f1.permute(2, 3, 0, 1).flatten(1),  # (1 + Fc, Fa 2 H)
+            "square": f2.flip(0).flatten(0, 1),  # (2 H, q)
+            "cubic": torch.einsum("shca,shq->caq", f1, f2.flip(0)).flatten(1),  # (1 + Fc, Fa q)
+            "quartic": f2[0].T @ f2[1],  # (q, q)
+        }
+
+    def _slate(self, context: Tensor, candidate: Tensor) -> Tensor:
+        weights, dim, count = self.folded("slate"), self.shape.dim, self.shape.candidate
+        u = _with_one(context, 0)  # (1 + Fc, D)
+        f0 = self.of_context(u, 0).T @ weights["f0"]  # (D, 2 H)
+        f1 = (u.T @ weights["f1"]).view(dim, count, -1)  # (D, Fa, 2 H)
+        left, right = torch.cat([f0[:, None], f1], dim=1).chunk(2, dim=2)  # (D, 1 + Fa, H) each
+        of_v = left @ right.mT  # (D, 1 + Fa, 1 + Fa)
+        of_q = torch.cat([f0 @ weights["square"], u.T @ weights["cubic"]], dim=1).view(dim, 1 + count, -1)
+
+        a = candidate.permute(2, 1, 0)  # (D, Fa, B)
+        v, q = _with_one(a, 1), self.of_candidate(a, 1)
+        logits: Tensor = (v * (of_v @ v + of_q @ q)).sum(dim=(0, 1))
+        if self.depth == 3:
+            logits = logits + (q * (weights["quartic"] @ q)).sum(dim=(0, 1))
+        return logits

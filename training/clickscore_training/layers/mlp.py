@@ -1,0 +1,66 @@
+"""Dense layers."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.xavier_normal_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class SplitLinear(nn.Module):
+    """A linear layer on [context | candidate] that multiplies a shared context only once."""
+
+    def __init__(self, widths: tuple[int, int], outputs: int) -> None:
+        super().__init__()
+        spread = math.sqrt(2 / (sum(widths) + outputs))
+        self.context = nn.Parameter(torch.randn(widths[0], outputs) * spread) if widths[0] else None
+        self.candidate = nn.Parameter(torch.randn(widths[1], outputs) * spread)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        """(1 or B, ...) and (B, ...), each flattened -> (B, outputs)."""
+        shared = self.bias if self.context is None else torch.addmm(self.bias, context.flatten(1), self.context)
+        return torch.addmm(shared, candidate.flatten(1), self.candidate)
+
+
+class MLP(nn.Module):
+    """Hidden layers on [context | candidate], then one output unless `head` is off."""
+
+    def __init__(
+        self,
+        widths: tuple[int, int],
+        hidden: Sequence[int],
+        batch_norm: bool = False,
+        dropout: float = 0,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        head: bool = True,
+    ) -> None:
+        super().__init__()
+        sizes = [*hidden, 1] if head else list(hidden)
+        self.first = SplitLinear(widths, sizes[0])
+        self.rest = nn.Sequential()
+        for width, following in pairwise([*hidden, 1]):
+            if batch_norm:
+                self.rest.append(nn.BatchNorm1d(width))
+            self.rest.append(activation())
+            if dropout:
+                self.rest.append(nn.Dropout(dropout))
+            self.rest.append(dense(width, following))
+        if head:
+            self.rest.append(nn.Flatten(0))
+        else:
+            self.rest.pop(-1)
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        """-> (B,), or without a head (B, the last hidden width)."""
+        output: Tensor = self.rest(self.first(context, candidate))
+        return output

@@ -1,0 +1,126 @@
+"""From encoded rows to a trained model and its figures."""
+
+import hashlib
+import math
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from clickscore.bundles.manifest import Coverage
+from clickscore.data.times import to_datetime
+from clickscore.progress import say
+from clickscore_training.config import Experiment
+from clickscore_training.dataset.prepare import Dataset
+from clickscore_training.dataset.selection import Split
+from clickscore_training.fitting.fit import Fit, History
+from clickscore_training.fitting.recipe import Recipe
+from clickscore_training.fitting.stage import Stage
+from clickscore_training.fitting.warm_start import earlier_rows, take_weights
+from clickscore_training.judging.groups import find_gaps
+from clickscore_training.judging.metrics import Estimate, Floats, Outcomes, predict
+from clickscore_training.models.base import ClickModel
+from clickscore_training.packing.restore import Restored
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A model that has learned from the training rows alone, and how it does on the others."""
+
+    model: ClickModel
+    history: History
+    training_rate: float
+    valid: Outcomes
+    valid_logits: Floats
+    metrics: dict[str, Any]
+    coverage: dict[str, Coverage]
+
+
+class Learner:
+    def __init__(
+        self, experiment: Experiment, dataset: Dataset, start: Restored | None, device: torch.device, checkpoints: Path
+    ) -> None:
+        self._experiment, self._dataset, self._start = experiment, dataset, start
+        self._device, self._checkpoints = device, checkpoints
+        self._inherited = np.zeros(dataset.encoder.table_rows, bool)
+        if start:
+            self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, start.encoder)
+        self._stage = self._stage_of(("train",))
+        self.recipe = Recipe.of(experiment.training, self._stage.rows, experiment.data.negative_rate)
+        self._valid = self._outcomes("valid")
+
+    def _stage_of(self, splits: tuple[Split, ...]) -> Stage:
+        shards = [self._dataset.shards[split] for split in splits]
+        return Stage(self._dataset.encoder, shards, self._experiment.training, self._inherited)
+
+    def _outcomes(self, split: Split) -> Outcomes:
+        return Outcomes.of(self._dataset.shards[split].labels, self._experiment.data.negative_rate)
+
+    def _new_model(self, stage: Stage) -> ClickModel:
+        torch.manual_seed(self._experiment.training.seed)
+        model = ClickModel(self._experiment.model, self._dataset.encoder)
+        model.intercept.data.fill_(math.log(stage.logged_odds * self._experiment.data.negative_rate))
+        if self._start:
+            take_weights(model, self._start.model, self._earlier_rows)
+        return model.to(self._device)
+
+    def learn(self) -> Learned:
+        stage, shards = self._stage, self._dataset.shards
+        model = self._new_model(stage)
+        history = Fit(model, stage, self.recipe, self._checkpoints / "fit.pt").until_no_gain(
+            lambda latest: self._valid.measure(predict(latest, shards["valid"], stage.visible))
+        )
+        self._recalibrate(model, stage)
+        logits = {split: predict(model, shards[split], stage.visible) for split in shards if split != "train"}
+        gaps = {split: find_gaps(shards[split], stage) for split in logits}
+        metrics: dict[str, Any] = {"test": None}
+        for split, own in logits.items():
+            outcomes = self._outcomes(split)
+            groups = {name: outcomes.where(rows).measure(own[rows]) for name, rows in gaps[split].groups.items()}
+            metrics[split] = outcomes.measure(own) | groups
+        metrics |= {
+            "rows_per_second": history.rows_per_second,
+            "best_epoch": history.best_epoch,
+            "epochs": history.epochs,
+            "joins": self._dataset.matches.shares(),
+            "click_rate": asdict(self._click_rate()),
+            "refitted": "valid" in self._dataset.final_splits,
+            "valid_rows_digest": self._digest("valid"),
+        }
+        odds = stage.logged_odds * self._experiment.data.negative_rate
+        return Learned(model, history, odds / (1 + odds), self._valid, logits["valid"], metrics, gaps["valid"].coverage)
+
+    def final_model(self, learned: Learned) -> ClickModel:
+        """Validation rows from the end of the log are the freshest, so learn again with them, on the same schedule.
+
+        Tuning on them alone would let the L2 penalty erase every value that they lack.
+        """
+        if "valid" not in self._dataset.final_splits:
+            return learned.model
+        say("learning again with the validation rows included")
+        stage = self._stage_of(self._dataset.final_splits)
+        model, history = self._new_model(stage), learned.history
+        Fit(model, stage, self.recipe, self._checkpoints / "refit.pt").replay(history.rate_shares[: history.best_epoch])
+        self._recalibrate(model, stage)
+        return model
+
+    def trained_until(self) -> datetime | None:
+        if not self._experiment.data.time:
+            return None
+        return to_datetime(max(int(self._dataset.shards[split].labels.times.max()) for split in self._dataset.final_splits))
+
+    def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
+        if self._experiment.training.recalibrate:
+            logits = predict(model, self._dataset.shards["valid"], stage.visible)
+            model.intercept.data += self._valid.calibrating_shift(logits)
+
+    def _click_rate(self) -> Estimate:
+        outcomes = self._outcomes("train")
+        return outcomes.estimate(outcomes.clicks)
+
+    def _digest(self, split: Split) -> str:
+        labels = self._dataset.shards[split].labels
+        return hashlib.sha256(b"".join([labels.clicks.data, labels.weights.data, labels.times.data])).hexdigest()

@@ -1,0 +1,34 @@
+"""Write a bundle, and prove it before anyone can serve it."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from clickscore.bundles.bundle import GOLDEN_FILE, GOLDEN_LIST, Bundle
+from clickscore.bundles.manifest import PARAMETERS_FILE, FileEntry, Manifest
+from clickscore.bundles.runtime import Hardware
+from clickscore.cpus import usable_cpus
+from clickscore.data.chunks import Chunk
+from clickscore.encoding.encoder import Encoder
+from clickscore.errors import BundleError
+from clickscore_training.models.base import ClickModel
+from clickscore_training.packing.export import GRAPHS, Served, export
+from clickscore_training.packing.requests import invented_requests, real_requests
+
+
+def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, **facts: Any) -> None:
+    """`facts` are the manifest's account of how the model was trained."""
+    folder.mkdir()
+    served = Served(model.cpu().eval())
+    encoder.save(folder)
+    export(model, encoder, folder)
+    save_file({name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, folder / PARAMETERS_FILE)
+    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, encoder, sample)))
+    files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
+    Manifest(created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS, files=files, **facts).write(folder)
+    try:
+        Bundle(folder, Hardware(threads=usable_cpus())).check(real_requests(served, encoder, sample))
+    except BundleError as error:
+        raise BundleError(f"nothing was published, because the bundle failed verification: {error}") from None
