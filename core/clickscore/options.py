@@ -8,9 +8,7 @@ from typer import Argument, Option
 DEFAULT_REPOSITORY = Path("models")
 
 ModelName = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
-RepositoryPath = Annotated[
-    Path, Option("--repository", envvar="CLICKSCORE_REPOSITORY", help="The folder of models.")
-]
+RepositoryPath = Annotated[Path, Option("--repository", envvar="CLICKSCORE_REPOSITORY", help="The folder of models.")]
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="ENTITY=FILE", help="An entity's table. Repeat for each.")
 ]

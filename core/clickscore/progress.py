@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from rich.console import Console
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -19,7 +19,11 @@ def say(line: str) -> None:
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each count of rows done."""
     if sys.stderr.isatty():
-        columns = [*Progress.get_default_columns(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()]
+        columns = [
+            *Progress.get_default_columns(),
+            TextColumn("{task.completed:,} rows"),
+            TimeElapsedColumn(),
+        ]
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(label, total=total)
             yield lambda rows: bar.advance(task, rows)

@@ -26,7 +26,7 @@ class Feature(Settings):
     buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
-    source: str | None = Field(None, alias="from")
+    source: str | None = Field(default=None, alias="from")
     at: str | None = None
     default: bool | int | float | str | None = None
 
@@ -162,3 +162,11 @@ class Schema(Settings):
             and not self.entity_of(column)
             and not (column in self.features and self.features[column].source)
         ]
+
+    def describe(self) -> dict[str, Any]:
+        """For people: every feature's type, and only the other settings that are set."""
+        described = self.model_dump(mode="json", exclude_defaults=True)
+        for side in SIDES:
+            for name, feature in self.on(side).items():
+                described[side][name]["type"] = feature.type
+        return described

@@ -63,7 +63,9 @@ def train(
     from clickscore_training.config import read_experiment
 
     experiment = read_experiment(config, overrides or [])
-    result = pipeline.train(experiment, config.parent, Repository(repository), hold=hold, force=force, device=device, work=work)
+    result = pipeline.train(
+        experiment, config.parent, Repository(repository), hold=hold, force=force, device=device, work=work
+    )
     for reason in result.failed_gates:
         say(f"held: {reason}")
     print(summary.as_json(result) if as_json else summary.as_text(result))

@@ -27,7 +27,9 @@ from clickscore.settings import Duration, Settings, Share, first_problem
 from clickscore_training.models import AnyModel
 
 Paths = Annotated[
-    tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given), Field(min_length=1)
+    tuple[str, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    Field(min_length=1),
 ]
 Rate = Annotated[float, Field(gt=0, le=1)]
 
@@ -102,7 +104,11 @@ class Experiment(Settings):
     def features(self) -> Schema:
         entities = {name: Entity(**entity.model_dump(exclude={"table"})) for name, entity in self.entities.items()}
         return Schema(
-            entities=entities, context=self.context, candidate=self.candidate, bias=self.bias, time=self.data.time
+            entities=entities,
+            context=self.context,
+            candidate=self.candidate,
+            bias=self.bias,
+            time=self.data.time,
         )
 
     def tables(self, folder: Path) -> dict[str, list[str]]:

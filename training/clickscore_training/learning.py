@@ -41,7 +41,12 @@ class Learned:
 
 class Learner:
     def __init__(
-        self, experiment: Experiment, dataset: Dataset, start: Restored | None, device: torch.device, checkpoints: Path
+        self,
+        experiment: Experiment,
+        dataset: Dataset,
+        start: Restored | None,
+        device: torch.device,
+        checkpoints: Path,
     ) -> None:
         self._experiment, self._dataset, self._start = experiment, dataset, start
         self._device, self._checkpoints = device, checkpoints
@@ -110,7 +115,9 @@ class Learner:
     def trained_until(self) -> datetime | None:
         if not self._experiment.data.time:
             return None
-        return to_datetime(max(int(self._dataset.shards[split].labels.times.max()) for split in self._dataset.final_splits))
+        return to_datetime(
+            max(int(self._dataset.shards[split].labels.times.max()) for split in self._dataset.final_splits)
+        )
 
     def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
         if self._experiment.training.recalibrate:

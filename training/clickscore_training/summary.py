@@ -11,7 +11,12 @@ _GROUPS = {"new_keys": "with a key that training never saw", "no_record": "with 
 def as_json(result: Published) -> str:
     figures = {name: result.metrics[name] for name in ("rows_per_second", "valid", "test", "joins", "best_epoch")}
     until = result.trained_until and result.trained_until.isoformat()
-    own = {"name": result.name, "version": result.version, "held": result.held, "reasons": result.failed_gates}
+    own = {
+        "name": result.name,
+        "version": result.version,
+        "held": result.held,
+        "reasons": result.failed_gates,
+    }
     return json.dumps(own | {"trained_until": until} | figures)
 
 
@@ -33,5 +38,9 @@ def as_text(result: Published) -> str:
 
 
 def _figures(figures: dict[str, Any]) -> str:
-    labels = {"auc": "AUC {:.4f}", "log_loss": "log loss {:.5f}", "predicted_over_observed": "predicted/observed {:.3f}"}
+    labels = {
+        "auc": "AUC {:.4f}",
+        "log_loss": "log loss {:.5f}",
+        "predicted_over_observed": "predicted/observed {:.3f}",
+    }
     return ", ".join(label.format(figures[name]) for name, label in labels.items() if figures[name] is not None)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -30,14 +30,14 @@ class Repository:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def names(self) -> list[str]:
-        named = [entry for entry in _entries(self.root) if re.fullmatch(MODEL_NAME, entry)]
+    def names(self, except_for: Container[str] = ()) -> list[str]:
+        named = [entry for entry in _entries(self.root) if re.fullmatch(MODEL_NAME, entry) and entry not in except_for]
         return [name for name in sorted(named) if self.versions(name)]
 
     def versions(self, name: str) -> list[int]:
         """Published versions, oldest first. A folder without a manifest is not one yet."""
-        numbers = _numbers(self._model_folder(name))
-        return [number for number in numbers if (self.folder(name, number) / MANIFEST_FILE).is_file()]
+        folder = self._model_folder(name)  # servers poll this, and building a Path costs more than the call
+        return [number for number in _numbers(folder) if os.path.isfile(f"{folder}/{number}/{MANIFEST_FILE}")]  # noqa: PTH113
 
     def require(self, name: str, version: int | None = None) -> None:
         versions = self.versions(name)
@@ -130,7 +130,7 @@ class Repository:
 
 def _entries(folder: Path) -> list[str]:
     try:
-        return [entry.name for entry in folder.iterdir()]
+        return os.listdir(folder)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
         return []
 

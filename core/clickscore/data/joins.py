@@ -70,8 +70,7 @@ class Joiner:
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}
         self._from_log = {
-            file.path: [source for name in self._features for source in self._sources(file, name)]
-            for file in log
+            file.path: [source for name in self._features for source in self._sources(file, name)] for file in log
         }
         self.tables = {
             entity: EntityTable(schema, entity, tables[entity], list(columns))

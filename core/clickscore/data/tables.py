@@ -17,9 +17,7 @@ from clickscore.errors import InputError, did_you_mean
 
 
 class TableFile:
-    def __init__(
-        self, path: Path, expected: Collection[str], headerless: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, path: Path, expected: Collection[str], headerless: Sequence[str] | None = None) -> None:
         """`expected` names help to find the header; `headerless` names the columns of a file without one."""
         self.path = path
         with self._explained():

@@ -41,7 +41,7 @@ def _from_numbers(numbers: NDArray[np.float64]) -> Times:
             return dates.dt.epoch("us").to_numpy()
     sizes = np.abs(numbers)
     unit = np.select([sizes < limit for limit, _ in _EPOCH_UNITS], [each for _, each in _EPOCH_UNITS], 1e-3)
-    return np.rint(numbers * unit).astype(np.int64)
+    return np.array(np.rint(numbers * unit), np.int64)
 
 
 def _from_text(value: object) -> int:

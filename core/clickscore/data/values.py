@@ -144,4 +144,4 @@ def _json(text: str) -> object:
 
 
 def _kind(value: object) -> str:
-    return {list: "a list", dict: "an object"}.get(type(value), "a single value")
+    return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "a single value"

@@ -61,10 +61,7 @@ class Encoder:
         return [block for block in self._blocks if block.side in sides]
 
     def encode_chunk(self, chunk: Chunk, sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
-        return {
-            block.name: np.hstack([field.column(chunk) for field in block.fields])
-            for block in self.blocks(sides)
-        }
+        return {block.name: np.hstack([field.column(chunk) for field in block.fields]) for block in self.blocks(sides)}
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
         """Encode value by value, as the service does."""

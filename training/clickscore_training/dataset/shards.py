@@ -92,6 +92,7 @@ class Shard:
 
     def digest(self) -> str:
         content = xxh3_128()
-        for column in [*self._ids.values(), *self._spans.values(), *vars(self.labels).values()]:
+        columns: list[NDArray[Any]] = [*self._ids.values(), *self._spans.values(), *vars(self.labels).values()]
+        for column in columns:
             content.update(column.data)
         return content.hexdigest()

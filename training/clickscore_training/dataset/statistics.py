@@ -32,7 +32,10 @@ class Tally:
 
     def _merge(self) -> None:
         hashes, inverse = np.unique(np.concatenate(self._hashes), return_inverse=True)
-        self._hashes, self._counts = [hashes], [np.bincount(inverse, np.concatenate(self._counts)).astype(np.float64)]
+        self._hashes, self._counts = (
+            [hashes],
+            [np.bincount(inverse, np.concatenate(self._counts)).astype(np.float64)],
+        )
 
     def frequent(self, min_count: int) -> Hashes:
         self._merge()
@@ -61,7 +64,11 @@ class Statistics:
         draws = np.concatenate([self._draws, rows.draws[joins]])
         kept = np.argsort(draws)[-_SAMPLED_ROWS:]
         self._draws = draws[kept]
-        joining = Chunk({name: rows.chunk.columns[name] for name in self._samples}, rows.chunk.source, rows.chunk.row_numbers).where(joins)
+        joining = Chunk(
+            {name: rows.chunk.columns[name] for name in self._samples},
+            rows.chunk.source,
+            rows.chunk.row_numbers,
+        ).where(joins)
         for name, sample in self._samples.items():
             self._samples[name] = np.concatenate([sample, joining.floats(name, number)])[kept]
 

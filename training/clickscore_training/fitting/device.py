@@ -17,6 +17,7 @@ def set_up(device: Device) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: PyTorch finds no usable GPU; check the driver, and that torch has CUDA")
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+    torch.set_flush_denormal(True)  # the penalty drives unused weights toward zero, where arithmetic is slow
     if device == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

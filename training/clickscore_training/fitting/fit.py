@@ -21,13 +21,12 @@ from clickscore_training.fitting.optimizer import Optimizer
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
 from clickscore_training.models.base import ClickModel
-import os
+
 Validate = Callable[[ClickModel], dict[str, float | None]]
 
 _CHECKPOINT_SECONDS = 120
 _BATCH_NORM_ROWS = 16_384
 _LEAST_GAIN = 1e-4  # of the validation loss
-_MOST_AVERAGED_STEPS = 2000
 
 
 @dataclass
@@ -58,9 +57,9 @@ class Fit:
         self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
         self._device, self._seed = model.intercept.device, recipe.training.seed
         self._hiding = Hiding(stage, recipe.training.hide)
-        averaged_steps = min(_MOST_AVERAGED_STEPS, max(1, stage.rows / recipe.batch_size * float(os.environ.get("AV", 0.5))))
-        self._optimizer = Optimizer(model, recipe, averaged_steps, warm=bool(stage.inherited.any()))
-        self._history, self._best = History(), {}
+        self._optimizer = Optimizer(model, recipe, stage)
+        self._history = History()
+        self._best: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
         if checkpoint.exists():
             self._resume()

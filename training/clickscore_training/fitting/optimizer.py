@@ -7,35 +7,38 @@ import torch
 from torch import Tensor, nn
 
 from clickscore_training.fitting.recipe import Recipe
+from clickscore_training.fitting.stage import Stage
 from clickscore_training.layers.fields import FirstOrder, Table
 from clickscore_training.models.base import ClickModel
 import os
+
+env = lambda k, d: float(os.environ.get(k, d))
 _MAX_GRADIENT_NORM = 10.0
-_FIRST_ORDER_PACE = float(os.environ.get("FP", 10))  # a weight that adds straight to the logit has further to go than one among many
 _BIAS_PACE = 30
-_TP = float(os.environ.get("TP", 1))
 
 
 class Optimizer:
-    def __init__(self, model: ClickModel, recipe: Recipe, averaged_steps: float, warm: bool) -> None:
-        """After a warm start the penalty pulls toward the starting weights, so absent values are not forgotten."""
+    def __init__(self, model: ClickModel, recipe: Recipe, stage: Stage) -> None:
+        """After a warm start the penalty pulls toward the starting weights, so nothing is forgotten."""
         self.model, self.average = model, deepcopy(model).requires_grad_(False)
-        self._averaged_steps, self._steps = averaged_steps, 0
-        self._rate = recipe.training.learning_rate
-        tables = [layer for layer in model.body.modules() if isinstance(layer, Table)]
-        groups: list[dict[str, Any]] = [
-            {"params": [table.weight], "weight_decay": recipe.first_order_l2, "pace": _FIRST_ORDER_PACE}
-            if isinstance(table, FirstOrder)
-            else {"params": [table.weight], "weight_decay": recipe.embedding_l2, "pace": _TP}
-            for table in tables
-        ]
-        self._anchors = [(group, group["params"][0].detach().clone()) for group in groups] if warm else []
-        if model.bias is not None:
-            groups.append({"params": [model.bias.weight], "pace": _BIAS_PACE})
-        grouped = {group["params"][0] for group in groups}
-        groups.append({"params": [weight for weight in model.parameters() if weight not in grouped], "pace": 1})
-        self._adam = torch.optim.Adam(groups, fused=True)
+        self._averaged_steps = min(2000, max(1, stage.rows / recipe.batch_size * env("AV", 0.5)))
+        self._rate, self._steps = recipe.training.learning_rate, 0
+        rarity = torch.from_numpy(1 / (1 + stage.counts / env("C", 1e18))).to(model.intercept)[:, None]
+        paces: dict[Tensor, float] = {} if model.bias is None else {model.bias.weight: _BIAS_PACE}
+        self._penalties = []
+        for table in model.body.modules():
+            if isinstance(table, Table):
+                is_first_order = isinstance(table, FirstOrder)
+                paces[table.weight] = env("FP", 3) if is_first_order else env("TP", 1)
+                strength = (
+                    torch.full_like(rarity, recipe.first_order_l2) if is_first_order else recipe.embedding_l2 * rarity
+                )
+                anchor = table.weight.detach().clone() if stage.inherited.any() else None
+                self._penalties.append((table.weight, strength, anchor))
         self._weights, self._averages = list(model.parameters()), list(self.average.parameters())
+        groups = [{"params": [weight], "pace": pace} for weight, pace in paces.items()]
+        groups.append({"params": [weight for weight in self._weights if weight not in paces], "pace": 1})
+        self._adam = torch.optim.Adam(groups, fused=True)
 
     def set_rate(self, share: float) -> None:
         for group in self._adam.param_groups:
@@ -43,13 +46,13 @@ class Optimizer:
 
     def step(self, loss: Tensor) -> None:
         self._adam.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
-        nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
-        for group, anchor in self._anchors:
-            group["params"][0].grad.sub_(anchor, alpha=group["weight_decay"])
-        self._adam.step()
-        self._steps += 1
+        loss.backward()
         with torch.no_grad():
+            nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
+            for weight, strength, anchor in self._penalties:
+                weight.grad.addcmul_(weight if anchor is None else weight - anchor, strength)  # type: ignore[union-attr]
+            self._adam.step()
+            self._steps += 1
             newest_share = max(1 / self._averaged_steps, 4 / (3 + self._steps))
             torch._foreach_lerp_(self._averages, self._weights, newest_share)  # type: ignore[arg-type]
 

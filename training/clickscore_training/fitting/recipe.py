@@ -1,6 +1,7 @@
 """The settings of one fit, with those that follow the size of the data worked out."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from clickscore_training.config import Training
@@ -20,9 +21,11 @@ class Recipe:
         return cls(
             training,
             batch_size=training.batch_size or min(4096, max(64, 2 ** round(math.log2(max(rows, 1) / 200)))),
-            embedding_l2=E / rows if training.embedding_l2 is None else training.embedding_l2,
-            first_order_l2=F / rows if training.embedding_l2 is None else training.embedding_l2,
+            embedding_l2=float(os.environ.get("E", 300)) / rows
+            if training.embedding_l2 is None
+            else training.embedding_l2,
+            first_order_l2=float(os.environ.get("F", 10)) / rows
+            if training.embedding_l2 is None
+            else training.embedding_l2,
             logit_shift=-math.log(upstream_negative_rate * training.negative_rate),
         )
-import os
-E = float(os.environ.get("E", 100)); F = float(os.environ.get("F", 4))

@@ -57,7 +57,9 @@ class Stage:
     def _by_shard(self, rows: Indices) -> list[tuple[Shard, Indices]]:
         parts = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
         return [
-            (shard, part - start) for shard, part, start in zip(self._shards, parts, self._starts, strict=False) if len(part)
+            (shard, part - start)
+            for shard, part, start in zip(self._shards, parts, self._starts, strict=False)
+            if len(part)
         ]
 
     def inputs(self, rows: Indices) -> Inputs:

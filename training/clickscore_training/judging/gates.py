@@ -41,7 +41,7 @@ def miscalibrated(valid: Outcomes, logits: Floats) -> Iterator[str]:
     one_click = float(valid.weights[valid.clicks].mean() if observed else valid.weights.min()) / valid.weights.sum()
     noise = max(valid.estimate(scores - valid.clicks).error, math.sqrt(one_click * predicted * (1 - predicted)))
     if abs(predicted - observed) > max(_MISCALIBRATION * observed, _STANDARD_ERRORS * noise):
-        yield f"it is miscalibrated: it predicts a click rate of {predicted:.3%} on validation rows that have {observed:.3%}"
+        yield f"it is miscalibrated: it predicts {predicted:.3%} clicks on validation rows that have {observed:.3%}"
 
 
 def worse_than_served(valid: Outcomes, logits: Floats, rival: Rival, version: int) -> Iterator[str]:
@@ -51,7 +51,9 @@ def worse_than_served(valid: Outcomes, logits: Floats, rival: Rival, version: in
         return
     own, served = outcomes.losses(logits[rows]), outcomes.losses(rival.logits[rows])
     own_loss, served_loss = outcomes.estimate(own).mean, rival.recorded_loss or outcomes.estimate(served).mean
-    if own_loss - served_loss > max(_WORSE_LOSS * served_loss, _STANDARD_ERRORS * outcomes.estimate(own - served).error):
+    if own_loss - served_loss > max(
+        _WORSE_LOSS * served_loss, _STANDARD_ERRORS * outcomes.estimate(own - served).error
+    ):
         yield (
             f"it is worse than the served version {version}: log loss {own_loss:.5f} against {served_loss:.5f} "
             f"on {len(own):,} validation rows"

@@ -34,14 +34,21 @@ def find_gaps(shard: Shard, stage: Stage) -> Gaps:
             for column, field in enumerate(block.fields):
                 ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]
                 missing[field.name] = ids[:, 0] == field.missing
-                for state, found in [("all", ids != PADDING), ("missing", ids == field.missing), ("unseen", ids == field.unseen)]:
+                for state, found in [
+                    ("all", ids != PADDING),
+                    ("missing", ids == field.missing),
+                    ("unseen", ids == field.unseen),
+                ]:
                     counts[field.name, state] += int(found.sum())
                 if field.name in keys:
                     groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)
         for names in filter(None, records):
             groups["no_record"][rows] |= np.all([missing[name] for name in names], axis=0)
     coverage = {
-        name: Coverage(missing=counts[name, "missing"] / counts[name, "all"], unseen=counts[name, "unseen"] / counts[name, "all"])
+        name: Coverage(
+            missing=counts[name, "missing"] / counts[name, "all"],
+            unseen=counts[name, "unseen"] / counts[name, "all"],
+        )
         for name in [*schema.context, *schema.candidate]
     }
     return Gaps(groups, coverage)

@@ -65,7 +65,13 @@ def _unexplained(values: Floats, pieces: NDArray[np.int64], clicks: Floats, show
         own = pieces == piece
         x, n = values[own] / (np.abs(values[own]).max() or 1), shown[own]
         x = (x - x.mean()) / (x.std() or 1)
-        terms, target = np.column_stack([np.ones_like(n), n, x, x * n]) / np.sqrt(n)[:, None], clicks[own] / np.sqrt(n)
+        terms, target = (
+            np.column_stack([np.ones_like(n), n, x, x * n]) / np.sqrt(n)[:, None],
+            clicks[own] / np.sqrt(n),
+        )
         fitted, _, rank, _ = np.linalg.lstsq(terms, target, rcond=None)
-        squares, freedom = squares + float(np.sum((target - terms @ fitted) ** 2)), freedom + len(n) - int(rank)
+        squares, freedom = (
+            squares + float(np.sum((target - terms @ fitted) ** 2)),
+            freedom + len(n) - int(rank),
+        )
     return squares / freedom if freedom else np.inf

@@ -46,7 +46,8 @@ class Outcomes:
 
     @classmethod
     def of(cls, labels: Labels, negative_rate: float) -> "Outcomes":
-        return cls(np.array(labels.clicks), labels.weights * np.where(labels.clicks, 1, 1 / negative_rate))
+        weights = np.array(labels.weights * np.where(labels.clicks, 1, 1 / negative_rate), np.float64)
+        return cls(np.array(labels.clicks), weights)
 
     def where(self, rows: NDArray[np.bool_]) -> "Outcomes":
         return replace(self, clicks=self.clicks[rows], weights=self.weights[rows])
@@ -81,5 +82,7 @@ class Outcomes:
             return 0.0
         for _ in range(40):
             middle = (low + high) / 2
-            low, high = (middle, high) if self.estimate(probabilities(logits + middle)).mean < observed else (low, middle)
+            low, high = (
+                (middle, high) if self.estimate(probabilities(logits + middle)).mean < observed else (low, middle)
+            )
         return low

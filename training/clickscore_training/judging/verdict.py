@@ -32,7 +32,10 @@ def hold_reasons(
         before, now = (Estimate(**metrics["click_rate"]) for metrics in (served.manifest.metrics, learned.metrics))
         jumps = [
             reason
-            for rate in (now, valid.estimate(valid.clicks))  # a break in the latest rows hardly moves a long log
+            for rate in (
+                now,
+                valid.estimate(valid.clicks),
+            )  # a break in the latest rows hardly moves a long log
             for reason in gates.click_rate_jumped(rate, before, served.version)
         ]
         reasons += jumps[:1]

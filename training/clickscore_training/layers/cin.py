@@ -20,27 +20,8 @@ from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, joined
 from clickscore_training.layers.folding import Folded, Folding
-
-
-class Monomials(nn.Module):
-    """The products v_i v_j for i <= j."""
-
-    first: Tensor
-    second: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        first, second = torch.triu_indices(size, size)
-        self.register_buffer("first", first.clone(), persistent=False)
-        self.register_buffer("second", second.clone(), persistent=False)
-
-    def forward(self, values: Tensor, dim: int) -> Tensor:
-        return values.index_select(dim, self.first) * values.index_select(dim, self.second)
-
-    def weights(self, forms: Tensor) -> Tensor:
-        """(H, size, size) quadratic forms -> (H, monomials) weights."""
-        both = forms[:, self.first, self.second] + forms[:, self.second, self.first]
-        return torch.where(self.first == self.second, both / 2, both)
+from clickscore_training.layers.monomials import Monomials
+from clickscore_training.layers.products import product
 
 
 def _with_one(values: Tensor, dim: int) -> Tensor:
@@ -49,7 +30,7 @@ def _with_one(values: Tensor, dim: int) -> Tensor:
 
 def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
     """One layer by the definition: (H', H, F), (H, N) and (F, N) -> (H', N)."""
-    return kernel.flatten(1) @ (maps[:, None] * fields[None]).flatten(0, 1)
+    return product(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
 
 
 class CIN(Folding):
@@ -65,7 +46,7 @@ class CIN(Folding):
         self.of_context = Monomials(1 + shape.context)
         self.of_candidate = Monomials(shape.candidate)
         # The degree-4 term takes a square matrix over q, which pays only while q is short.
-        short = self.depth < 3 or len(self.of_candidate.first) ** 2 < len(self.of_all.first) * maps[0]
+        short = self.depth < 3 or self.of_candidate.count**2 < self.of_all.count * maps[0]
         self.splits = shape.context > 0 and self.depth <= 3 and short
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
@@ -96,19 +77,17 @@ class CIN(Folding):
         return unit[0, :, None] * (unit[:1] if self.depth == 1 else unit[1:])[:, None, :]
 
     def _fold_rows(self) -> Folded:
-        right = {"right": self.of_all.weights(self._right_forms())}
-        return right | ({"left": self.of_all.weights(self._left_forms())} if self.depth >= 3 else {})
+        forms = [self._right_forms(), self._left_forms()] if self.depth >= 3 else [self._right_forms()]
+        return {"forms": self.of_all.weights(torch.cat(forms))}
 
     def _rows(self, fields: Tensor) -> Tensor:
-        weights = self.folded("rows")
         x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
-        monomials = self.of_all(_with_one(x, 0), 0)
-        terms = weights["right"] @ monomials
+        terms = product(self.folded("rows")["forms"], self.of_all(_with_one(x, 0), 0))
         if self.depth == 2:
             terms = terms * x
         pooled = []
         if self.depth >= 3:
-            maps = weights["left"] @ monomials
+            terms, maps = terms.split([len(self.kernels[-3]), len(self.kernels[0])])
             for layer in range(1, self.depth - 2):
                 pooled.append(self.outputs[layer - 1] @ maps)
                 maps = _next_maps(self.kernels[layer], maps, x)

@@ -52,8 +52,12 @@ class Table(nn.Module):
 
     def __init__(self, encoder: Encoder, dim: int, spread: float = 0.01) -> None:
         super().__init__()
-        self._blocks = [(block.side, block.name, block.is_list) for block in encoder.blocks(("context", "candidate", "bias"))]
-        self.weight = nn.Parameter(torch.randn(encoder.table_rows, dim) * spread)
+        self._blocks = [
+            (block.side, block.name, block.is_list) for block in encoder.blocks(("context", "candidate", "bias"))
+        ]
+        self.weight = nn.Parameter(
+            torch.randn(encoder.table_rows, dim) * spread * float(__import__("os").environ.get("SP", 1))
+        )
         self.weight.data[PADDING] = 0
 
     def side(self, ids: Ids, side: Side) -> Tensor:

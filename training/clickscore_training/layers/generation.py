@@ -7,12 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape
-from clickscore_training.layers.mlp import dense
+from clickscore_training.layers.mlp import Dense
 
 
 class FeatureGeneration(nn.Module):
     def __init__(
-        self, shape: Shape, channels: Sequence[int], kernels: Sequence[int], pools: Sequence[int], new_maps: Sequence[int]
+        self,
+        shape: Shape,
+        channels: Sequence[int],
+        kernels: Sequence[int],
+        pools: Sequence[int],
+        new_maps: Sequence[int],
     ) -> None:
         super().__init__()
         self.convolutions, self.recombinations = nn.ModuleList(), nn.ModuleList()
@@ -23,7 +28,7 @@ class FeatureGeneration(nn.Module):
             self.recombinations.append(
                 nn.Sequential(
                     nn.Flatten(),
-                    dense(maps * height * shape.dim, new * height * shape.dim, bias=False),  # batch norm adds one
+                    Dense(maps * height * shape.dim, new * height * shape.dim, bias=False),  # batch norm adds one
                     nn.BatchNorm1d(new * height * shape.dim),
                     nn.Tanh(),
                     nn.Unflatten(1, (new * height, shape.dim)),
@@ -33,7 +38,8 @@ class FeatureGeneration(nn.Module):
 
     def forward(self, fields: Tensor) -> Tensor:
         """(B, F, D) -> (B, new fields, D)."""
-        maps, generated = fields[:, None], []
+        # Channels last: PyTorch pools and convolves several times faster in that layout.
+        maps, generated = fields[..., None].permute(0, 3, 1, 2), []
         for convolve, recombine in zip(self.convolutions, self.recombinations, strict=True):
             maps = convolve(maps)  # the next round reads these maps, not the recombined fields
             generated.append(recombine(maps))

@@ -7,13 +7,18 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from clickscore_training.layers.products import product
 
-def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
-    nn.init.xavier_normal_(layer.weight)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+
+class Dense(nn.Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(outputs, inputs)))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        """(B, inputs) -> (B, outputs)."""
+        return product(values, self.weight.T, self.bias)
 
 
 class SplitLinear(nn.Module):
@@ -22,14 +27,14 @@ class SplitLinear(nn.Module):
     def __init__(self, widths: tuple[int, int], outputs: int) -> None:
         super().__init__()
         spread = math.sqrt(2 / (sum(widths) + outputs))
-        self.context = nn.Parameter(torch.randn(widths[0], outputs) * spread) if widths[0] else None
-        self.candidate = nn.Parameter(torch.randn(widths[1], outputs) * spread)
+        self.context = nn.Parameter(torch.randn(outputs, widths[0]) * spread) if widths[0] else None
+        self.candidate = nn.Parameter(torch.randn(outputs, widths[1]) * spread)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, ...) and (B, ...), each flattened -> (B, outputs)."""
-        shared = self.bias if self.context is None else torch.addmm(self.bias, context.flatten(1), self.context)
-        return torch.addmm(shared, candidate.flatten(1), self.candidate)
+        shared = self.bias if self.context is None else product(context.flatten(1), self.context.T, self.bias)
+        return product(candidate.flatten(1), self.candidate.T, shared)
 
 
 class MLP(nn.Module):
@@ -54,7 +59,7 @@ class MLP(nn.Module):
             self.rest.append(activation())
             if dropout:
                 self.rest.append(nn.Dropout(dropout))
-            self.rest.append(dense(width, following))
+            self.rest.append(Dense(width, following))
         if head:
             self.rest.append(nn.Flatten(0))
         else:

@@ -50,7 +50,9 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     example, free = {}, {}
     for block in encoder.blocks():
         shared = one_context and block.side == "context"
-        example[block.name] = torch.ones(1 if shared else 5, 3 if block.is_list else len(block.fields), dtype=torch.int32)
+        example[block.name] = torch.ones(
+            1 if shared else 5, 3 if block.is_list else len(block.fields), dtype=torch.int32
+        )
         free[block.name] = ({} if shared else {0: "rows"}) | ({1: f"{block.name}_length"} if block.is_list else {})
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -86,6 +88,11 @@ def save(graphs: dict[str, ir.Model], folder: Path) -> None:
                     offsets[digest] = weights.tell()
                     weights.write(content)
                 value.const_value = ir.ExternalTensor(
-                    WEIGHTS_FILE, offsets[digest], tensor.nbytes, tensor.dtype, shape=tensor.shape, name=value.name or ""
+                    WEIGHTS_FILE,
+                    offsets[digest],
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=ir.Shape(tensor.shape.numpy()),
+                    name=value.name or "",
                 )
             ir.save(model, folder / name)

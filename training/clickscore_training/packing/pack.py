@@ -24,7 +24,10 @@ def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, **fac
     served = Served(model.cpu().eval())
     encoder.save(folder)
     export(model, encoder, folder)
-    save_file({name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, folder / PARAMETERS_FILE)
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()},
+        folder / PARAMETERS_FILE,
+    )
     (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, encoder, sample)))
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS, files=files, **facts).write(folder)

@@ -56,7 +56,9 @@ def invented_requests(served: Served, encoder: Encoder, sample: Chunk) -> list[G
         own = [name for name in choices if schema.column_sides[name] == side]
         return {name: choices[name][random.integers(len(choices[name]))] for name in own}
 
-    return [_answered(served, encoder, row("context"), [row("candidate") for _ in range(size)]) for size in _STORED_SLATES]
+    return [
+        _answered(served, encoder, row("context"), [row("candidate") for _ in range(size)]) for size in _STORED_SLATES
+    ]
 
 
 def _is_category(encoder: Encoder, name: str) -> bool:
@@ -71,7 +73,8 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share:
     if name in sample.columns:
         values, codes = sample.convert(name, reader_of(field.feature) if field else canonical_text)
         for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
-            counts.update(dict.fromkeys(value if is_list else filter(None, [value]), count))
+            texts: list[Any] = value if isinstance(value, list) else [value]
+            counts.update(dict.fromkeys(filter(None, texts), count))
     least = max(_LEAST_COUNT, least_share * len(sample))
     frequent = [value for value, count in counts.most_common(20) if count >= least] or ["example"]
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent

@@ -1,0 +1,76 @@
+"""Build one worker's ASGI application."""
+
+import gc
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from types import FrameType
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from clickscore.bundles.runtime import Hardware
+from clickscore.errors import ClickscoreError
+from clickscore_service import logs
+from clickscore_service.api.front import Front
+from clickscore_service.api.openapi import describe
+from clickscore_service.api.predict import PredictEndpoint
+from clickscore_service.api.problems import problem, problem_of
+from clickscore_service.api.routes import build_routes
+from clickscore_service.service import Service
+from clickscore_service.settings import ServiceSettings
+
+
+def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> Front:
+    service = Service(settings, hardware, private)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        _drain_on_signals(service)
+        sys.setswitchinterval(0.0005)  # a loading thread would keep the interpreter from requests for 5 ms at a time
+        gc.freeze()  # the libraries' objects would make each full collection take tens of milliseconds
+        gc.set_threshold(20_000)
+        await service.start()
+        logs.info(
+            "worker started",
+            models=list(service.manager.models),
+            device="cuda" if hardware.cuda else "cpu",
+            threads=hardware.threads,
+        )
+        yield
+        await service.stop()
+
+    app = FastAPI(title="clickscore", lifespan=lifespan, redoc_url=None)
+    app.include_router(build_routes(service))
+    app.openapi = partial(describe, app, service)  # type: ignore[method-assign]
+    for kind in (ClickscoreError, HTTPException):
+        app.add_exception_handler(kind, _as_problem)
+    return Front(app, PredictEndpoint(service), settings.token)
+
+
+async def _as_problem(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        reply, headers = (
+            problem(error.status_code, f"{error.detail}; GET /docs lists the routes"),
+            dict(error.headers or {}),
+        )
+    else:
+        reply, headers = problem_of(error)[0], {}
+    return Response(
+        reply.body, reply.status, headers | {name.decode(): value.decode() for name, value in reply.headers}
+    )
+
+
+def _drain_on_signals(service: Service) -> None:
+    """uvicorn tells an application of a shutdown only after the last request: too late to fail readiness."""
+    uvicorn_handler = signal.getsignal(signal.SIGTERM)
+
+    def drain(number: int, frame: FrameType | None) -> None:
+        service.is_draining = True
+        if callable(uvicorn_handler):
+            uvicorn_handler(number, frame)
+
+    signal.signal(signal.SIGTERM, drain)

@@ -1,0 +1,44 @@
+"""Read request bodies within a limit on each, and on all that are half read."""
+
+from starlette.types import Receive
+
+from clickscore.errors import Overloaded, TooLarge
+from clickscore_service.messages import MAX_BODY_BYTES
+from clickscore_service.scoring.lanes import CallerLeft
+
+_MOST_HELD_BYTES = 4 * MAX_BODY_BYTES
+_SMALL_BODY_BYTES = 64 * 2**10
+
+
+class Body:
+    """A large body counts against the shared limit until the `with` block ends: its parsed form is larger still."""
+
+    _held_by_all = 0
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    def __enter__(self) -> "Body":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Body._held_by_all -= self._held
+
+    async def read(self, receive: Receive, declared_bytes: int) -> bytes:
+        parts, size = [], 0
+        while max(size, declared_bytes) <= MAX_BODY_BYTES:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise CallerLeft
+            parts.append(message["body"])
+            size += len(parts[-1])
+            if size > _SMALL_BODY_BYTES:
+                Body._held_by_all += size - self._held
+                self._held = size
+                if Body._held_by_all > _MOST_HELD_BYTES:
+                    raise Overloaded("overloaded: too many large requests are in flight; retry")
+            if not message["more_body"] and size <= MAX_BODY_BYTES:
+                return b"".join(parts)
+        raise TooLarge(
+            f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send fewer candidates, or keys only"
+        )

@@ -1,0 +1,56 @@
+"""What every request meets first: the token, the request id, and the direct way to the scoring routes.
+
+Those routes skip FastAPI's routing and middleware, which would cost as much as a small model does.
+"""
+
+import hmac
+import re
+from collections.abc import MutableMapping
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from clickscore_service.api.predict import PredictEndpoint
+from clickscore_service.api.problems import Headers, problem
+
+_OPEN_PATHS = frozenset(["/healthz", "/readyz"])
+_REQUEST_ID = re.compile(rb"[ -~]{1,200}")
+
+
+class Front:
+    def __init__(self, routes: ASGIApp, predict: PredictEndpoint, token: str | None) -> None:
+        self._routes, self._predict, self._token = routes, predict, token and token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._routes(scope, receive, send)
+            return
+        headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id")
+        echoed = [(b"x-request-id", request_id)] if request_id and _REQUEST_ID.fullmatch(request_id) else []
+        if self._token and scope["path"] not in _OPEN_PATHS and not self._knows(headers.get(b"authorization", b"")):
+            reply = problem(401, "send the header 'Authorization: Bearer TOKEN', with the server's token")
+        elif scope["path"] != "/predict":
+            await self._routes(scope, receive, _adding(echoed, send))
+            return
+        elif scope["method"] != "POST":
+            reply = problem(405, "use POST /predict")
+            reply.headers.append((b"allow", b"POST"))
+        else:
+            reply = await self._predict(scope, headers, receive, echoed[0][1].decode() if echoed else None)
+        own = [*reply.headers, *echoed, (b"content-length", b"%d" % len(reply.body))]
+        await send({"type": "http.response.start", "status": reply.status, "headers": own})
+        await send({"type": "http.response.body", "body": reply.body})
+
+    def _knows(self, authorization: bytes) -> bool:
+        scheme, _, token = authorization.partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token or b"")
+
+
+def _adding(headers: Headers, send: Send) -> Send:
+    async def send_with_headers(message: MutableMapping[str, Any]) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *headers]
+        await send(message)
+
+    return send_with_headers

@@ -1,0 +1,61 @@
+"""`POST /predict`."""
+
+from functools import cache
+from time import monotonic
+
+from prometheus_client import Counter, Histogram
+from starlette.types import Receive, Scope
+
+from clickscore_service import logs, metrics
+from clickscore_service.api.bodies import Body
+from clickscore_service.api.problems import Reply, problem, problem_of
+from clickscore_service.messages import encode_json, parse_request
+from clickscore_service.scoring.lanes import CallerLeft
+from clickscore_service.service import Service
+
+_JSON = [(b"content-type", b"application/json")]
+
+
+@cache
+def _series(model: str, outcome: str) -> tuple[Counter, Histogram]:
+    return metrics.requests.labels(model, outcome), metrics.request_duration.labels(model)
+
+
+class PredictEndpoint:
+    def __init__(self, service: Service) -> None:
+        self._service, self._logged = service, service.settings.log_requests
+
+    async def __call__(
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, request_id: str | None
+    ) -> Reply:
+        name, version, started = "", None, monotonic()
+        try:
+            with Body() as body:
+                request = parse_request(await body.read(receive, int(headers.get(b"content-length", 0))))
+                model = self._service.manager.find(request.model)
+                name, started = model.name, scope["caller"].arrived
+                answer = await self._service.scorer.predict(model, request, scope["caller"])
+            reply, version = Reply(200, _JSON, encode_json(answer)), answer.version
+            outcome = "degraded" if answer.degraded else "ok"
+        except CallerLeft:
+            reply, outcome = problem(400, "the connection closed before the reply"), "abandoned"
+        except Exception as error:
+            reply, outcome = problem_of(error)
+            if reply.status == 500:
+                logs.exception("request failed", request_id=request_id, model=name)
+        seconds = monotonic() - started
+        count, duration = _series(name, outcome)
+        count.inc()
+        if outcome != "overloaded":  # instant refusals would make an overloaded server look quick
+            duration.observe(seconds)
+        if self._logged == "all" or (request_id and self._logged == "identified"):
+            logs.info(
+                "request",
+                request_id=request_id,
+                model=name,
+                version=version,
+                status=reply.status,
+                outcome=outcome,
+                ms=round(seconds * 1000, 3),
+            )
+        return reply

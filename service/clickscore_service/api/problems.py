@@ -1,0 +1,50 @@
+"""Errors as RFC 9457 problem documents."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from msgspec import Struct
+
+from clickscore import errors
+from clickscore_service.messages import encode_json
+
+Headers = list[tuple[bytes, bytes]]
+MEDIA_TYPE = "application/problem+json"
+
+
+class Problem(Struct):
+    type: str
+    title: str
+    status: int
+    detail: str
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: Headers
+    body: bytes
+
+
+_KINDS: list[tuple[type[Exception], int, str]] = [  # the first that fits: its status, and its outcome in the metrics
+    (errors.Overloaded, 503, "overloaded"),
+    (errors.DeadlinePassed, 504, "deadline"),
+    (errors.StoreDown, 503, "store_down"),
+    (errors.Unavailable, 503, "unavailable"),
+    (errors.TooLarge, 413, "too_large"),
+    (errors.InputError, 422, "invalid"),
+    (errors.NotFound, 404, "not_found"),
+    (Exception, 500, "error"),
+]
+_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+
+
+def problem(status: int, detail: str) -> Reply:
+    body = encode_json(Problem("about:blank", HTTPStatus(status).phrase, status, detail))
+    return Reply(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
+
+
+def problem_of(error: Exception) -> tuple[Reply, str]:
+    status, outcome = next((status, outcome) for kind, status, outcome in _KINDS if isinstance(error, kind))
+    detail = str(error) if isinstance(error, errors.ClickscoreError) else "an internal error; the server's log has it"
+    return problem(status, detail), outcome

@@ -1,0 +1,1 @@
+"""From a request and the stored records to a model's inputs."""

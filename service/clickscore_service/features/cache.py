@@ -1,0 +1,80 @@
+"""One entity's encoded records: bounded, expiring, and invalidated when the store changes."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Collection, Iterable
+from itertools import chain
+from time import monotonic
+
+from clickscore_service.features.records import Record
+
+_ENTRY_BYTES = 380  # Python's own cost for a key, a record and their places in two dicts
+_RECENT_SLATES = 512
+
+
+class RecordCache:
+    """Used from the event loop only. The oldest entries leave first."""
+
+    def __init__(self, most_bytes: int, lifetime: float) -> None:
+        self._most_bytes, self._longest_lifetime, self._lifetime = most_bytes, lifetime, lifetime
+        self._records: dict[str | None, Record] = {}
+        self._entries: OrderedDict[str, tuple[float, int]] = OrderedDict()  # key -> expiry, size
+        self._next_expiry = float("inf")
+        self._reads: dict[str, object] = {}  # key -> the read that may fill it
+        self._recent: deque[list[str | None]] = deque(maxlen=_RECENT_SLATES)
+        self.bytes = 0
+
+    def get(self, keys: list[str | None]) -> list[Record | None]:
+        if monotonic() >= self._next_expiry:
+            self.evict()
+        self._recent.append(keys)
+        return list(map(self._records.get, keys))
+
+    def begin_read(self, keys: Iterable[str], read: object) -> None:
+        """A change that is reported between this call and `fill` keeps the read's stale answer out."""
+        for key in keys:
+            self._reads.setdefault(key, read)
+
+    def fill(self, records: Iterable[tuple[str, Record]], read: object, started: float) -> None:
+        expiry = started + self._lifetime
+        for key, record in records:
+            if self._lifetime and self._reads.get(key) is read and key not in self._records:
+                size = _ENTRY_BYTES + len(key) + sum(len(part) + 48 for part in record[1:] if part)
+                self._records[key], self._entries[key] = record, (expiry, size)
+                self.bytes += size
+        self._next_expiry = min(self._next_expiry, expiry)
+        if self.bytes > self._most_bytes:
+            self.evict()
+
+    def end_read(self, keys: Iterable[str], read: object) -> None:
+        for key in keys:
+            if self._reads.get(key) is read:
+                del self._reads[key]
+
+    def evict(self) -> None:
+        now = monotonic()
+        while self._entries:
+            key, (self._next_expiry, _) = next(iter(self._entries.items()))
+            if self._next_expiry > now and self.bytes <= self._most_bytes:
+                return
+            self._remove(key)
+        self._next_expiry = float("inf")
+
+    def _remove(self, key: str) -> None:
+        if self._records.pop(key, None):
+            self.bytes -= self._entries.pop(key)[1]
+
+    def invalidate(self, keys: list[str]) -> None:
+        for key in keys:
+            self._reads.pop(key, None)
+            self._remove(key)
+
+    def reset(self, trusted_seconds: float) -> None:
+        self._lifetime = min(self._longest_lifetime, trusted_seconds)
+        self._records, self._entries, self._reads, self.bytes = {}, OrderedDict(), {}, 0
+
+    def recent_slates(self) -> Collection[list[str | None]]:
+        return list(self._recent)
+
+
+def hottest(slates: Iterable[list[str | None]]) -> list[str]:
+    return [key for key, _ in Counter(chain.from_iterable(slates)).most_common() if key is not None]

@@ -1,0 +1,140 @@
+"""`clickscore explain`: each feature's value, source and state, beside the score."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from clickscore.bundles.bundle import Bundle
+from clickscore.bundles.runtime import probabilities
+from clickscore.data.names import Names
+from clickscore.encoding.encoder import Inputs
+from clickscore.encoding.fields import Field
+from clickscore.errors import InputError
+from clickscore.schema import Side
+from clickscore_service.features.lookup import Lookup
+from clickscore_service.features.records import cells_of
+from clickscore_service.features.sheets import Sheet
+from clickscore_service.settings import CacheSettings
+from clickscore_service.stores.base import FeatureStore, Found, Wanted
+
+
+class _Witness(FeatureStore):
+    """Keeps what the store answered, so that what is shown is what was scored."""
+
+    def __init__(self, store: FeatureStore) -> None:
+        self._store = store
+        self.seen: dict[tuple[str, str | None], dict[str, Any]] = {}
+
+    def has(self, entity: str) -> bool:
+        return self._store.has(entity)
+
+    async def read(self, wanted: Wanted) -> Found:
+        found = await self._store.read(wanted)
+        for entity, keys in wanted.items():
+            for key, stored in zip(keys, found[entity], strict=True):
+                self.seen[entity, key] = (stored and cells_of(stored)) or {}
+        return found
+
+
+async def explain(
+    bundle: Bundle, store: FeatureStore, context: dict[str, Any], candidates: list[Any]
+) -> dict[str, Any]:
+    store.prepare(bundle.schema)
+    witness = _Witness(store)
+    lookup = Lookup(bundle.encoder, witness, CacheSettings(bytes=0))
+    try:
+        gathered = await lookup.gather(context, candidates)
+    finally:
+        await store.close()
+    encoded = await lookup.encode(gathered)
+    if not encoded.rows:
+        raise InputError("the request has no candidates, so there is no score to explain")
+
+    def described(sheet: Sheet, side: Side, inputs: Inputs, first_row: int) -> Iterator[list[dict[str, Any]]]:
+        fields = [
+            (field, inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1])
+            for block in bundle.encoder.blocks([side])
+            for column, field in enumerate(block.fields)
+        ]
+        origins = {
+            field.name: list(_origins(bundle, field.name, sheet, gathered.context, witness)) for field, _ in fields
+        }
+        for row in range(len(sheet.positions)):
+            yield [
+                {
+                    "feature": field.name,
+                    **origins[field.name][row],
+                    "state": _state(field, ids[first_row + row]),
+                }
+                for field, ids in fields
+            ]
+
+    scores = probabilities(bundle.slate.logits(encoded.context | encoded.candidates))
+    explained: dict[int, dict[str, Any]] = {}
+    for sheet in gathered.candidates:
+        rows = described(sheet, "candidate", encoded.candidates, len(explained))
+        for position, features in zip(sheet.positions, rows, strict=True):
+            explained[position] = {"score": float(scores[len(explained)]), "features": features}
+    biases = [
+        {
+            "feature": name,
+            "value": feature.default,
+            "source": "default",
+            "state": _state(field, field.rows(feature.default)),
+        }
+        for name, feature in bundle.schema.bias.items()
+        for field in [bundle.encoder.fields[name]]
+    ]
+    return {
+        "context": next(described(gathered.context, "context", encoded.context, 0)) + biases,
+        "candidates": [explained[position] for position in range(encoded.rows)],
+    } | gathered.report.notes()
+
+
+def _origins(bundle: Bundle, name: str, sheet: Sheet, context: Sheet, witness: _Witness) -> Iterator[dict[str, Any]]:
+    schema, entity = bundle.schema, bundle.schema.entity_of(name)
+    if name in sheet.form.inline:
+        source = "default" if sheet.form.inline[name] is None else "request"
+        yield from ({"value": value, "source": source} for value in sheet.inline(name))
+    elif name in sheet.form.from_maps:
+        column, at = sheet.form.from_maps[name]
+        source = "request" if column in context.form.inline else "store"
+        for key, value in zip(sheet.raw(at), sheet.map_values(name, context), strict=True):
+            yield {"value": value, "source": source if key in context.raw(column)[0] else "default"}
+    elif entity:
+        for key in sheet.raw(schema.entities[entity].key):
+            cells = witness.seen.get((entity, key), {})
+            spelled = Names(cells).find(schema.stored_name(name))
+            yield (
+                {"value": None, "source": "default"}
+                if spelled is None
+                else {"value": cells[spelled], "source": "store"}
+            )
+
+
+def _state(field: Field, rows: Any) -> str:
+    return "missing" if rows[0] == field.missing else "unseen" if np.isin(field.unseen, rows) else "known"
+
+
+def as_text(explanation: dict[str, Any]) -> str:
+    sections = {"context": explanation["context"]} | {
+        f"candidates[{position}]: score {candidate['score']:.6g}": candidate["features"]
+        for position, candidate in enumerate(explanation["candidates"])
+    }
+    width = max(len(row["feature"]) for rows in sections.values() for row in rows)
+    lines = [f"{explanation['model']} version {explanation['version']}"]
+    for title, rows in sections.items():
+        lines += ["", title]
+        lines += [
+            f"  {row['feature']:{width}}  {row['source']:7}  {row['state']:7}  "
+            f"{json.dumps(row['value'], ensure_ascii=False)}"
+            for row in rows
+        ]
+    notes = [
+        f"{kind}: {json.dumps(explanation[kind])}"
+        for kind in ("missing", "invalid", "incomplete", "ignored")
+        if kind in explanation
+    ]
+    return "\n".join(lines + (["", *notes] if notes else []))

@@ -1,0 +1,129 @@
+"""One model's way from a request to its inputs."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from clickscore.data.chunks import Indices
+from clickscore.encoding.encoder import Encoder, Inputs, stacked
+from clickscore.errors import InputError
+from clickscore.schema import Side
+from clickscore_service.features.fetching import Fetcher
+from clickscore_service.features.forms import Form, Forms
+from clickscore_service.features.records import Problem
+from clickscore_service.features.report import Report
+from clickscore_service.features.sheets import Layout, Sheet
+from clickscore_service.settings import CacheSettings
+from clickscore_service.stores.base import FeatureStore
+
+_ROWS_PER_TURN = 256  # handled before other requests get the event loop
+
+
+@dataclass(slots=True)
+class Gathered:
+    context: Sheet
+    candidates: list[Sheet]
+    report: Report
+
+
+@dataclass(slots=True)
+class Encoded:
+    context: Inputs
+    candidates: Inputs
+    rows: int
+    positions: Indices | None  # of each row in the request, unless they are in order
+
+
+class Lookup:
+    def __init__(self, encoder: Encoder, store: FeatureStore, cache: CacheSettings) -> None:
+        self._layout, self._schema = Layout(encoder), encoder.schema
+        self._forms = Forms(self._schema, store.has)
+        self.fetcher = Fetcher(self._schema, self._layout.records, store, cache)
+        self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
+        chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
+        self._rounds = [entities for entities in (self._keys.keys() - chained, chained) if entities]
+
+    async def gather(self, context: dict[str, Any], candidates: list[Any], give_up_at: float | None = None) -> Gathered:
+        """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks."""
+        sheets: list[Sheet] = []
+        for start in range(0, len(candidates), _ROWS_PER_TURN):
+            if start:
+                await asyncio.sleep(0)
+            sheets += self._sheets(candidates[start : start + _ROWS_PER_TURN], start)
+        maps = frozenset(source for sheet in sheets for source, _ in sheet.form.from_maps.values())
+        own = Sheet(self._layout, self._form("context", tuple(context), 0, maps), [context], [0], bare=False)
+        gathered = Gathered(own, sheets, Report())
+        for sheet in [own, *sheets]:
+            if sheet.form.ignored:
+                gathered.report.ignore(sheet.form.ignored)
+        for entities in self._rounds if sheets else ():
+            uses = [(entity, sheet) for sheet in [own, *sheets] for entity in sheet.form.lookups if entity in entities]
+            await self._fetch(uses, gathered.report, give_up_at)
+        return gathered
+
+    def _sheets(self, candidates: list[Any], start: int) -> list[Sheet]:
+        if dict not in set(map(type, candidates)):
+            return [self._sheet(None, candidates, range(start, start + len(candidates)))]
+        groups: dict[tuple[str, ...] | None, list[int]] = {}
+        for position, candidate in enumerate(candidates, start):
+            groups.setdefault(tuple(candidate) if type(candidate) is dict else None, []).append(position)
+        return [
+            self._sheet(names, [candidates[position - start] for position in positions], positions)
+            for names, positions in groups.items()
+        ]
+
+    def _sheet(self, names: tuple[str, ...] | None, rows: list[Any], positions: Sequence[int]) -> Sheet:
+        if names is None and len(self._forms.bare_keys) != 1:
+            needed = ", ".join(self._forms.bare_keys or self._schema.candidate)
+            raise InputError(
+                f"candidates[{positions[0]}]: this model has no single key, so send an object with {needed}"
+            )
+        form = self._form("candidate", tuple(self._forms.bare_keys) if names is None else names, positions[0])
+        return Sheet(self._layout, form, rows, positions, bare=names is None)
+
+    def _form(self, side: Side, names: tuple[str, ...], position: int, maps: frozenset[str] = frozenset()) -> Form:
+        try:
+            return self._forms.of(side, names, maps)
+        except InputError as error:
+            raise InputError(f"{'context' if side == 'context' else f'candidates[{position}]'} {error}") from None
+
+    async def _fetch(self, uses: list[tuple[str, Sheet]], report: Report, give_up_at: float | None) -> None:
+        asked = [(entity, list(sheet.raw(self._keys[entity]))) for entity, sheet in uses]
+        answers, degraded = await self.fetcher.records(asked, give_up_at)
+        report.degraded |= degraded
+        for turn, ((entity, sheet), records) in enumerate(zip(uses, answers, strict=True), 1):
+            problems = sheet.take_records(entity, records)
+            if any(problems):
+                self._report(report, entity, sheet, problems)
+            if turn % 8 == 0:
+                await asyncio.sleep(0)
+
+    def _report(self, report: Report, entity: str, sheet: Sheet, problems: Sequence[Problem | None]) -> None:
+        key = self._keys[entity]
+        report.add(entity, problems, sheet.inline(key) if key in sheet.form.inline else sheet.raw(key))
+
+    async def encode(self, gathered: Gathered) -> Encoded:
+        context, sheets = gathered.context, gathered.candidates
+
+        def on_bad_map(column: str) -> None:
+            entity = self._schema.entity_of(column)
+            if entity is None or column in context.form.inline:
+                raise InputError(f"context, '{column}': the map holds a value that its feature cannot read")
+            self._report(gathered.report, entity, context, [Problem("invalid")])
+
+        if not sheets:
+            return Encoded({}, {}, 0, None)
+        parts: list[Inputs] = []
+        rows = last_turn = 0
+        for sheet in sheets:
+            if rows - last_turn >= _ROWS_PER_TURN or len(parts) % 16 == 15:
+                last_turn = rows
+                await asyncio.sleep(0)
+            parts.append(sheet.inputs(context, on_bad_map))
+            rows += len(sheet.positions)
+        positions = np.fromiter(chain.from_iterable(sheet.positions for sheet in sheets), int) if sheets[1:] else None
+        return Encoded(context.inputs(context, on_bad_map), stacked(parts), rows, positions)

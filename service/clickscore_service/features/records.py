@@ -1,0 +1,78 @@
+"""A stored JSON record, encoded for one model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import call
+from struct import Struct
+from typing import Any, Literal
+
+import msgspec
+
+from clickscore.data.names import Names
+from clickscore.errors import InputError
+from clickscore.schema import Schema
+from clickscore_service.features.coders import Coders
+
+# (a Problem or None, the single-valued features as packed int32, each list feature, each key or map)
+Record = tuple[Any, ...]
+
+_decode_object = msgspec.json.Decoder(dict).decode
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: Literal["missing", "invalid", "incomplete"]
+    columns: tuple[str, ...] = ()
+
+
+class RecordCoder:
+    def __init__(self, schema: Schema, entity: str, coders: Coders) -> None:
+        columns = schema.columns_of(entity)
+        self.singles = [name for name in columns if name in schema.features and schema.features[name].type != "list"]
+        self.lists = [name for name in columns if name in schema.features and schema.features[name].type == "list"]
+        self.raws = [name for name in columns if name in coders.raw]
+        self._rules: list[Callable[[Any], Any]] = [coders.features[name] for name in self.singles + self.lists]
+        self._rules += [coders.raw[name] for name in self.raws]
+        ordered = self.singles + self.lists + self.raws
+        self._names = [schema.stored_name(name) for name in ordered]
+        self._optional = {schema.stored_name(name) for name in ordered if schema.is_optional(name)}
+        self._pack = Struct(f"{len(self.singles)}i").pack
+        self.blank = self._record(None, [rule(None) for rule in self._rules])
+        self._missing, self._invalid = ((Problem(kind), *self.blank[1:]) for kind in ("missing", "invalid"))
+
+    def _record(self, problem: Problem | None, coded: list[Any]) -> Record:
+        return (problem, self._pack(*coded[: len(self.singles)]), *coded[len(self.singles) :])
+
+    def encode(self, stored: bytes | None) -> Record:
+        if stored is None:
+            return self._missing
+        cells = cells_of(stored)
+        if cells is None:
+            return self._invalid
+        try:
+            return self._record(None, list(map(call, self._rules, map(cells.__getitem__, self._names))))
+        except (KeyError, TypeError, InputError):
+            return self._with_problem(cells)
+
+    def _with_problem(self, cells: dict[str, Any]) -> Record:
+        """A column that is absent or bad counts as missing, and the others are used."""
+        names, coded, absent, bad = Names(cells), [], [], []
+        for name, rule in zip(self._names, self._rules, strict=True):
+            try:
+                spelled = names.find(name)
+                coded.append(rule(None if spelled is None else cells[spelled]))
+                if spelled is None and name not in self._optional:
+                    absent.append(name)
+            except (TypeError, InputError):
+                coded.append(rule(None))
+                bad.append(name)
+        problem = Problem("invalid", tuple(absent)) if bad else Problem("incomplete", tuple(absent)) if absent else None
+        return self._record(problem, coded)
+
+
+def cells_of(stored: bytes) -> dict[str, Any] | None:
+    """None unless the stored value is a JSON object."""
+    try:
+        return _decode_object(stored)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        return None

@@ -1,0 +1,1 @@
+"""Walking a request through look-up and the model, on time."""

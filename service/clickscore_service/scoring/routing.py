@@ -1,0 +1,44 @@
+"""Which loaded version answers a request. Every worker and replica decides alike."""
+
+from random import random
+
+from xxhash import xxh3_64_intdigest
+
+from clickscore.data.names import Names
+from clickscore.data.values import canonical_text, cell_text
+from clickscore.errors import NotFound, Unavailable
+from clickscore_service.messages import PredictRequest
+from clickscore_service.versions.loaded import LoadedVersion
+from clickscore_service.versions.model import Lineup
+
+
+def route(name: str, lineup: Lineup, request: PredictRequest) -> LoadedVersion:
+    if request.version is not None:
+        if version := lineup.loaded.get(request.version):
+            return version
+        loaded = ", ".join(map(str, lineup.loaded)) or "none"
+        raise NotFound(f"'version': that version of '{name}' is not loaded; loaded: {loaded}")
+    if (
+        lineup.canary
+        and 100 * _draw(request, lineup.served or lineup.canary, lineup.canary.version) < lineup.canary_percent
+    ):
+        return lineup.canary
+    if lineup.served is None:
+        raise Unavailable(f"no version of '{name}' is served; GET /models/{name} says why")
+    return lineup.served
+
+
+def _draw(request: PredictRequest, served: LoadedVersion, seed: int) -> float:
+    """The same for the same key, so raising the percentage only adds keys. Each canary gets other keys."""
+    texts = [canonical_text(request.routing_key)]
+    if texts[0] is None:
+        given = Names(request.context)
+        spellings = map(
+            given.find,
+            sorted(served.manifest.features.request_columns(["context"]) or served.manifest.features.context),
+        )
+        values = [request.context[name] for name in spellings if name is not None]
+        texts = [cell_text(value) if isinstance(value, list | dict) else canonical_text(value) for value in values]
+    if not any(texts):
+        return random()
+    return xxh3_64_intdigest("\0".join(text or "" for text in texts).encode(), seed) / 2**64

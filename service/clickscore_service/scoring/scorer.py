@@ -1,0 +1,112 @@
+"""Walk one request through the stages, on one version."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import isfinite
+from time import monotonic
+
+import numpy as np
+
+from clickscore.bundles.runtime import Scores, probabilities
+from clickscore.errors import BundleError, ClickscoreError, DeadlinePassed, InputError
+from clickscore_service import metrics
+from clickscore_service.features.report import Report
+from clickscore_service.messages import MAX_TIMEOUT_MS, PredictReply, PredictRequest
+from clickscore_service.scoring.admission import Admission
+from clickscore_service.scoring.lanes import Job
+from clickscore_service.scoring.routing import route
+from clickscore_service.versions.loaded import LoadedVersion
+from clickscore_service.versions.model import Model
+
+_MOST_SHADOWS = 4
+_SHADOW_SECONDS_OF_QUEUE = 0.005  # with a longer queue, live requests need the time
+_STORE_SHARE = 0.5  # of the time left, after which --degrade stops waiting for the store
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    arrived: float
+    has_left: Callable[[], bool]
+
+
+class Scorer:
+    def __init__(self, timeout_ms: float, degrade: bool) -> None:
+        self._timeout_ms, self._degrade = timeout_ms, degrade
+        self.admission = Admission()
+        self._shadows: set[asyncio.Task[None]] = set()
+        self._stages = [
+            metrics.stage_duration.labels(stage) for stage in ("parse", "lookup", "encode", "queue", "model")
+        ]
+
+    async def predict(self, model: Model, request: PredictRequest, caller: Caller) -> PredictReply:
+        lineup = model.lineup
+        version = route(model.name, lineup, request)
+        try:
+            scores, report = await self._score(version, request, caller)
+        except InputError:
+            if version is lineup.served or request.version or not lineup.served:
+                raise
+            version = lineup.served  # callers may not send what the canary needs yet
+            scores, report = await self._score(version, request, caller)
+            metrics.canary_fallbacks.labels(model.name).inc()
+        if lineup.shadow and lineup.shadow is not version and len(scores):
+            self._offer_to_shadow(lineup.shadow, request, scores)
+        return PredictReply(model.name, version.version, scores.tolist(), **report.notes())
+
+    async def _score(
+        self, version: LoadedVersion, request: PredictRequest, caller: Caller, is_live: bool = True
+    ) -> tuple[Scores, Report]:
+        timeout_ms, started = min(request.timeout_ms or self._timeout_ms, MAX_TIMEOUT_MS), monotonic()
+        seconds_left = caller.arrived + timeout_ms / 1000 - started
+        ticket = self.admission.admit(version.engine, len(request.candidates), seconds_left)
+        give_up_at = started + _STORE_SHARE * seconds_left if self._degrade else None
+        try:
+            if seconds_left <= 0:
+                raise TimeoutError
+            async with asyncio.timeout(seconds_left):
+                gathered = await version.lookup.gather(request.context, request.candidates, give_up_at)
+                looked_up = monotonic()
+                encoded = await version.lookup.encode(gathered)
+                if not encoded.rows:
+                    return np.empty(0), gathered.report
+                queued, job = monotonic(), Job(version.engine, encoded, caller.has_left)
+                ticket.line.lane.add(job)
+                logits = await job.done
+        except TimeoutError:
+            raise DeadlinePassed(
+                f"the deadline of {timeout_ms:g} ms passed; raise 'timeout_ms' or send fewer candidates"
+            ) from None
+        finally:
+            self.admission.release(ticket)
+        scores = probabilities(logits)
+        if not isfinite(logits.sum()):
+            raise BundleError(f"version {version.version} gave a score that is not a number; roll it back")
+        if encoded.positions is not None:
+            scores[encoded.positions] = scores.copy()
+        if is_live:
+            version.drift.note(encoded, scores)
+            moments = (caller.arrived, started, looked_up, queued, job.started, monotonic())
+            for stage, start, end in zip(self._stages, moments, moments[1:], strict=False):
+                stage.observe(end - start)
+        else:
+            version.drift.note(None, scores)
+        return scores, gathered.report
+
+    def _offer_to_shadow(self, shadow: LoadedVersion, request: PredictRequest, live: Scores) -> None:
+        if len(self._shadows) >= _MOST_SHADOWS or self.admission.longest_wait > _SHADOW_SECONDS_OF_QUEUE:
+            metrics.shadow_requests.labels(shadow.name, "dropped").inc()
+            return
+        task = asyncio.create_task(self._compare(shadow, request, live))
+        self._shadows.add(task)
+        task.add_done_callback(self._shadows.discard)
+
+    async def _compare(self, shadow: LoadedVersion, request: PredictRequest, live: Scores) -> None:
+        patient = PredictRequest(request.candidates, context=request.context)
+        try:
+            scores, _ = await self._score(shadow, patient, Caller(monotonic(), lambda: False), is_live=False)
+        except ClickscoreError:
+            metrics.shadow_requests.labels(shadow.name, "failed").inc()
+        else:
+            metrics.shadow_requests.labels(shadow.name, "scored").inc()
+            metrics.shadow_difference.labels(shadow.name).observe(np.abs(scores - live).mean())

@@ -1,0 +1,96 @@
+"""`clickscore serve`: check the settings, open the port, and run the workers."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+
+from clickscore.bundles.catalog import Catalog
+from clickscore.bundles.repository import Repository
+from clickscore.bundles.runtime import Hardware
+from clickscore.data.joins import open_entity_table
+from clickscore.data.tables import open_table
+from clickscore.errors import BundleError, InputError, did_you_mean
+from clickscore_service import logs
+from clickscore_service.settings import ProcessSettings, ServiceSettings
+from clickscore_service.versions.copies import private_folder
+
+_SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
+
+
+def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardware) -> None:
+    _check(settings)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
+    with private_folder() as private, _bound(process) as listener, suppress(KeyboardInterrupt):
+        os.environ.pop(_SHARED_METRICS, None)
+        if process.workers > 1:
+            os.environ[_SHARED_METRICS] = str(private / "metrics")
+            (private / "metrics").mkdir()
+
+        # Only now: prometheus-client reads its variable when it is imported.
+        from uvicorn import Config, Server
+        from uvicorn.supervisors import Multiprocess
+
+        from clickscore_service.api.app import create_app
+        from clickscore_service.api.connection import Connection
+        from clickscore_service.stores.opening import open_store
+
+        open_store(settings.store)
+        config = Config(
+            partial(create_app, settings, hardware, private / "models"),
+            factory=True,
+            workers=process.workers,
+            http=Connection,
+            ws="none",
+            lifespan="on",
+            log_config=logs.LOG_CONFIG,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=process.keep_alive_seconds,
+            timeout_lame_duck=process.drain_seconds,
+            timeout_graceful_shutdown=65,
+            timeout_worker_healthcheck=30,
+        )
+        logs.info("starting", url=f"http://{process.host}:{listener.getsockname()[1]}", workers=process.workers)
+        if process.workers > 1:
+            Multiprocess(config, sockets=[listener]).run()
+        else:
+            Server(config).run(sockets=[listener])
+
+
+def _bound(process: ProcessSettings) -> socket.socket:
+    """Not yet listening: a worker does that once its models are warm."""
+    listener = socket.socket(socket.AF_INET6 if ":" in process.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((process.host, process.port))
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {process.host}:{process.port}: {error.strerror}; see --host and --port"
+        ) from None
+    return listener
+
+
+def _check(settings: ServiceSettings) -> None:
+    """Mistakes that no later publication would mend. An empty repository is not one."""
+    repository = Repository(settings.repository)
+    if not settings.repository.is_dir():
+        raise InputError(f"there is no repository at {settings.repository}; train a model, or see --repository")
+    for name in settings.models:
+        if repository.versions(name) or repository.names():
+            repository.require(name)
+    schemas = []
+    for name in (settings.models or repository.names()) if settings.store.tables else ():
+        with suppress(BundleError):
+            schemas += [manifest.features for manifest in Catalog(repository, name).manifests.values()]
+    for entity, path in settings.store.tables.items():
+        users = [schema for schema in schemas if entity in schema.entities]
+        if schemas and not users:
+            known = [name for schema in schemas for name in schema.entities]
+            raise InputError(f"--table: no model has an entity '{entity}'{did_you_mean(entity, known, cutoff=0)}")
+        for file in open_entity_table(users[-1], entity, path) if users else open_table(path, []):
+            if users:
+                file.require(users[-1].stored_name(users[-1].entities[entity].key))

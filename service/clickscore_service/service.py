@@ -1,0 +1,56 @@
+"""One worker's parts, built, started and stopped together."""
+
+import asyncio
+from pathlib import Path
+
+from clickscore.bundles.repository import Repository
+from clickscore.bundles.runtime import Hardware
+from clickscore.errors import Unavailable
+from clickscore_service import metrics
+from clickscore_service.scoring.scorer import Scorer
+from clickscore_service.settings import ServiceSettings
+from clickscore_service.stores.opening import open_store
+from clickscore_service.versions.loaded import Resources
+from clickscore_service.versions.manager import Manager
+
+_UPKEEP_SECONDS = 0.25
+
+
+class Service:
+    def __init__(self, settings: ServiceSettings, hardware: Hardware, private: Path) -> None:
+        self.settings, self.hardware = settings, hardware
+        self._store = open_store(settings.store)
+        resources = Resources(self._store, hardware, settings.cache)
+        self.manager = Manager(Repository(settings.repository), private, resources, settings.models)
+        self.scorer = Scorer(settings.timeout_ms, settings.degrade)
+        self.is_draining = False
+
+    async def start(self) -> None:
+        await self.manager.start()
+        self._upkeep = asyncio.create_task(self._keep_up())
+
+    async def stop(self) -> None:
+        self._upkeep.cancel()
+        await self.manager.stop()
+        await self._store.close()
+
+    def check_ready(self) -> None:
+        """A store that is down does not count: it would take every replica out at once."""
+        if self.is_draining:
+            raise Unavailable("shutting down")
+        self.manager.check_ready()
+
+    def update_metrics(self) -> None:
+        loaded = self.manager.loaded()
+        for version in loaded:
+            version.drift.flush()
+        caches = [cache for version in loaded for cache in version.lookup.fetcher.caches.values()]
+        for cache in caches:
+            cache.evict()
+        metrics.cache_bytes.set(sum(cache.bytes for cache in caches))
+        metrics.in_flight.set(self.scorer.admission.in_flight)
+
+    async def _keep_up(self) -> None:
+        while True:
+            self.update_metrics()
+            await asyncio.sleep(_UPKEEP_SECONDS)

@@ -1,0 +1,42 @@
+"""The service's settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+LoggedRequests = Literal["identified", "all", "none"]
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    redis: str | None = field(default=None, repr=False)
+    tables: dict[str, str] = field(default_factory=dict)
+    prefix: str = "features"
+    redis_timeout_ms: float = 1000
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    bytes: int = 256 * 2**20
+    seconds: float = 60
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    repository: Path
+    store: StoreSettings
+    cache: CacheSettings
+    models: tuple[str, ...]
+    timeout_ms: float
+    degrade: bool
+    log_requests: LoggedRequests
+    token: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ProcessSettings:
+    host: str
+    port: int
+    workers: int
+    drain_seconds: int
+    keep_alive_seconds: int

@@ -1,0 +1,1 @@
+"""Where entities' records are kept: Redis, or tables held in the process."""

@@ -1,0 +1,39 @@
+"""What the service asks of a feature store."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from clickscore.schema import Schema
+
+Wanted = Mapping[str, Collection[str]]  # entity -> keys
+Found = dict[str, list[bytes | None]]  # entity -> each key's JSON, in the same order
+
+
+class Watcher(Protocol):
+    """A cache of one entity's records."""
+
+    def invalidate(self, keys: list[str]) -> None: ...
+
+    def reset(self, trusted_seconds: float) -> None:
+        """Forget everything, and from now on keep a record for this long at most."""
+
+
+class FeatureStore:
+    """On its own it has no entity, so every feature must come inline."""
+
+    def has(self, entity: str) -> bool:
+        return False
+
+    def prepare(self, schema: Schema) -> None:
+        """Get ready for a model. May block."""
+
+    async def read(self, wanted: Wanted) -> Found:
+        """One round trip. Raises StoreDown."""
+        return {entity: [None] * len(keys) for entity, keys in wanted.items()}
+
+    async def watch(self, entity: str, watcher: Watcher) -> None:
+        """Tell `watcher` of changes, for as long as it lives."""
+        watcher.reset(float("inf"))
+
+    async def close(self) -> None:
+        pass

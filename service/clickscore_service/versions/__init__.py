@@ -1,0 +1,1 @@
+"""Following the repository: loading, checking and swapping versions."""

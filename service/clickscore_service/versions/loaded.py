@@ -1,0 +1,73 @@
+"""A version that is ready for traffic: encoder, caches and graphs as one unit."""
+
+import asyncio
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from clickscore.bundles.bundle import Bundle
+from clickscore.bundles.runtime import Hardware
+from clickscore.errors import StoreDown
+from clickscore_service.features.cache import hottest
+from clickscore_service.features.fetching import RECORDS_PER_TURN
+from clickscore_service.features.lookup import Lookup
+from clickscore_service.settings import CacheSettings
+from clickscore_service.stores.base import FeatureStore
+from clickscore_service.versions.copies import Copies
+from clickscore_service.versions.drift import Drift
+from clickscore_service.versions.engine import Engine
+
+_PREFILL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Resources:
+    store: FeatureStore
+    hardware: Hardware
+    cache: CacheSettings
+
+
+class LoadedVersion:
+    """A request keeps its reference from encoding to reply; the graphs are freed when the last one goes."""
+
+    def __init__(self, name: str, version: int, copies: Copies, resources: Resources) -> None:
+        """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
+        self.name, self.version, self._store = name, version, resources.store
+        with ExitStack() as loading:
+            bundle = Bundle(loading.enter_context(copies.use(version)), resources.hardware)
+            resources.store.prepare(bundle.schema)
+            self.manifest, self._golden = bundle.manifest, bundle.golden[0]
+            self.lookup = Lookup(bundle.encoder, resources.store, resources.cache)
+            self.engine = Engine(bundle, resources.hardware.threads == 1 and not resources.hardware.cuda)
+            self.drift = Drift(name, version, bundle.encoder)
+            self.release_files = loading.pop_all().close
+
+    async def fill_caches(self, served: "LoadedVersion | None") -> None:
+        """Start tracking the store, then read the keys that the served version was asked for most."""
+        await self.lookup.fetcher.watch()
+        earlier = served.lookup.fetcher.caches if served else {}
+        slates = {entity: earlier[entity].recent_slates() for entity in self.lookup.fetcher.caches if entity in earlier}
+        hot = {entity: await asyncio.to_thread(hottest, own) for entity, own in slates.items()}
+        with suppress(StoreDown, TimeoutError):
+            async with asyncio.timeout(_PREFILL_SECONDS):
+                for start in range(0, max(map(len, hot.values()), default=0), RECORDS_PER_TURN):
+                    wanted = {entity: keys[start : start + RECORDS_PER_TURN] for entity, keys in hot.items()}
+                    await self.lookup.fetcher.read(wanted)
+                    await asyncio.sleep(0)
+
+    def example(self) -> dict[str, Any]:
+        """A request that works on this server: by key where the store has the entity, else inline."""
+        schema = self.manifest.features
+
+        def sent(row: dict[str, Any]) -> dict[str, Any]:
+            def is_sent(column: str) -> bool:
+                entity = schema.entity_of(column)
+                return not self._store.has(entity) if entity else column in schema.request_columns()
+
+            return {column: value for column, value in row.items() if is_sent(column)}
+
+        return {
+            "model": self.name,
+            "context": sent(self._golden.context),
+            "candidates": list(map(sent, self._golden.candidates)),
+        }

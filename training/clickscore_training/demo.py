@@ -1,0 +1,65 @@
+"""`clickscore demo`: the commands that a user would run, on a synthetic log."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.request import ProxyHandler, build_opener
+
+from clickscore.errors import InputError
+from clickscore.progress import say
+from clickscore_training.synthetic import write_demo
+
+_REQUEST = {"model": "demo", "context": {"user_id": 17, "device": "phone"}, "candidates": [5, 9, 12]}
+
+
+def run_demo(port: int, folder: Path | None) -> int:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; choose one with --port"
+        ) from None
+    if folder and folder.exists() and any(folder.iterdir()):
+        raise InputError(f"--folder {folder} is not empty; name a new one")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        nullcontext(folder) if folder else TemporaryDirectory(prefix="clickscore-demo-") as own,
+        suppress(KeyboardInterrupt),
+    ):
+        home = Path(own)
+        home.mkdir(parents=True, exist_ok=True)
+        say(f"writing a synthetic ad log to {home}")
+        status = _run(home, "train", write_demo(home).name, "--work", "work")
+        tables = ["--table", "user=users.csv", "--table", "ad=ads.csv"]
+        return status or _run(home, "serve", *tables, "--port", str(port), "--drain-seconds", "0", announce_port=port)
+    return 0
+
+
+def _run(home: Path, *arguments: str, announce_port: int | None = None) -> int:
+    say(f"\n$ clickscore {' '.join(arguments)}")
+    # Settings meant for a real deployment, such as its repository, must not reach the demo.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("CLICKSCORE_")}
+    with subprocess.Popen([sys.executable, "-m", "clickscore", *arguments], cwd=home, env=environment) as process:
+        try:
+            if announce_port:
+                _announce(process, f"http://127.0.0.1:{announce_port}")
+            return process.wait()
+        finally:
+            process.terminate()
+
+
+def _announce(server: "subprocess.Popen[bytes]", url: str) -> None:
+    while server.poll() is None:
+        with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/readyz", timeout=1):
+            print("\nThe model is served. Try this in another terminal:\n")
+            print(f"curl -s {url}/predict -H 'Content-Type: application/json' -d '{json.dumps(_REQUEST)}'")
+            print(f"\nThe API is described at {url}/docs. Ctrl-C stops the server.", flush=True)
+            return
+        time.sleep(0.1)

@@ -1,0 +1,48 @@
+"""Matrix products at the CPU's full speed.
+
+`torch.matmul` calls MKL, which reaches under half of what oneDNN does on AMD processors. The
+values are the same float32 products either way.
+"""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_LEAST_MULTIPLICATIONS = 1 << 20  # below this the call costs more than it saves
+
+
+def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
+    """left @ right + plus, for two matrices."""
+    if (
+        _HAS_ONEDNN
+        and not torch.compiler.is_exporting()
+        and left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
+    ):
+        result: Tensor = _Product.apply(left, right)
+        return result if plus is None else result.add_(plus)
+    return left @ right if plus is None else torch.addmm(plus, left, right)
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    weight = right.T if right.is_contiguous() or right.T.is_contiguous() else right.T.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(saved: Any, left: Tensor, right: Tensor) -> Tensor:
+        saved.save_for_backward(left, right)
+        return _onednn(left, right)
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = saved.saved_tensors
+        # In the layout of `right` itself, so that accumulating it copies nothing.
+        of_right = _onednn(left.T, gradient) if right.is_contiguous() else _onednn(gradient.T, left).T
+        return _onednn(gradient, right.T), of_right
