@@ -17,11 +17,12 @@ from clickscore_training.config import Experiment
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.dataset.selection import Split
 from clickscore_training.fitting.fit import Fit, History
+from clickscore_training.fitting.inference import predict
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
 from clickscore_training.fitting.warm_start import earlier_rows, take_weights
 from clickscore_training.judging.groups import find_gaps
-from clickscore_training.judging.metrics import Estimate, Floats, Outcomes, predict
+from clickscore_training.judging.metrics import Estimate, Floats, Outcomes
 from clickscore_training.models.base import ClickModel
 from clickscore_training.packing.restore import Restored
 
@@ -76,11 +77,11 @@ class Learner:
         stage, shards = self._stage, self._dataset.shards
         model = self._new_model(stage)
         history = Fit(model, stage, self.recipe, self._checkpoints / "fit.pt").until_no_gain(
-            lambda latest: self._valid.measure(predict(latest, shards["valid"], stage.visible))
+            lambda latest: self._valid.measure(predict(latest, stage.view_of(shards["valid"])))
         )
         self._recalibrate(model, stage)
-        logits = {split: predict(model, shards[split], stage.visible) for split in shards if split != "train"}
-        gaps = {split: find_gaps(shards[split], stage) for split in logits}
+        logits = {split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"}
+        gaps = {split: find_gaps(stage.view_of(shards[split])) for split in logits}
         metrics: dict[str, Any] = {"test": None}
         for split, own in logits.items():
             outcomes = self._outcomes(split)
@@ -121,7 +122,7 @@ class Learner:
 
     def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
         if self._experiment.training.recalibrate:
-            logits = predict(model, self._dataset.shards["valid"], stage.visible)
+            logits = predict(model, stage.view_of(self._dataset.shards["valid"]))
             model.intercept.data += self._valid.calibrating_shift(logits)
 
     def _click_rate(self) -> Estimate:

@@ -88,9 +88,27 @@ class Delimited(Format):
             raise_if_empty=False,
             glob=False,
         ).with_row_index(ROW, self._skipped + 1)
-        filled = rows.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
+        first_is_filled = pl.col("0").str.strip_chars(" \t") != "" if self.names[1:] else pl.col("0").is_not_null()
+        filled = rows.filter(pl.any_horizontal(first_is_filled, pl.exclude(ROW, "0").is_not_null()))
         chosen = filled.select(ROW, *(pl.col(str(self.names.index(name))).alias(name) for name in names))
-        return iter(chosen.collect_batches(chunk_size=CHUNK_ROWS))
+        try:
+            yield from chosen.collect_batches(chunk_size=CHUNK_ROWS)
+        except pl.exceptions.PolarsError:
+            self._name_the_bad_row()
+            raise
+
+    def _name_the_bad_row(self) -> None:
+        """Polars does not say where a file is malformed."""
+        with _open_text(self._path) as text:
+            rows = csv.reader(islice(text, self._skipped, None), delimiter=self._separator, strict=True)
+            try:
+                for cells in rows:
+                    if len(cells) > len(self.names):
+                        raise csv.Error(
+                            f"has {len(cells)} cells for {len(self.names)} columns; quote any cell that holds {self._separator!r}"
+                        )
+            except csv.Error as error:
+                raise InputError(f"{self._path}, row {self._skipped + rows.line_num} {error}") from None
 
 
 class Parquet(Format):

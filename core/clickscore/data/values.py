@@ -22,6 +22,8 @@ _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _COMMA_EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _GROUPED_WITH_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}([,' \xa0\u202f][0-9]{3})+(\.[0-9]+)?")
 _GROUPED_WITH_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2}([.' \xa0\u202f][0-9]{3})+(,[0-9]+)?")
+_QUOTED_MEMBER = re.compile(r"'([^']*)'|\"([^\"]*)\"|(-?[0-9][0-9.]*)")
+_NUMBERS_ONLY = re.compile(r"\[[-0-9.\s]*\]")
 _MISSING_NUMBERS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-", "?"])
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
@@ -93,12 +95,10 @@ def _number_from_text(value: str) -> float:
 
 
 def members(value: object, separator: str, max_length: int | None) -> list[str]:
-    """A list's members, from an array, from JSON text or from separated text."""
+    """A list's members, from an array, from an array's text or from separated text."""
     if isinstance(value, str):
         text = value.strip()
-        value = _json(text) if text.startswith("[") and text.endswith("]") else None
-        if value is None:
-            value = text.split(separator)
+        value = _array(text) if text.startswith("[") and text.endswith("]") else text.split(separator)
     items = value if isinstance(value, list) else [value]
     if max_length is None and len(items) > MAX_LIST_LENGTH:
         raise BadValue(
@@ -134,6 +134,16 @@ def cell_text(value: object) -> str | None:
     if isinstance(value, list | dict):
         return msgspec.json.encode(value).decode()
     return value if isinstance(value, str) else canonical_text(value)
+
+
+def _array(text: str) -> object:
+    """JSON, or a list as Python, NumPy or Spark prints one: ['a', 'b'], [1 2] or [a, b]."""
+    parsed = _json(text)
+    if parsed is not None:
+        return parsed
+    if "'" in text:
+        return ["".join(groups) for groups in _QUOTED_MEMBER.findall(text)]
+    return text[1:-1].split("," if "," in text or not _NUMBERS_ONLY.fullmatch(text) else None)
 
 
 def _json(text: str) -> object:

@@ -60,6 +60,11 @@ class Encoder:
     def blocks(self, sides: Iterable[Side] = SERVED_SIDES) -> list[Block]:
         return [block for block in self._blocks if block.side in sides]
 
+    def most_varied(self, side: Side) -> str | None:
+        """The category with the most values: on the candidate's side, the nearest to naming the ad."""
+        names = [name for name, feature in self.schema.on(side).items() if feature.type == "category"]
+        return max(names, key=lambda name: self.fields[name].end - self.fields[name].missing, default=None)
+
     def encode_chunk(self, chunk: Chunk, sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
         return {block.name: np.hstack([field.column(chunk) for field in block.fields]) for block in self.blocks(sides)}
 

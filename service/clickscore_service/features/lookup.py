@@ -104,7 +104,8 @@ class Lookup:
 
     def _report(self, report: Report, entity: str, sheet: Sheet, problems: Sequence[Problem | None]) -> None:
         key = self._keys[entity]
-        report.add(entity, problems, sheet.inline(key) if key in sheet.form.inline else sheet.raw(key))
+        texts = sheet.raw(key)
+        report.add(entity, problems, texts, sheet.inline(key) if key in sheet.form.inline else texts)
 
     async def encode(self, gathered: Gathered) -> Encoded:
         context, sheets = gathered.context, gathered.candidates

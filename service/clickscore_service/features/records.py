@@ -1,10 +1,9 @@
 """A stored JSON record, encoded for one model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import call
 from struct import Struct
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -19,8 +18,7 @@ Record = tuple[Any, ...]
 _decode_object = msgspec.json.Decoder(dict).decode
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     kind: Literal["missing", "invalid", "incomplete"]
     columns: tuple[str, ...] = ()
 

@@ -1,5 +1,6 @@
 """What a reply says about the features behind its scores."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ _MOST_IGNORED_NAMES = 100
 
 class Report:
     def __init__(self) -> None:
-        self._listed: dict[str, dict[str, dict[Any, None]]] = {}  # kind -> entity -> keys or columns
+        self._listed: dict[str, dict[str, dict[str, object]]] = {}  # kind -> entity -> keys or columns
         self._ignored: dict[str, None] = {}
         self.degraded = False
 
@@ -19,23 +20,25 @@ class Report:
         if len(self._ignored) < _MOST_IGNORED_NAMES:
             self._ignored.update(dict.fromkeys(name[:200] for name in names[:_MOST_IGNORED_NAMES]))
 
-    def add(self, entity: str, problems: Iterable[Problem | None], keys: Iterable[object]) -> None:
-        """`keys` are as the caller wrote them."""
-        for problem, key in zip(problems, keys, strict=True):
-            if problem:
-                metrics.record_problems.labels(entity, problem.kind).inc()
-                if problem.kind != "incomplete":
-                    self._list(problem.kind, entity, [key])
-                if problem.columns:
-                    self._list("incomplete", entity, problem.columns)
+    def add(
+        self, entity: str, problems: Sequence[Problem | None], texts: Sequence[str], keys: Iterable[object]
+    ) -> None:
+        """`keys` are as the caller wrote them, and `texts` their canonical form."""
+        for problem, count in Counter(filter(None, problems)).items():
+            metrics.record_problems.labels(entity, problem.kind).inc(count)
+            if problem.columns:
+                self._list("incomplete", entity).update(zip(problem.columns, problem.columns, strict=True))
+        for problem, text, key in zip(problems, texts, keys, strict=True):
+            if problem and problem.kind != "incomplete":
+                self._list(problem.kind, entity).setdefault(text, key)
 
-    def _list(self, kind: str, entity: str, items: Iterable[object]) -> None:
-        self._listed.setdefault(kind, {}).setdefault(entity, {}).update(dict.fromkeys(items))
+    def _list(self, kind: str, entity: str) -> dict[str, object]:
+        return self._listed.setdefault(kind, {}).setdefault(entity, {})
 
     def notes(self) -> dict[str, Any]:
         """Only what there is to say."""
         notes: dict[str, Any] = {
-            kind: {entity: list(items) for entity, items in by_entity.items()}
+            kind: {entity: list(items.values()) for entity, items in by_entity.items()}
             for kind, by_entity in self._listed.items()
         }
         if self._ignored:

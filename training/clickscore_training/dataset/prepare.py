@@ -57,6 +57,9 @@ def prepare(
     _report_joins(matches, check_joins)
 
     encoder = statistics.encoder(inherited)
+    for name, feature in experiment.bias.items():
+        if encoder.fields[name].rows(feature.default)[0] < encoder.fields[name].first_known:
+            raise InputError(f"bias '{name}' is served at {feature.default!r}, which the log (almost) never has")
     shards = {split: Shard(folder / split, encoder) for split in SPLITS if split != "test" or log.data.test}
     clicks_by_key = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate)
     with progress("encoding") as advance:

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,7 +19,6 @@ def set_up(device: Device) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: PyTorch finds no usable GPU; check the driver, and that torch has CUDA")
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
-    torch.set_flush_denormal(True)  # the penalty drives unused weights toward zero, where arithmetic is slow
     if device == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -32,3 +33,13 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """The penalty drives unused weights toward zero, and just above it the CPU is very slow."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from clickscore.data.chunks import Indices
-from clickscore.encoding.encoder import Inputs
 from clickscore.errors import InputError
 from clickscore.progress import progress, say
+from clickscore_training.fitting.bias import BiasTerms
+from clickscore_training.fitting.device import flushing_denormals
 from clickscore_training.fitting.hiding import Hiding
+from clickscore_training.fitting.inference import tensors
 from clickscore_training.fitting.optimizer import Optimizer
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
@@ -46,10 +48,6 @@ class History:
         return self.rows / self.seconds
 
 
-def tensors(inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(ids).to(device) for name, ids in inputs.items()}
-
-
 class Fit:
     """Leaves the best weights in `model`. An interrupted fit resumes from `checkpoint`, to the same result."""
 
@@ -57,6 +55,9 @@ class Fit:
         self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
         self._device, self._seed = model.intercept.device, recipe.training.seed
         self._hiding = Hiding(stage, recipe.training.hide)
+        self._bias = BiasTerms(stage, recipe.upstream_shift, self._seed) if model.bias else None
+        if self._bias:
+            self._bias.start(model)
         self._optimizer = Optimizer(model, recipe, stage)
         self._history = History()
         self._best: dict[str, Tensor] = {}
@@ -88,7 +89,7 @@ class Fit:
         self._optimizer.set_rate(history.rate_shares[-1])
         self._model.train()
         batches = self._stage.batches(self._recipe.batch_size, np.random.default_rng([self._seed, epoch]))
-        with progress(f"epoch {epoch + 1}", self._stage.rows) as advance:
+        with progress(f"epoch {epoch + 1}", self._stage.rows) as advance, flushing_denormals():
             for rows in islice(batches, history.step, None):
                 started = time.perf_counter()
                 loss = self._loss(rows, np.random.default_rng([self._seed, epoch, history.step + 1]))
@@ -102,14 +103,19 @@ class Fit:
                 if time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
                     self._save()
         self._measure_batch_norm()
+        if self._bias:
+            self._optimizer.adjust(self._bias.update)
         return {"train_loss": history.loss_sum / max(history.step, 1)}
 
     def _loss(self, rows: Indices, random: np.random.Generator) -> Tensor:
-        inputs = self._stage.inputs(rows)
-        self._hiding.apply(inputs, random)
+        inputs, originals = self._hiding.apply(self._stage.inputs(rows), random)
         clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
-        logits = self._model(tensors(inputs, self._device)) + self._recipe.logit_shift
-        return nn.functional.binary_cross_entropy_with_logits(logits, clicks.float(), weights / self._stage.mean_weight)
+        ids, copied = tensors(inputs, self._device), torch.from_numpy(originals).to(self._device)
+        served = self._model.as_served(ids) + self._recipe.logit_shift
+        logits = torch.cat([(served + self._model.logged_bias(ids))[: len(rows)], served[len(rows) :]])
+        targets = torch.cat([clicks.float(), served.detach()[copied].sigmoid()])
+        weights = torch.cat([weights, weights[copied]]) / (self._stage.mean_weight * len(rows))
+        return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
 
     def _measure_batch_norm(self) -> None:
         """Running statistics trail far behind small embeddings, and the averaged weights have none."""
@@ -117,8 +123,7 @@ class Fit:
         random = np.random.default_rng(self._seed)
 
         def hidden(rows: Indices) -> dict[str, Tensor]:
-            self._hiding.apply(inputs := self._stage.inputs(rows), random)
-            return tensors(inputs, self._device)
+            return tensors(self._hiding.apply(self._stage.inputs(rows), random)[0], self._device)
 
         batches = islice(self._stage.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
         torch.optim.swa_utils.update_bn(map(hidden, batches), self._optimizer.average)

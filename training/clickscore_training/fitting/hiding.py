@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from clickscore.encoding.encoder import Inputs
-from clickscore.encoding.fields import PADDING, CategoryField, Field
+from clickscore.data.chunks import Indices
+from clickscore.encoding.encoder import Inputs, stacked
+from clickscore.encoding.fields import PADDING, CategoryField, Field, Rows
 from clickscore_training.fitting.stage import Stage
+
+Changes = list[tuple[Field, int]]  # fields, and the table row that each is set to
+
+_RARE_COUNT, _RARE_BOOST = 20, 5
 
 
 class Hiding:
@@ -12,57 +17,79 @@ class Hiding:
         encoder = stage.encoder
         self._share, self._blocks, self._schema = share, encoder.blocks(), encoder.schema
         # A new ad is more like a little-shown ad than like the average impression's, so rare values hide more.
-        self._unseen_chance = np.zeros(encoder.table_rows, np.float32)
+        self._chance = np.zeros(encoder.table_rows, np.float32)
         for field in encoder.fields.values():
             if isinstance(field, CategoryField):
                 known = slice(field.first_known, field.end)
-                rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / 20))
-                self._unseen_chance[known] = np.minimum(share * (1 + 5 * rarity), 0.5)
-        self._unseen = {block.name: np.array([f.unseen for f in block.fields], np.int32) for block in self._blocks}
-        self._missing = {block.name: np.array([f.missing for f in block.fields], np.int32) for block in self._blocks}
+                rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
+                self._chance[known] = np.minimum(share * (1 + _RARE_BOOST * rarity), 0.5)
         self._places = {
             field.name: (block.name, slice(None) if block.is_list else slice(column, column + 1))
             for block in self._blocks
             for column, field in enumerate(block.fields)
         }
-        self._without_record = {
-            entity: [
-                (field, field.rows(field.feature.default)[0])
-                for field in encoder.fields.values()
-                if entity in self._entities_behind(field.name)
-            ]
-            for entity in self._schema.entities
-        }
-        self._keys = {name: encoder.fields.get(entity.key) for name, entity in self._schema.entities.items()}
+        fields = [encoder.fields[name] for name in self._places]
+        keys = {entity.key for entity in self._schema.entities.values()} | {encoder.most_varied("candidate")}
+        self._keys = {field.name: field for field in fields if field.name in keys and field.feature.type == "category"}
+        self._unseen = {each.name: np.array([f.unseen for f in each.fields], np.int32) for each in self._blocks}
+        self._missing = {each.name: np.array([f.missing for f in each.fields], np.int32) for each in self._blocks}
+        self._hides = {each.name: np.array([f.name not in self._keys for f in each.fields]) for each in self._blocks}
+        self._absences: list[Changes] = []
+        for entities in self._absent_together():
+            blanks = [(f, f.rows(f.feature.default)[0]) for f in fields if entities & self._behind(f.name)]
+            key = self._keys.get(self._schema.entities[min(entities)].key)
+            self._absences += [blanks, [*blanks, (key, key.unseen)] if key else blanks]
 
-    def _entities_behind(self, column: str) -> set[str]:
+    def _absent_together(self) -> list[frozenset[str]]:
+        """Each entity alone, and all that share a key."""
+        entities = self._schema.entities
+        sharing = [frozenset(name for name in entities if entities[name].key == each.key) for each in entities.values()]
+        return list(dict.fromkeys([*(frozenset([name]) for name in entities), *sharing]))
+
+    def _behind(self, column: str) -> set[str]:
         """The entities whose records a column's value depends on."""
         feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
         if feature and feature.source and feature.at:
-            return self._entities_behind(feature.source) | self._entities_behind(feature.at)
-        return {entity} | self._entities_behind(self._schema.entities[entity].key) if entity else set()
+            return self._behind(feature.source) | self._behind(feature.at)
+        return {entity} | self._behind(self._schema.entities[entity].key) if entity else set()
 
-    def apply(self, inputs: Inputs, random: np.random.Generator) -> None:
+    def apply(self, inputs: Inputs, random: np.random.Generator) -> tuple[Inputs, Indices]:
+        """Hide single values in place. Then append copies of some rows, with a new key or without a record.
+
+        Returns the longer batch and each copy's original. A copy is taught its original's score, not its
+        label: at a low click rate a few labels are far too noisy to set the price of every new ad.
+        """
+        self._hide_values(inputs, random)
+        count = len(inputs[self._blocks[0].name])
+        variants = [(self._share / 2, changes) for changes in self._absences] + [
+            (self._chance[self._cells(inputs, key)[:, 0]], [(key, key.unseen)]) for key in self._keys.values()
+        ]
+        chosen = [(np.flatnonzero(random.random(count) < chance), changes) for chance, changes in variants]
+        originals = np.concatenate([np.empty(0, np.int64), *(rows for rows, _ in chosen)])
+        copies, start = {name: ids[originals] for name, ids in inputs.items()}, 0
+        for rows, changes in chosen:
+            for field, row in changes:
+                self._set(copies, field, slice(start, start + len(rows)), row)
+            start += len(rows)
+        return stacked([inputs, copies]), originals
+
+    def _hide_values(self, inputs: Inputs, random: np.random.Generator) -> None:
         for block in self._blocks:
             ids = inputs[block.name]
             draws = random.random(ids.shape, np.float32)
-            np.copyto(ids, self._unseen[block.name], where=draws < self._unseen_chance[ids])
+            np.copyto(ids, self._unseen[block.name], where=(draws < self._chance[ids]) & self._hides[block.name])
             emptied = draws > 1 - self._share / 4
             if block.is_list:
                 self._set(inputs, block.fields[0], np.flatnonzero(emptied[:, 0]), block.fields[0].missing)
             else:
                 np.copyto(ids, self._missing[block.name], where=emptied)
-        rows = len(inputs[self._blocks[0].name])
-        for entity, fields in self._without_record.items():
-            hidden = np.flatnonzero(random.random(rows) < self._share)
-            for field, row in fields:
-                self._set(inputs, field, hidden, row)
-            if isinstance(key := self._keys[entity], CategoryField):  # most keys that the store lacks are new
-                self._set(inputs, key, hidden[random.random(len(hidden)) < 0.75], key.unseen)
 
-    def _set(self, inputs: Inputs, field: Field, rows: np.ndarray, to: int) -> None:
+    def _cells(self, inputs: Inputs, field: Field) -> Rows:
         block, columns = self._places[field.name]
-        cells = inputs[block][:, columns]
+        return inputs[block][:, columns]
+
+    def _set(self, inputs: Inputs, field: Field, rows: Indices | slice, to: int) -> None:
+        cells = self._cells(inputs, field)
         if cells.shape[1] > 1:
             cells[rows] = PADDING
         cells[rows, 0] = to

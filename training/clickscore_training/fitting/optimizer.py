@@ -1,35 +1,23 @@
 """One step of learning: Adam, the L2 penalty on whole tables, clipping, and the moving average."""
 
-from copy import deepcopy
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from clickscore_training.fitting.recipe import Recipe
-from clickscore_training.fitting.stage import Stage
-from clickscore_training.layers.fields import FirstOrder, Table
-from clickscore_training.models.base import ClickModel
-import os
-
-env = lambda k, d: float(os.environ.get(k, d))
 _MAX_GRADIENT_NORM = 10.0
-_BIAS_PACE = 30
+_TABLE_PACE = 3
+_HALVING_COUNT = 100
 
 
 class Optimizer:
     def __init__(self, model: ClickModel, recipe: Recipe, stage: Stage) -> None:
         """After a warm start the penalty pulls toward the starting weights, so nothing is forgotten."""
         self.model, self.average = model, deepcopy(model).requires_grad_(False)
-        self._averaged_steps = min(2000, max(1, stage.rows / recipe.batch_size * env("AV", 0.5)))
+        self._averaged_steps = min(2000, max(1, stage.rows / recipe.batch_size * 0.5))
         self._rate, self._steps = recipe.training.learning_rate, 0
-        rarity = torch.from_numpy(1 / (1 + stage.counts / env("C", 1e18))).to(model.intercept)[:, None]
-        paces: dict[Tensor, float] = {} if model.bias is None else {model.bias.weight: _BIAS_PACE}
+        rarity = torch.from_numpy(1 / (1 + stage.counts / _HALVING_COUNT)).to(model.intercept)[:, None]
+        paces: dict[Tensor, float] = {}
         self._penalties = []
         for table in model.body.modules():
             if isinstance(table, Table):
                 is_first_order = isinstance(table, FirstOrder)
-                paces[table.weight] = env("FP", 3) if is_first_order else env("TP", 1)
+                paces[table.weight] = _TABLE_PACE
                 strength = (
                     torch.full_like(rarity, recipe.first_order_l2) if is_first_order else recipe.embedding_l2 * rarity
                 )
@@ -55,6 +43,14 @@ class Optimizer:
             self._steps += 1
             newest_share = max(1 / self._averaged_steps, 4 / (3 + self._steps))
             torch._foreach_lerp_(self._averages, self._weights, newest_share)  # type: ignore[arg-type]
+
+    def adjust(self, change: Callable[[ClickModel], None]) -> None:
+        """Apply a change of the intercept and the bias terms to the average, and the same to the model."""
+        before = self.average.intercept.clone()
+        change(self.average)
+        self.model.intercept.data += self.average.intercept - before
+        if self.model.bias and self.average.bias:
+            self.model.bias.load_state_dict(self.average.bias.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"model": self.model, "average": self.average, "adam": self._adam}

@@ -1,7 +1,6 @@
 """The settings of one fit, with those that follow the size of the data worked out."""
 
 import math
-import os
 from dataclasses import dataclass
 
 from clickscore_training.config import Training
@@ -13,7 +12,12 @@ class Recipe:
     batch_size: int
     embedding_l2: float
     first_order_l2: float
-    logit_shift: float  # the sampled rows' log odds minus the true ones
+    upstream_shift: float  # the logged rows' log odds minus the true ones
+
+    @property
+    def logit_shift(self) -> float:
+        """The same for the rows that training keeps."""
+        return self.upstream_shift - math.log(self.training.negative_rate)
 
     @classmethod
     def of(cls, training: Training, rows: int, upstream_negative_rate: float) -> "Recipe":
@@ -21,11 +25,7 @@ class Recipe:
         return cls(
             training,
             batch_size=training.batch_size or min(4096, max(64, 2 ** round(math.log2(max(rows, 1) / 200)))),
-            embedding_l2=float(os.environ.get("E", 300)) / rows
-            if training.embedding_l2 is None
-            else training.embedding_l2,
-            first_order_l2=float(os.environ.get("F", 10)) / rows
-            if training.embedding_l2 is None
-            else training.embedding_l2,
-            logit_shift=-math.log(upstream_negative_rate * training.negative_rate),
+            embedding_l2=120 / rows if training.embedding_l2 is None else training.embedding_l2,
+            first_order_l2=10 / rows if training.embedding_l2 is None else training.embedding_l2,
+            upstream_shift=-math.log(upstream_negative_rate),
         )

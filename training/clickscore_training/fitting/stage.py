@@ -1,6 +1,7 @@
 """The rows that one fit learns from, and the part of the vocabulary that they teach."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +38,26 @@ class Stage:
         self.mean_weight = float(weight / self._starts[-1])
         self.logged_odds = float(max(clicked, 1e-9 * weight) / max(weight - clicked, 1e-9 * weight))
 
-    def visible(self, inputs: Inputs) -> Inputs:
-        return {name: self._stands_for[ids] for name, ids in inputs.items()}
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def view_of(self, shard: Shard) -> "Stage":
+        """Other rows, as this stage's vocabulary sees them."""
+        view = copy(self)
+        view._shards, view._starts = [shard], np.array([0, len(shard)])
+        return view
+
+    def sample(self, most_clicks: int, most_others: int, random: np.random.Generator) -> tuple[Indices, float]:
+        """Rising rows, and the rate at which non-clicks were kept relative to clicks."""
+        clicks = np.concatenate([shard.labels.clicks for shard in self._shards])
+        count = int(clicks.sum())
+        of_clicks, of_others = min(1, most_clicks / count), min(1, most_others / (len(clicks) - count))
+        draws = random.random(len(clicks), np.float32)
+        return np.flatnonzero(np.where(clicks, draws < of_clicks, draws < of_others)), of_others / of_clicks
 
     def batches(self, size: int, random: np.random.Generator) -> Iterator[Indices]:
         """One epoch. Rows are drawn from a few million at a time, so that reads stay in the page cache."""
-        total = int(self._starts[-1])
+        total = len(self)
         blocks = random.permutation(-(-total // _BLOCK_ROWS))
         for group in np.array_split(blocks, -(-len(blocks) // _BLOCKS_SHUFFLED_TOGETHER)):
             rows = (np.sort(group)[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
@@ -64,7 +79,8 @@ class Stage:
 
     def inputs(self, rows: Indices) -> Inputs:
         """`rows` rise, and count through the shards in turn."""
-        return self.visible(stacked([shard.inputs(own) for shard, own in self._by_shard(rows)]))
+        inputs = stacked([shard.inputs(own) for shard, own in self._by_shard(rows)])
+        return {name: self._stands_for[ids] for name, ids in inputs.items()}
 
     def labels(self, rows: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         parts = self._by_shard(rows)

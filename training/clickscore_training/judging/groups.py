@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from clickscore.bundles.manifest import Coverage
 from clickscore.encoding.fields import PADDING
-from clickscore_training.dataset.shards import Shard
 from clickscore_training.fitting.stage import Stage
 
 _SCAN_ROWS = 65_536
@@ -20,16 +19,16 @@ class Gaps:
     coverage: dict[str, Coverage]
 
 
-def find_gaps(shard: Shard, stage: Stage) -> Gaps:
+def find_gaps(stage: Stage) -> Gaps:
     """`new_keys`: an entity's key, or with no entities any category, is unseen. `no_record`: an entity is absent."""
     schema = stage.encoder.schema
     keys = [name for name in schema.features if name in schema.keys] or [*schema.context, *schema.candidate]
     records = [[name for name in schema.columns_of(entity) if name in schema.features] for entity in schema.entities]
-    groups = {"new_keys": np.zeros(len(shard), bool), "no_record": np.zeros(len(shard), bool)}
+    groups = {"new_keys": np.zeros(len(stage), bool), "no_record": np.zeros(len(stage), bool)}
     counts: Counter[tuple[str, str]] = Counter()
-    for start in range(0, len(shard), _SCAN_ROWS):
-        rows = np.arange(start, min(start + _SCAN_ROWS, len(shard)))
-        inputs, missing = stage.visible(shard.inputs(rows)), {}
+    for start in range(0, len(stage), _SCAN_ROWS):
+        rows = np.arange(start, min(start + _SCAN_ROWS, len(stage)))
+        inputs, missing = stage.inputs(rows), {}
         for block in stage.encoder.blocks():
             for column, field in enumerate(block.fields):
                 ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]

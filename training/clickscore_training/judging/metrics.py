@@ -1,34 +1,16 @@
 """Measures of a model on held-out rows, for the population before non-clicks were sampled down."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 from clickscore.bundles.runtime import probabilities
-from clickscore.encoding.encoder import Inputs
-from clickscore_training.dataset.shards import Labels, Shard
-from clickscore_training.fitting.fit import tensors
-from clickscore_training.layers.folding import frozen
-from clickscore_training.models.base import ClickModel
+from clickscore_training.dataset.shards import Labels
 
 Floats = NDArray[np.float64]
-
-_BATCH_ROWS = 1024
-
-
-def predict(model: ClickModel, shard: Shard, visible: Callable[[Inputs], Inputs] = dict) -> Floats:
-    model.eval()
-    logits = np.empty(len(shard))
-    with torch.no_grad(), frozen(model):
-        for start in range(0, len(shard), _BATCH_ROWS):
-            rows = np.arange(start, min(start + _BATCH_ROWS, len(shard)))
-            logits[rows] = model(tensors(visible(shard.inputs(rows)), model.intercept.device)).cpu().numpy()
-    return logits
 
 
 @dataclass(frozen=True)

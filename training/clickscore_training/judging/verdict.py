@@ -10,9 +10,10 @@ from clickscore.progress import say
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.dataset.shards import Shard
+from clickscore_training.fitting.inference import predict
 from clickscore_training.judging import gates
 from clickscore_training.judging.leaks import leaked_columns
-from clickscore_training.judging.metrics import Estimate, predict
+from clickscore_training.judging.metrics import Estimate
 from clickscore_training.learning import Learned
 from clickscore_training.packing.restore import Restored
 

@@ -50,14 +50,12 @@ def joined(context: Tensor, candidate: Tensor) -> Tensor:
 class Table(nn.Module):
     """One vector for each of the encoder's rows. A list's vectors are summed."""
 
-    def __init__(self, encoder: Encoder, dim: int, spread: float = 0.01) -> None:
+    def __init__(self, encoder: Encoder, dim: int, spread: float = 0.03) -> None:
         super().__init__()
         self._blocks = [
             (block.side, block.name, block.is_list) for block in encoder.blocks(("context", "candidate", "bias"))
         ]
-        self.weight = nn.Parameter(
-            torch.randn(encoder.table_rows, dim) * spread * float(__import__("os").environ.get("SP", 1))
-        )
+        self.weight = nn.Parameter(torch.randn(encoder.table_rows, dim) * spread)
         self.weight.data[PADDING] = 0
 
     def side(self, ids: Ids, side: Side) -> Tensor:

@@ -21,7 +21,7 @@ class Monomials(nn.Module):
 
     def forward(self, values: Tensor, dim: int) -> Tensor:
         if dim == 0 and not torch.compiler.is_exporting():
-            products: Tensor = _ShiftedProducts.apply(values, self.count)
+            products: Tensor = _ShiftedProducts.apply(values, self.count)  # type: ignore[no-untyped-call]
             return products
         return values.index_select(dim, self.first) * values.index_select(dim, self.second)
 

@@ -23,7 +23,7 @@ def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
         and left.dtype == right.dtype == torch.float32
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
     ):
-        result: Tensor = _Product.apply(left, right)
+        result: Tensor = _Product.apply(left, right)  # type: ignore[no-untyped-call]
         return result if plus is None else result.add_(plus)
     return left @ right if plus is None else torch.addmm(plus, left, right)
 

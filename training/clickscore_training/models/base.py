@@ -79,19 +79,26 @@ class ClickModel(nn.Module):
         super().__init__()
         self.body = settings.body(encoder)
         self.intercept = nn.Parameter(torch.zeros(1))
-        self.bias = FirstOrder(encoder) if encoder.schema.bias else None
+        self.bias = FirstOrder(encoder).requires_grad_(False) if encoder.schema.bias else None
         defaults = {name: feature.default for name, feature in encoder.schema.bias.items()}
-        self._bias_defaults = encoder.encode_rows([defaults], "bias")
+        self._bias_defaults = [
+            field.rows(defaults[name])[0] for name, field in encoder.fields.items() if name in defaults
+        ]
 
     def forward(self, ids: Ids) -> Tensor:
         """(B,) logits, with the bias fields as they were logged."""
-        logits: Tensor = self.body(ids) + self.intercept
-        return logits if self.bias is None else logits + self.bias.total(ids, "bias")
+        return self.as_served(ids) + self.logged_bias(ids)
 
-    @torch.no_grad()
+    def as_served(self, ids: Ids) -> Tensor:
+        """(B,) logits, with the bias fields at their defaults."""
+        logits: Tensor = self.body(ids) + self.served_intercept()
+        return logits
+
     def served_intercept(self) -> Tensor:
-        """What serving adds to the body's logit: the bias fields are at their defaults."""
-        if self.bias is None:
-            return self.intercept.clone()
-        defaults = {name: torch.from_numpy(ids).to(self.intercept.device) for name, ids in self._bias_defaults.items()}
-        return self.intercept + self.bias.total(defaults, "bias")
+        return self.intercept + self._default_bias()
+
+    def logged_bias(self, ids: Ids) -> Tensor | int:
+        return 0 if self.bias is None else self.bias.total(ids, "bias") - self._default_bias()
+
+    def _default_bias(self) -> Tensor | int:
+        return 0 if self.bias is None else self.bias.weight[self._bias_defaults].sum()

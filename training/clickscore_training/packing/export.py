@@ -31,7 +31,7 @@ class Served(nn.Module):
     def __init__(self, model: ClickModel) -> None:
         super().__init__()
         self.body = model.body
-        self.register_buffer("intercept", model.served_intercept())
+        self.register_buffer("intercept", model.served_intercept().detach())
         self.eval()
 
     def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:

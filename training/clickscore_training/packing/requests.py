@@ -14,7 +14,7 @@ from clickscore.data.formats import series_of
 from clickscore.data.values import canonical_text, reader_of
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field, NumberField
-from clickscore_training.fitting.fit import tensors
+from clickscore_training.fitting.inference import tensors
 from clickscore_training.packing.export import Served
 
 Row = dict[str, Any]

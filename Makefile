@@ -1,0 +1,31 @@
+PYTHON ?= python3
+PORT ?= 8000
+TORCH := torch==2.13.0
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: demo test check benchmark redis
+
+demo: .venv/with-train
+	$(BIN)/clickscore demo --port $(PORT)
+
+test: check redis
+	$(BIN)/pytest -n 2
+
+check: .venv/with-train,dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/with-train,dev redis
+	$(BIN)/python -m load_tests.benchmark $(PARTS)
+
+redis:
+	@deploy/get-redis.sh .tools
+
+.venv/with-%: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks, simulations and soak tests. Everything listens on loopback and is bounded in time."""
