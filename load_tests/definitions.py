@@ -19,8 +19,8 @@ def cin(layer, fields):
 
 def generated_fields(layer: FeatureGeneration, fields):
     maps, generated = fields[:, None], []
-    for (_, convolution, norm, pool, _), (_, dense, dense_norm, _, _) in zip(
-        layer.convolutions, layer.recombinations, strict=True
+    for ((_, convolution), norm, pool, _), ((_, dense, dense_norm, _), _) in zip(
+        layer.steps, layer.outputs, strict=True
     ):
         height = convolution.kernel_size[0]
         padded = functional.pad(maps, (0, 0, (height - 1) // 2, height // 2))
@@ -35,9 +35,9 @@ class Plain(nn.Module):
 
     def __init__(self, model, context_fields):
         super().__init__()
-        self.model, body = model, model.body
+        self.model, body = model, model.body["deep"]
         self.is_fgcnn = hasattr(body.fields, "generation")
-        self.mlp = body.network.mlp if self.is_fgcnn else body.network.parts["mlp"]
+        self.mlp = body.network.mlp if self.is_fgcnn else body.network["mlp"]
         first = self.mlp.first
         weights = [first.candidate] if first.context is None else [first.context, first.candidate]
         if self.is_fgcnn:  # ours reads [context, its pairs, the other fields, their pairs]
@@ -52,7 +52,7 @@ class Plain(nn.Module):
         self.register_buffer("first", torch.cat(weights, dim=1).detach())
 
     def forward(self, ids):
-        body = self.model.body
+        body = self.model.body["deep"]
         if self.is_fgcnn:
             new = generated_fields(body.fields.generation, functional.embedding(ids, body.fields.for_generation.weight))
             fields = torch.cat([functional.embedding(ids, body.fields.raw.weight), new], dim=1)
@@ -61,6 +61,6 @@ class Plain(nn.Module):
         else:
             fields = functional.embedding(ids, body.fields.weight)
             flat = fields.flatten(1)
-            logit = functional.embedding(ids, body.first_order.weight).sum(dim=(1, 2))
-            logit = logit + cin(body.network.parts["cin"], fields)
+            logit = functional.embedding(ids, self.model.body["first_order"].weight).sum(dim=(1, 2))
+            logit = logit + cin(body.network["cin"], fields)
         return logit + self.mlp.rest(functional.linear(flat, self.first, self.mlp.first.bias)) + self.model.intercept

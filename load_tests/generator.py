@@ -144,7 +144,7 @@ def closed_loop(port, requests, seconds, connections=16, until=None, sink=None):
         load.after_reply = lambda: load.is_on() and load.send(perf_counter())
         for _ in range(connections):
             load.send(perf_counter())
-        while load.is_on():  # noqa: ASYNC110
+        while load.is_on():
             await asyncio.sleep(0.01)
 
     return uvloop.run(load.drive(connections, pace))

@@ -12,10 +12,10 @@ import torch
 
 from clickscore.bundles.repository import Repository
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import value_hash
+from clickscore.data.hashing import value_hash
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.config import Experiment
-from clickscore_training.layers.fields import Table
+from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import ClickModel
 from clickscore_training.packing.pack import pack
 from load_tests.definitions import Plain
@@ -137,7 +137,7 @@ class Workload:
             metrics = {"valid": {"auc": None}, "test": None, "click_rate": {"mean": 0.1}}
             facts = {"held": [], "trained_until": None, "coverage": {}, "metrics": metrics}
             config = self.experiment.model_dump(mode="json")
-            pack(self.random_model(seed), self.encoder, self.sample(), folder, config=config, **facts)
+            pack(self.random_model(seed), self.encoder, self.sample(), folder, "", config=config, **facts)
         return folder
 
     @cached_property

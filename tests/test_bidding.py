@@ -163,7 +163,7 @@ def test_a_warm_start_grows_the_vocabulary_keeps_the_edges_and_remembers_absent_
     assert "starting from the weights of version 1" in outcome.err
     old, new = (each.encoder.fields for each in (before, after))
     assert set(old["ad_id"].hashes) < set(new["ad_id"].hashes)
-    assert old["ad_live.click_rate"].edges.tolist() == new["ad_live.click_rate"].edges.tolist()
+    assert old["ad_live.click_rate"].edges == new["ad_live.click_rate"].edges
     for ad in np.flatnonzero(world.launch_day == -2)[:20].tolist():
         weights = [
             each.model.body.first_order.weight[each.encoder.fields["ad_id"].rows(ad)].item() for each in (before, after)
@@ -216,7 +216,8 @@ def test_a_model_worse_than_a_constant_is_held_unless_forced_and_hold_is_no_fail
         click = random.random(len(ad)) < 0.004 + sign * np.where(ad, 0.003, -0.003)
         pl.DataFrame({"ad": ad, "click": click}).write_csv(tmp_path / f"{split}.csv")
     (config := tmp_path / "e.yaml").write_text(
-        "name: e\ndata: {train: train.csv, valid: valid.csv, label: click}\ncandidate: {ad: category}\nmodel: {type: dnn, mlp: [8]}"
+        "name: e\ndata: {train: train.csv, valid: valid.csv, label: click}\n"
+        "candidate: {ad: category}\nmodel: {type: dnn, mlp: [8]}"
     )
     repository = tmp_path / "models"
     assert "worse than a constant" in train(config, repository, status=3).json["reasons"][0]

@@ -6,7 +6,7 @@ import torch
 
 from clickscore_training.layers.cin import CIN
 from clickscore_training.layers.fields import Shape, joined
-from clickscore_training.layers.generation import FeatureGeneration
+from clickscore_training.layers.generation import FeatureGeneration, Round
 from clickscore_training.layers.monomials import Monomials
 from clickscore_training.layers.pairs import InnerProducts
 from clickscore_training.layers.products import product as quick_product
@@ -74,7 +74,9 @@ def test_inner_products_cover_each_pair_once(shape, shared):
 @pytest.mark.parametrize(("kernel", "pool"), [(1, 1), (2, 2), (3, 3), (4, 4), (9, 2)])
 def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, pool):
     for count in [*range(1, 8), 23, 24, 39, 40]:
-        layer = FeatureGeneration(Shape(0, count, 2), [2, 3, 2], [kernel] * 3, [pool] * 3, [3, 1, 2]).double()
+        layer = FeatureGeneration(
+            Shape(0, count, 2), [Round(c, kernel, pool, r) for c, r in [(2, 3), (3, 1), (2, 2)]]
+        ).double()
         fields = torch.randn(5, count, 2, dtype=torch.float64)
         heights = [math.ceil(count / pool**level) for level in (1, 2, 3)]
 

@@ -184,7 +184,8 @@ def test_a_bad_request_gets_a_problem_that_names_the_cause(server, changes, stat
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"[]", b"{", b"\xff\xfe", b'{"candidates": [NaN]}', b'{"candidates": [1e999]}', b'{"candidates": [-Infinity]}',
+    [b"", b"[]", b"{", b"\xff\xfe", b'{"candidates": [NaN]}', b'{"candidates": [1e999]}',
+     b'{"candidates": [-Infinity]}',
      b'{"candidates": ["\\ud800"]}', b'{"candidates": [' + b"9" * 5000 + b"]}", b'{"candidates": ' + b"[" * 100_000],
     ids=lambda body: repr(body[:24]),
 )  # fmt: skip

@@ -10,7 +10,8 @@ import pytest
 
 from clickscore.data import formats
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import NO_ROW, KeyIndex, value_hash
+from clickscore.data.hashing import NO_ROW, value_hash
+from clickscore.data.keys import KeyIndex
 from clickscore.data.tables import open_table
 from clickscore.data.times import read_times, to_datetime
 from clickscore.data.values import canonical_text, members, number
@@ -125,7 +126,8 @@ def time_of(value):
 
 @pytest.mark.parametrize(
     "value",
-    [SECONDS, SECONDS * 1000, f"{SECONDS}.0", SECONDS * 10**6, SECONDS * 10**9, "2024-03-01 14:30", "2024-03-01T14:30:00Z",
+    [SECONDS, SECONDS * 1000, f"{SECONDS}.0", SECONDS * 10**6, SECONDS * 10**9, "2024-03-01 14:30",
+     "2024-03-01T14:30:00Z",
      "2024-03-01T15:30:00.000+01:00", "2024/3/1 14:30:00", "01.03.2024 14:30", "2024-03-01 14:30:00 UTC",
      "1 Mar 2024 14:30", "March 1, 2024 2:30 PM", "20240301T143000", 20240301143000],
 )  # fmt: skip

@@ -16,7 +16,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from clickscore.bundles.repository import Repository
 from clickscore.data import formats
-from clickscore.data.keys import value_hash
+from clickscore.data.hashing import value_hash
 from clickscore_training.config import read_experiment
 from clickscore_training.fitting import fit
 from clickscore_training.packing import export
@@ -120,7 +120,7 @@ def test_every_weight_and_the_rows_for_unseen_and_missing_are_learned(trained):
     fresh = type(restored.model)(restored.experiment.model, restored.encoder).state_dict()
     assert not [name for name, weight in restored.model.state_dict().items() if torch.equal(weight, fresh[name])]
     first_order = restored.model.body.first_order.weight
-    assert first_order[0] == 0 and not restored.model.body.fields.weight[0].any()
+    assert first_order[0] == 0 and not restored.model.body.deep.fields.weight[0].any()
     for name in [*restored.encoder.schema.context, *restored.encoder.schema.candidate]:
         field = restored.encoder.fields[name]
         assert first_order[field.missing] != 0 and (field.feature.type == "number" or first_order[field.unseen] != 0)
@@ -129,7 +129,7 @@ def test_every_weight_and_the_rows_for_unseen_and_missing_are_learned(trained):
 def test_a_bundle_holds_no_pickle_no_user_and_no_path(trained, bundles):
     manifest = json.loads((bundles[1] / "manifest.json").read_text())
     assert {file.name for file in bundles[1].iterdir()} == {"manifest.json", *manifest["files"]}
-    assert {file.suffix for file in bundles[1].iterdir()} == {".json", ".onnx", ".bin", ".npy", ".safetensors"}
+    assert {file.suffix for file in bundles[1].iterdir()} == {".json", ".html", ".onnx", ".bin", ".npy", ".safetensors"}
     assert manifest["format_version"] == 1 and manifest["config"]["training"]["seed"] == 0
     assert {each["context"]["user_id"] for each in json.loads((bundles[1] / "golden.json").read_text())} == {"example"}
     for file in bundles[1].iterdir():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from clickscore.data.chunks import Chunk
 from clickscore.data.formats import series_of
-from clickscore.data.keys import value_hash
-from clickscore.data.values import canonical_text, mapping, members, number, text_hash
+from clickscore.data.hashing import text_hash, value_hash
+from clickscore.data.values import canonical_text, mapping, members, number
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BadValue
 from clickscore.schema import Schema

@@ -1,7 +1,13 @@
-"""How many cores this process may really use."""
+"""How many cores this process may really use, and using them."""
 
 import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -13,3 +19,9 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if quota not in ("max", "-1"):
                 return max(1, min(cores, int(quota) // int(period)))
     return cores
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """For work that is mostly in NumPy, Polars or ONNX Runtime, which release the interpreter."""
+    with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
+        return list(threads.map(work, items))

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars on a terminal, plain lines elsewhere."""
+"""Output for people. Progress goes to stderr: bars on a terminal, plain lines elsewhere."""
 
 import sys
 import time
@@ -38,3 +38,9 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
             say(f"{label}: {done:,}{f' of {total:,}' if total else ''} rows")
 
     yield advance
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table as plain lines, which are never wrapped or cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
 
@@ -15,14 +16,26 @@ SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
 ENTITY_NAME = r"[a-z][a-z0-9_]*"
 MAX_LIST_LENGTH = 1000
 
+_SETTINGS_OF_TYPES = {
+    "buckets": ["number"],
+    "zone": ["timestamp"],
+    "max_length": ["list"],
+    "shares": ["list"],
+    **{setting: ["category", "list"] for setting in ("min_count", "max_values", "hash_buckets")},
+}
+
 EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
 Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
 
 
 class Feature(Settings):
-    type: Literal["category", "number", "list"] = "category"
+    type: Literal["category", "number", "list", "timestamp"] = "category"
     optional: bool = False
     min_count: PositiveInt | None = None
+    max_values: PositiveInt | None = None
+    hash_buckets: Annotated[int, Field(ge=2, le=2**30)] | None = None
+    shares: str | None = None
+    zone: str | None = None
     buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
@@ -39,13 +52,24 @@ class Feature(Settings):
     def _check(self) -> Self:
         if (self.source is None) != (self.at is None):
             raise ValueError("'from' and 'at' go together: the map, and the column to look up in it")
-        if self.buckets is not None and self.type != "number":
-            raise ValueError("'buckets' needs type: number")
-        if self.max_length is not None and self.type != "list":
-            raise ValueError("'max_length' needs type: list")
+        for setting, types in _SETTINGS_OF_TYPES.items():
+            if getattr(self, setting) is not None and self.type not in types:
+                raise ValueError(f"'{setting}' needs type: {' or '.join(types)}")
+        if self.shares and (self.min_count or self.max_values or self.hash_buckets):
+            raise ValueError("a list that shares a vocabulary takes its limits from the field that owns it")
+        if self.zone:
+            try:
+                ZoneInfo(self.zone)
+            except (KeyError, ValueError, OSError):
+                raise ValueError(f"'{self.zone}' is not a time zone such as UTC or Europe/Berlin") from None
         if isinstance(self.buckets, tuple) and any(low >= high for low, high in pairwise(self.buckets)):
             raise ValueError("bucket edges must rise")
         return self
+
+    @property
+    def is_single(self) -> bool:
+        """Whether a value is one row of the embedding table. Otherwise its rows are summed."""
+        return self.type in ("category", "number")
 
 
 class Entity(Settings):
@@ -88,9 +112,12 @@ class Schema(Settings):
         return self
 
     def _check_feature(self, side: Side, name: str, feature: Feature) -> None:
-        if feature.source and (side != "candidate" or feature.type == "list" or self.entity_of(name)):
+        owner = (self.context | self.candidate).get(feature.shares or "")
+        if feature.shares and (owner is None or owner.type not in ("category", "list") or owner.shares):
+            raise ValueError(f"'{name}' can share only with a category or list that has a vocabulary of its own")
+        if feature.source and (side != "candidate" or not feature.is_single or self.entity_of(name)):
             raise ValueError(f"'{name}': 'from' needs a candidate category or number with a name of its own")
-        if side == "bias" and (feature.default is None or feature.type == "list" or self.entity_of(name)):
+        if side == "bias" and (feature.default is None or not feature.is_single or self.entity_of(name)):
             raise ValueError(f"bias '{name}' must be a category or number in the log, with a 'default'")
         if feature.default is not None and side != "bias" and not feature.source:
             raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")

@@ -12,7 +12,7 @@ from clickscore.options import DEFAULT_REPOSITORY, DeviceName, RepositoryPath
 app = Typer()
 
 HELD_STATUS = 3
-_EXTRA_MODULES = ("torch", "onnxscript", "safetensors", "sklearn", "yaml")
+_EXTRA_MODULES = ("torch", "matplotlib", "onnxscript", "safetensors", "sklearn", "yaml")
 
 Config = Annotated[Path, Argument(metavar="CONFIG", help="The experiment file.")]
 Overrides = Annotated[
@@ -66,8 +66,50 @@ def train(
     result = pipeline.train(
         experiment, config.parent, Repository(repository), hold=hold, force=force, device=device, work=work
     )
+    if result is None:
+        return
     for reason in result.failed_gates:
         say(f"held: {reason}")
     print(summary.as_json(result) if as_json else summary.as_text(result))
     if result.failed_gates:
         raise Exit(HELD_STATUS)
+
+
+@app.command()
+def compare(
+    config: Config,
+    models: Annotated[str | None, Option(metavar="A,B,C", help="Model types. Default: the file's.")] = None,
+    grid: Annotated[list[str] | None, Option(metavar="KEY=V1,V2", help="Try each value. Repeat for more keys.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs of each model.")] = 10,
+    overrides: Overrides = None,
+    user: Annotated[str | None, Option(metavar="COLUMN", help="For per-user AUC. Default: the context's key.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The HTML page; JSON goes beside it. Default: NAME-comparison.html.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    device: DeviceName = "auto",
+    work: Work = None,
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Train several models or settings, and compare their accuracy and latency. Publishes nothing."""
+    _require_extra()
+    import json
+    import textwrap
+    from dataclasses import asdict
+
+    from clickscore.bundles.repository import Repository
+    from clickscore.progress import aligned, say
+    from clickscore_training.comparing import compare as comparing
+    from clickscore_training.comparing.contestants import contestants
+    from clickscore_training.pages.comparison import comparison_page, legend, table
+
+    experiments = contestants(config, overrides or [], models, grid or [])
+    out = out or Path(f"{next(iter(experiments.values())).name}-comparison.html")
+    if out.suffix != ".html" or not out.parent.is_dir():
+        raise InputError(f"--out must name an .html file in a folder that exists; got {out}")
+    comparison = comparing.compare(experiments, config.parent, Repository(repository), seeds, user, device, work)
+    content = json.dumps(asdict(comparison))
+    print(content if as_json else f"{aligned(table(comparison))}\n\n{textwrap.fill(legend(comparison), 100)}")
+    out.with_suffix(".json").write_text(content)
+    out.write_text(comparison_page(comparison), encoding="utf-8")
+    say(f"wrote {out} and {out.with_suffix('.json')}")

@@ -4,7 +4,7 @@ import glob
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -67,12 +67,17 @@ class Training(Settings):
     patience: PositiveInt = 2
     embedding_l2: NonNegativeFloat | None = None
     min_count: PositiveInt = 2
+    max_values: PositiveInt | None = None
     buckets: Annotated[int, Field(ge=2, le=10_000)] = 16
     hide: Annotated[Share, Field(le=0.25)] = 0.02
     negative_rate: Rate = 1.0
     recalibrate: bool = False
     refit: bool = True
     warm_start: bool = False
+    teacher: Annotated[str, StringConstraints(pattern=f"^{MODEL_NAME}(@[1-9][0-9]*)?$")] | None = None
+    teacher_share: Rate = 0.7
+    sparse: bool = False
+    precision: Literal["float32", "bfloat16"] = "float32"
 
 
 class Experiment(Settings):
@@ -135,7 +140,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse_yaml(text: str | bytes, where: str) -> Any:
+def parse_yaml(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -146,14 +151,14 @@ def _parse_yaml(text: str | bytes, where: str) -> Any:
 
 
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
-    content = _parse_yaml(path.read_bytes(), str(path))
+    content = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} is not an experiment file: it needs name, data, candidate and model")
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as model.dim=16; got '{override}'")
-        _set(content, key.strip(), _parse_yaml(value, f"--set {key}"))
+        _set(content, key.strip(), parse_yaml(value, f"--set {key}"))
     return Experiment.parse(content, str(path))
 
 

@@ -20,10 +20,11 @@ from clickscore_training.fitting.fit import Fit, History
 from clickscore_training.fitting.inference import predict
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
+from clickscore_training.fitting.team import Team
 from clickscore_training.fitting.warm_start import earlier_rows, take_weights
 from clickscore_training.judging.groups import find_gaps
 from clickscore_training.judging.metrics import Estimate, Floats, Outcomes
-from clickscore_training.models.base import ClickModel
+from clickscore_training.models.base import ClickModel, ModelSettings
 from clickscore_training.packing.restore import Restored
 
 
@@ -35,52 +36,68 @@ class Learned:
     history: History
     training_rate: float
     valid: Outcomes
-    valid_logits: Floats
+    logits: dict[Split, Floats]  # of the held-out rows
     metrics: dict[str, Any]
     coverage: dict[str, Coverage]
 
 
+@dataclass(frozen=True)
+class Guidance:
+    """What earlier models add to the log."""
+
+    start: Restored | None = None
+    teacher_logits: dict[Split, Floats] | None = None
+
+
 class Learner:
     def __init__(
-        self,
-        experiment: Experiment,
-        dataset: Dataset,
-        start: Restored | None,
-        device: torch.device,
-        checkpoints: Path,
+        self, experiment: Experiment, dataset: Dataset, guidance: Guidance, team: Team, checkpoints: Path
     ) -> None:
-        self._experiment, self._dataset, self._start = experiment, dataset, start
-        self._device, self._checkpoints = device, checkpoints
+        self._experiment, self._dataset, self._guidance, self._start = experiment, dataset, guidance, guidance.start
+        self._team, self._checkpoints = team, checkpoints
         self._inherited = np.zeros(dataset.encoder.table_rows, bool)
-        if start:
-            self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, start.encoder)
+        if self._start:
+            self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, self._start.encoder)
         self._stage = self._stage_of(("train",))
-        self.recipe = Recipe.of(experiment.training, self._stage.rows, experiment.data.negative_rate)
+        self._recipe = Recipe.of(experiment.training, self._stage.rows, experiment.data.negative_rate)
         self._valid = self._outcomes("valid")
+        self._pretrained: ClickModel | None = None
 
     def _stage_of(self, splits: tuple[Split, ...]) -> Stage:
         shards = [self._dataset.shards[split] for split in splits]
-        return Stage(self._dataset.encoder, shards, self._experiment.training, self._inherited)
+        stage = Stage(self._dataset.encoder, shards, self._experiment.training, self._inherited)
+        if taught := self._guidance.teacher_logits:
+            stage.teacher_logits = np.concatenate([taught[split] for split in splits])
+        return stage
 
     def _outcomes(self, split: Split) -> Outcomes:
         return Outcomes.of(self._dataset.shards[split].labels, self._experiment.data.negative_rate)
 
-    def _new_model(self, stage: Stage) -> ClickModel:
+    def _new_model(self, settings: ModelSettings, stage: Stage) -> ClickModel:
         torch.manual_seed(self._experiment.training.seed)
-        model = ClickModel(self._experiment.model, self._dataset.encoder)
+        model = ClickModel(settings, self._dataset.encoder)
         model.intercept.data.fill_(math.log(stage.logged_odds * self._experiment.data.negative_rate))
         if self._start:
             take_weights(model, self._start.model, self._earlier_rows)
-        return model.to(self._device)
+        elif self._pretrained:
+            settings.start_from(model.body, self._pretrained.body)
+        return model.to(self._team.device)
+
+    def _fit(self, settings: ModelSettings, checkpoint: str) -> tuple[ClickModel, History]:
+        model, valid = self._new_model(settings, self._stage), self._stage.view_of(self._dataset.shards["valid"])
+        fit = Fit(model, self._stage, self._recipe, self._team, self._checkpoints / checkpoint)
+        return model, fit.until_no_gain(lambda latest: self._valid.measure(predict(latest, valid)))
 
     def learn(self) -> Learned:
         stage, shards = self._stage, self._dataset.shards
-        model = self._new_model(stage)
-        history = Fit(model, stage, self.recipe, self._checkpoints / "fit.pt").until_no_gain(
-            lambda latest: self._valid.measure(predict(latest, stage.view_of(shards["valid"])))
-        )
+        if (first := self._experiment.model.pretraining()) and not self._start:
+            say(f"training a {first.type} first, to start from")
+            self._pretrained, _ = self._fit(first, "pretraining.pt")
+        model, history = self._fit(self._experiment.model, "fit.pt")
         self._recalibrate(model, stage)
-        logits = {split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"}
+        logits: dict[Split, Floats] = {
+            split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"
+        }
         gaps = {split: find_gaps(stage.view_of(shards[split])) for split in logits}
         metrics: dict[str, Any] = {"test": None}
         for split, own in logits.items():
@@ -97,7 +114,7 @@ class Learner:
             "valid_rows_digest": self._digest("valid"),
         }
         odds = stage.logged_odds * self._experiment.data.negative_rate
-        return Learned(model, history, odds / (1 + odds), self._valid, logits["valid"], metrics, gaps["valid"].coverage)
+        return Learned(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
 
     def final_model(self, learned: Learned) -> ClickModel:
         """Validation rows from the end of the log are the freshest, so learn again with them, on the same schedule.
@@ -108,8 +125,10 @@ class Learner:
             return learned.model
         say("learning again with the validation rows included")
         stage = self._stage_of(self._dataset.final_splits)
-        model, history = self._new_model(stage), learned.history
-        Fit(model, stage, self.recipe, self._checkpoints / "refit.pt").replay(history.rate_shares[: history.best_epoch])
+        model, history = self._new_model(self._experiment.model, stage), learned.history
+        Fit(model, stage, self._recipe, self._team, self._checkpoints / "refit.pt").replay(
+            history.rate_shares[: history.best_epoch]
+        )
         self._recalibrate(model, stage)
         return model
 

@@ -8,17 +8,21 @@ from typing import Any
 from clickscore.bundles.catalog import Catalog
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Device
+from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore_training.config import Experiment
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import prepare
 from clickscore_training.fitting.device import reuse_freed_memory, set_up
-from clickscore_training.fitting.warm_start import same_fields
+from clickscore_training.fitting.team import assembled
 from clickscore_training.fitting.workspace import default_work_root, digest, workspace
+from clickscore_training.guidance import find_teacher, teacher_logits, warm_start
 from clickscore_training.judging.verdict import hold_reasons
-from clickscore_training.learning import Learner
+from clickscore_training.learning import Guidance, Learner
+from clickscore_training.models.gbdt import GBDT
 from clickscore_training.packing.pack import pack
-from clickscore_training.packing.restore import Restored, restore
+from clickscore_training.packing.restore import restore
+from clickscore_training.pages.bundle import bundle_page
 
 
 @dataclass(frozen=True)
@@ -40,46 +44,44 @@ def train(
     force: bool = False,
     device: Device = "auto",
     work: Path | None = None,
-) -> Published:
-    """`folder` is where the experiment's relative paths start."""
-    torch_device, name = set_up(device), experiment.name
-    log = Log(experiment, folder)
-    served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
-    served = restore(repository, name, served_version) if served_version else None
-    start = _warm_start(experiment, served)
-    with workspace(work or default_work_root(), f"{name}-{digest(repository.root.resolve())}") as space:
+) -> Published | None:
+    """`folder` is where the experiment's relative paths start. Under `torchrun`, only the leader gets a result."""
+    if isinstance(experiment.model, GBDT):
+        raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
+    name, log = experiment.name, Log(experiment, folder)
+    with (
+        assembled(set_up(device)) as team,
+        workspace(work or default_work_root(), f"{name}-{digest(repository.address, team.rank)}") as space,
+    ):
+        served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
+        served_version = team.from_leader(served_version)
+        served = restore(repository, name, served_version) if served_version else None
+        start, teacher = warm_start(experiment, served), find_teacher(experiment, repository, team)
         dataset = prepare(experiment, log, space.scratch, start.encoder.fields if start else {}, not force)
+        sources = [each and each.manifest.files for each in (start, teacher)]
+        fingerprint = digest(experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], sources)
+        if not team.agrees_on(fingerprint):
+            raise InputError("the processes read different data or settings; give every machine the same files")
         reuse_freed_memory()
-        content = [shard.digest() for shard in dataset.shards.values()]
-        checkpoints = space.checkpoints(digest(experiment.model_dump(), content, start and start.manifest.files))
-        learner = Learner(experiment, dataset, start, torch_device, checkpoints)
+        guidance = Guidance(start, teacher_logits(teacher, dataset, log, folder, space.scratch, team))
+        learner = Learner(experiment, dataset, guidance, team, space.checkpoints(fingerprint))
         learned = learner.learn()
-        failed_gates = [] if force else hold_reasons(learned, dataset, log, served, folder, space.scratch)
         model = learner.final_model(learned)
+        if not team.leads:
+            return None
+        failed_gates = [] if force else hold_reasons(learned, dataset, log, served, folder, space.scratch)
         say("exporting and verifying")
         pack(
             model,
             dataset.encoder,
             dataset.sample,
             space.scratch / "bundle",
+            report=bundle_page(experiment, learned, failed_gates),
             held=failed_gates + (["held by --hold"] if hold else []),
             trained_until=learner.trained_until(),
             config=experiment.model_dump(mode="json"),
-            metrics=learned.metrics | {"warm_start": start and start.version},
+            metrics=learned.metrics | {"warm_start": start and start.version, "teacher": teacher and teacher.version},
             coverage=learned.coverage,
         )
         version = repository.publish(name, space.scratch / "bundle")
     return Published(name, version, hold or bool(failed_gates), failed_gates, learner.trained_until(), learned.metrics)
-
-
-def _warm_start(experiment: Experiment, served: Restored | None) -> Restored | None:
-    if not experiment.training.warm_start:
-        return None
-    if served is None:
-        say("no version is served yet, so training starts from scratch")
-    elif served.experiment.model != experiment.model or not same_fields(served.encoder.schema, experiment.features):
-        say(f"the served version {served.version} has another model or other features, so training starts from scratch")
-    else:
-        say(f"starting from the weights of version {served.version}")
-        return served
-    return None

@@ -7,6 +7,7 @@ from clickscore.bundles.catalog import Catalog
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.status import status_of
 from clickscore.errors import NotFound
+from clickscore.progress import aligned
 
 _HEADINGS = ["model", "version", "state", "type", "valid_auc", "created", "trained_until", "reason"]
 
@@ -21,9 +22,7 @@ def listing(repository: Repository, name: str | None, as_json: bool) -> str:
         return json.dumps(rows, indent=1)
     if not rows:
         return f"no models in {repository.root}; `clickscore train` publishes one"
-    lines = [_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned([_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)])
 
 
 def _rows(catalog: Catalog) -> list[dict[str, Any]]:

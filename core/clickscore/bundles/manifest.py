@@ -14,7 +14,7 @@ from clickscore.settings import first_problem
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-PARAMETERS_FILE = "parameters.safetensors"  # for training only
+PARAMETERS_FILE, REPORT_FILE = "parameters.safetensors", "report.html"  # a server needs neither
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
@@ -64,7 +64,7 @@ class Manifest(Part):
 
     @property
     def serving_files(self) -> list[str]:
-        return [name for name in self.files if name != PARAMETERS_FILE]
+        return [name for name in self.files if name not in (PARAMETERS_FILE, REPORT_FILE)]
 
     def verify(self, folder: Path, names: list[str]) -> None:
         for name in names:

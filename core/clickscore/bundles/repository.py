@@ -28,7 +28,7 @@ _ABANDONED_LOCK_SECONDS = 30
 
 class Repository:
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.address = root, str(root.resolve())
 
     def names(self, except_for: Container[str] = ()) -> list[str]:
         named = [entry for entry in _entries(self.root) if re.fullmatch(MODEL_NAME, entry) and entry not in except_for]

@@ -1,6 +1,6 @@
 """Some rows of a table, and the way bulk paths apply a rule for one value to a whole column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -27,35 +27,40 @@ class Chunk:
         columns = {name: column.gather(rows) for name, column in self.columns.items()}
         return Chunk(columns, self.source, self.row_numbers[rows])
 
+    def only(self, names: Iterable[str]) -> "Chunk":
+        return Chunk({name: self.columns[name] for name in names}, self.source, self.row_numbers)
+
     def where(self, keep: NDArray[np.bool_]) -> "Chunk":
         return self if keep.all() else self.take(np.flatnonzero(keep))
 
     def place(self, row: int) -> str:
         return f"{self.source}, row {self.row_numbers[row]}"
 
-    def convert(self, name: str, rule: Callable[[Any], T]) -> tuple[list[T], Indices]:
-        """Apply `rule` to a column's distinct values. Returns the results, and each row's index into them."""
-        distinct, codes = _factorize(self.columns[name])
+    def distinct(self, name: str) -> tuple["Chunk", Indices]:
+        """The first row with each of a column's values, and each row's index into those."""
+        column, rows = self.columns[name], np.arange(len(self))
+        if column.dtype.is_nested() or column.dtype == pl.Null:
+            return self.only([name]), rows
+        numbered = pl.DataFrame({"value": column}).with_row_index("row")
+        first_seen = numbered.select(pl.col("row").first().over("value")).to_series().to_numpy()
+        firsts, codes = np.flatnonzero(first_seen == rows), np.empty(len(self), np.intp)
+        codes[firsts] = rows[: len(firsts)]
+        return self.only([name]).take(firsts), codes[first_seen]
+
+    def each(self, name: str, rule: Callable[[Any], T]) -> list[T]:
         results: list[T] = []
         try:
-            results.extend(map(rule, distinct))
+            results.extend(map(rule, self.columns[name].to_list()))
         except BadValue as error:
-            row = int(np.argmax(codes == len(results)))
-            raise InputError(f"{self.place(row)}, column '{name}': {error}") from None
-        return results, codes
+            raise InputError(f"{self.place(len(results))}, column '{name}': {error}") from None
+        return results
+
+    def convert(self, name: str, rule: Callable[[Any], T]) -> tuple[list[T], Indices]:
+        """Apply `rule` to a column's distinct values. Returns the results, and each row's index into them."""
+        distinct, codes = self.distinct(name)
+        return distinct.each(name, rule), codes
 
     def floats(self, name: str, rule: Callable[[Any], float | None]) -> NDArray[np.float64]:
         """A column as numbers, with NaN for missing."""
         results, codes = self.convert(name, rule)
         return np.array(results, np.float64)[codes]
-
-
-def _factorize(column: pl.Series) -> tuple[list[Any], Indices]:
-    """Distinct values in order of first appearance, and each row's index into them."""
-    if column.dtype.is_nested() or column.dtype == pl.Null:
-        return column.to_list(), np.arange(len(column))
-    rows = pl.DataFrame({"value": column}).with_row_index("row")
-    first_seen = rows.select(pl.col("row").first().over("value")).to_series().to_numpy()
-    is_first = first_seen == np.arange(len(column), dtype=first_seen.dtype)
-    codes = (np.cumsum(is_first, dtype=np.int32) - 1)[first_seen]
-    return column.gather(np.flatnonzero(is_first)).to_list(), codes

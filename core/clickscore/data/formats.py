@@ -105,7 +105,8 @@ class Delimited(Format):
                 for cells in rows:
                     if len(cells) > len(self.names):
                         raise csv.Error(
-                            f"has {len(cells)} cells for {len(self.names)} columns; quote any cell that holds {self._separator!r}"
+                            f"has {len(cells)} cells for {len(self.names)} columns; "
+                            f"quote any cell that holds {self._separator!r}"
                         )
             except csv.Error as error:
                 raise InputError(f"{self._path}, row {self._skipped + rows.line_num} {error}") from None

@@ -9,10 +9,12 @@ import polars as pl
 
 from clickscore.data.chunks import Chunk, Indices
 from clickscore.data.formats import series_of
-from clickscore.data.keys import NO_ROW, KeyIndex, read_hashes
+from clickscore.data.hashing import NO_ROW, read_hashes
+from clickscore.data.keys import KeyIndex
+from clickscore.data.readers import reader_of
 from clickscore.data.tables import TableFile, open_table
 from clickscore.data.times import read_times
-from clickscore.data.values import canonical_text, mapping, reader_of
+from clickscore.data.values import canonical_text, mapping
 from clickscore.errors import InputError
 from clickscore.schema import Feature, Schema
 

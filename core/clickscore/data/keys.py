@@ -6,36 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk, Indices
+from clickscore.data.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
 from clickscore.data.tables import TableFile
 from clickscore.data.times import Times, read_times
-from clickscore.data.values import canonical_text, text_hash
 from clickscore.errors import InputError, quoted
-
-Hashes = NDArray[np.uint64]
-NO_HASH = 0  # stands for a missing value
-NO_ROW = -1
 
 
 class RepeatedKey(InputError):
     pass
-
-
-def value_hash(value: object) -> int:
-    text = canonical_text(value)
-    return NO_HASH if text is None else text_hash(text)
-
-
-def read_hashes(chunk: Chunk, name: str) -> Hashes:
-    hashes, codes = chunk.convert(name, value_hash)
-    return np.array(hashes, np.uint64)[codes]
-
-
-def positions(ordered: Hashes, wanted: Hashes) -> NDArray[np.int64]:
-    """Where each wanted hash stands in a sorted array, or NO_ROW."""
-    if not len(ordered):
-        return np.full(len(wanted), NO_ROW)
-    found = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
-    return np.where(ordered[found] == wanted, found, NO_ROW)
 
 
 class KeyIndex:

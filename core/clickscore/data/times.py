@@ -66,6 +66,12 @@ def _from_numbers(numbers: NDArray[np.float64]) -> Times:
     return np.array(np.rint(numbers * units[limits.searchsorted(np.abs(numbers), side="right")]), np.int64)
 
 
+def _from_number(amount: float) -> int:
+    if any(lowest <= amount <= highest for lowest, highest, _ in _PACKED_DATES):
+        return int(_from_numbers(np.array([amount]))[0])
+    return round(amount * next(unit for limit, unit in _EPOCH_UNITS if abs(amount) < limit))
+
+
 def _required_time(value: object, day_first: bool | None) -> int:
     moment = time_of(value, day_first)
     if moment is None:
@@ -80,7 +86,7 @@ def time_of(value: object, day_first: bool | None = None) -> int | None:
         return None
     with suppress(ValueError):
         if abs(amount := float(text)) < _EPOCH_UNITS[-1][0]:
-            return int(_from_numbers(np.array([amount]))[0])
+            return _from_number(amount)
     for to_iso in (str, partial(_as_iso, day_first=day_first)):
         with suppress(ValueError):
             moment = datetime.fromisoformat(to_iso(text))
@@ -89,6 +95,9 @@ def time_of(value: object, day_first: bool | None = None) -> int | None:
 
 
 def _as_iso(text: str, day_first: bool | None) -> str:
+    if slashed := re.match(r"(\d\d?)[/-](\d\d?)[/-]\d{4}", text):
+        first, second = map(int, slashed.groups())
+        day_first = first > 12 if max(first, second) > 12 or first == second else day_first
     parts = next((match.groupdict("") for spelling in _SPELLINGS if (match := spelling.fullmatch(text))), None)
     if parts and "first" in parts and day_first is not None:
         parts["day"], parts["month"] = (parts["first"], parts["second"])[:: 1 if day_first else -1]

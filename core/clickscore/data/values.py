@@ -5,15 +5,16 @@ Vocabularies hold hashes of `canonical_text`, so its rule is part of the bundle 
 
 import math
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_intdigest
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
+from clickscore.data.chunks import Chunk
 from clickscore.errors import BadValue, quoted
-from clickscore.schema import MAX_LIST_LENGTH, Feature
+from clickscore.schema import MAX_LIST_LENGTH
 
 MAX_TEXT_LENGTH = 4096
 
@@ -45,16 +46,12 @@ def canonical_text(value: object) -> str | None:
     if type(value) is float:
         if math.isnan(value):
             return None
-        return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else repr(value)
+        return repr(value + 0.0).removesuffix(".0")  # adding zero drops the sign of -0.0
     if type(value) is bool:
         return "true" if value else "false"
     if value is None:
         return None
     raise BadValue(f"expected one value, got {_kind(value)}")
-
-
-def text_hash(text: str) -> int:
-    return xxh3_64_intdigest(text.encode())
 
 
 def number(value: object) -> float | None:
@@ -70,6 +67,18 @@ def number(value: object) -> float | None:
     if math.isinf(result):
         raise BadValue(f"{quoted(value)} is not a finite number")
     return None if math.isnan(result) else result
+
+
+def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:
+    """A column by the rule of `number`, with NaN for missing. Plainly written numbers need no Python."""
+    column = chunk.columns[name]
+    if column.dtype != pl.String and not column.dtype.is_numeric():
+        return chunk.floats(name, number)
+    numbers = column.cast(pl.Float64, strict=False).to_numpy(writable=True)
+    is_odd = ~np.isfinite(numbers) & column.is_not_null().to_numpy()
+    if is_odd.any():
+        numbers[is_odd] = chunk.only([name]).where(is_odd).floats(name, number)
+    return numbers
 
 
 def _number_from_text(value: str) -> float:
@@ -120,13 +129,6 @@ def mapping(value: object) -> dict[str | None, Any]:
     if isinstance(value, list) or canonical_text(value) is not None:
         raise BadValue(f'expected a JSON object such as {{"17": 3}}, got {_kind(value)}')
     return {}
-
-
-def reader_of(feature: Feature) -> Callable[[Any], Any]:
-    """The function that gives a raw value its meaning as this feature."""
-    if feature.type == "list":
-        return partial(members, separator=feature.separator, max_length=feature.max_length)
-    return number if feature.type == "number" else canonical_text
 
 
 def cell_text(value: object) -> str | None:

@@ -9,15 +9,26 @@ from typing import Self
 
 import numpy as np
 
+from clickscore.cpus import in_parallel
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import Hashes
-from clickscore.encoding.fields import PADDING, CategoryField, Field, ListField, NumberField, Rows, padded
+from clickscore.data.hashing import Hashes
+from clickscore.encoding.fields import (
+    PADDING,
+    CategoryField,
+    Field,
+    ListField,
+    NumberField,
+    Rows,
+    TimestampField,
+    padded,
+)
 from clickscore.schema import SIDES, Schema, Side
 
 Inputs = dict[str, Rows]
 SERVED_SIDES: tuple[Side, ...] = ("context", "candidate")
 
 _FIELDS_FILE, _VOCABULARY_FILE = "encoder.json", "vocabulary.npy"
+_NO_HASHES = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Block:
 
     @property
     def is_list(self) -> bool:
-        return isinstance(self.fields[0], ListField)
+        return not self.fields[0].feature.is_single
 
 
 class Encoder:
@@ -43,17 +54,27 @@ class Encoder:
         for name, feature in schema.features.items():
             if feature.type == "number":
                 field: Field = NumberField(name, feature, self.table_rows, edges[name])
+            elif feature.type == "timestamp":
+                field = TimestampField(name, feature, self.table_rows)
             else:
                 kind = ListField if feature.type == "list" else CategoryField
-                field = kind(name, feature, self.table_rows, vocabularies[name])
+                field = kind(name, feature, self.table_rows, _NO_HASHES if feature.shares else vocabularies[name])
             self.fields[name] = field
             self.table_rows = field.end
+        self.vocabularies = {
+            name: field
+            for name, field in self.fields.items()
+            if isinstance(field, CategoryField) and not field.feature.shares
+        }
+        for field in self.fields.values():
+            if isinstance(field, CategoryField) and field.feature.shares:
+                field.share(self.vocabularies[field.feature.shares])
         self._blocks = [block for side in SIDES for block in self._lay_out(side)]
 
     def _lay_out(self, side: Side) -> list[Block]:
         fields = [self.fields[name] for name in self.schema.on(side)]
-        single = tuple(field for field in fields if not isinstance(field, ListField))
-        lists = [field for field in fields if isinstance(field, ListField)]
+        single = tuple(field for field in fields if field.feature.is_single)
+        lists = [field for field in fields if not field.feature.is_single]
         blocks = [Block(f"{side}_list_{number}", side, (field,)) for number, field in enumerate(lists)]
         return [Block(side, side, single), *blocks] if single else blocks
 
@@ -63,10 +84,13 @@ class Encoder:
     def most_varied(self, side: Side) -> str | None:
         """The category with the most values: on the candidate's side, the nearest to naming the ad."""
         names = [name for name, feature in self.schema.on(side).items() if feature.type == "category"]
-        return max(names, key=lambda name: self.fields[name].end - self.fields[name].missing, default=None)
+        return max(names, key=lambda name: len(self.vocabularies[name].hashes), default=None)
 
     def encode_chunk(self, chunk: Chunk, sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
-        return {block.name: np.hstack([field.column(chunk) for field in block.fields]) for block in self.blocks(sides)}
+        return {
+            block.name: np.hstack(in_parallel(lambda field: field.column(chunk), block.fields))
+            for block in self.blocks(sides)
+        }
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
         """Encode value by value, as the service does."""
@@ -79,14 +103,9 @@ class Encoder:
         return inputs
 
     def save(self, folder: Path) -> None:
-        described: dict[str, object] = {}
-        hashes = [np.empty(0, np.uint64)]
-        for name, field in self.fields.items():
-            if isinstance(field, NumberField):
-                described[name] = {"edges": field.edges.tolist()}
-            elif isinstance(field, CategoryField):
-                described[name] = {"values": len(field.hashes)}
-                hashes.append(field.hashes)
+        edges = {name: {"edges": field.edges} for name, field in self.fields.items() if isinstance(field, NumberField)}
+        described = edges | {name: {"values": len(field.hashes)} for name, field in self.vocabularies.items()}
+        hashes = [_NO_HASHES, *(field.hashes for field in self.vocabularies.values())]
         (folder / _FIELDS_FILE).write_text(json.dumps(described))
         np.save(folder / _VOCABULARY_FILE, np.concatenate(hashes))
 

@@ -5,20 +5,23 @@ value, a row for rare and unseen values, and a row for each known value or bucke
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import chain
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import NO_HASH, Hashes, positions, value_hash
-from clickscore.data.values import number, reader_of, text_hash
+from clickscore.data.hashing import NO_HASH, Hashes, hash_column, hash_lists, hash_members, positions, value_hash
+from clickscore.data.times import SECOND, read_times, time_of, to_datetime
+from clickscore.data.values import canonical_text, number, read_numbers
 from clickscore.schema import Feature
 
 Rows = NDArray[np.int32]
 PADDING = 0
+
+_QUARTER_HOUR = 900 * SECOND  # every zone's offset is a multiple of it
 
 
 class Field(ABC):
@@ -27,13 +30,17 @@ class Field(ABC):
         self.missing, self.unseen, self.first_known = start, start + 1, start + 2
         self.end = self.first_known + known
 
+    @property
+    def table_rows(self) -> Rows:
+        return np.concatenate([[self.missing], np.arange(self.unseen, self.end)], dtype=np.int32)
+
     @abstractmethod
     def rows(self, value: object) -> list[int]:
-        """The rows of one raw value. Only a list has more than one."""
+        """The rows of one raw value: one, unless they are to be summed."""
 
     @abstractmethod
     def column(self, chunk: Chunk) -> Rows:
-        """The rows of a whole column: (rows, 1), or for a list (rows, longest) with padding."""
+        """The rows of a whole column: (rows, 1), or (rows, longest) with padding."""
 
 
 class NumberField(Field):
@@ -41,21 +48,49 @@ class NumberField(Field):
 
     def __init__(self, name: str, feature: Feature, start: int, edges: Sequence[float]) -> None:
         super().__init__(name, feature, start, len(edges) + 1)
-        self.edges = np.array(edges, np.float64)
-
-    def _rows_of(self, numbers: NDArray[np.float64]) -> Rows:
-        buckets = self.first_known + self.edges.searchsorted(numbers, side="right")
-        return np.where(np.isnan(numbers), self.missing, buckets).astype(np.int32)
+        self.edges = list(edges)
 
     def rows(self, value: object) -> list[int]:
         amount = number(value)
-        if amount is None:
-            return [self.missing]
-        return [self.first_known + int(self.edges.searchsorted(amount, side="right"))]
+        return [self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)]
 
     def column(self, chunk: Chunk) -> Rows:
-        numbers, codes = chunk.convert(self.name, number)
-        return self._rows_of(np.array(numbers, np.float64))[codes, None]
+        numbers = read_numbers(chunk, self.name)
+        buckets = self.first_known + np.searchsorted(self.edges, numbers, side="right")
+        return np.where(np.isnan(numbers), self.missing, buckets).astype(np.int32)[:, None]
+
+
+class TimestampField(Field):
+    """Two rows: the hour of the day and the weekday, in the feature's zone."""
+
+    def __init__(self, name: str, feature: Feature, start: int) -> None:
+        super().__init__(name, feature, start, 24 + 7)
+        self._zone = ZoneInfo(feature.zone or "UTC")
+
+    def _rows_at(self, microseconds: int) -> list[int]:
+        local = to_datetime(microseconds).astimezone(self._zone)
+        return [self.first_known + local.hour, self.first_known + 24 + local.weekday()]
+
+    def rows(self, value: object) -> list[int]:
+        moment = time_of(value)
+        return [self.missing] if moment is None else self._rows_at(moment)
+
+    def column(self, chunk: Chunk) -> Rows:
+        is_given = chunk.columns[self.name].is_not_null().to_numpy()
+        if not chunk.columns[self.name].dtype.is_integer():
+            texts, codes = chunk.convert(self.name, canonical_text)
+            is_given = np.array([text is not None for text in texts])[codes]
+        block = np.tile(np.array([self.missing, PADDING], np.int32), (len(chunk), 1))
+        if not is_given.any():
+            return block[:, :1]
+        quarters, codes = np.unique(read_times(chunk.where(is_given), self.name) // _QUARTER_HOUR, return_inverse=True)
+        block[is_given] = np.array([self._rows_at(each * _QUARTER_HOUR) for each in quarters.tolist()])[codes]
+        return block
+
+
+def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
+    """With `hash_buckets`, the vocabulary holds bucket numbers, from 1, in place of hashes."""
+    return np.where(hashes == NO_HASH, hashes, 1 + hashes % np.uint64(buckets)) if buckets else hashes
 
 
 class CategoryField(Field):
@@ -63,41 +98,43 @@ class CategoryField(Field):
 
     def __init__(self, name: str, feature: Feature, start: int, hashes: Hashes) -> None:
         super().__init__(name, feature, start, len(hashes))
-        self.hashes = hashes
-        self._searchable = hashes.data
+        self.hashes, self._searchable, self._buckets = hashes, hashes.data, feature.hash_buckets
+
+    def share(self, owner: "CategoryField") -> None:
+        """Keep only the row for a missing value, and use the owner's rows for the rest."""
+        self.hashes, self._searchable, self._buckets = owner.hashes, owner._searchable, owner._buckets
+        self.unseen, self.first_known, self.end = owner.unseen, owner.first_known, owner.end
 
     def _row_of(self, wanted: int) -> int:
         if wanted == NO_HASH:
             return self.missing
+        if self._buckets:
+            wanted = 1 + wanted % self._buckets
         at = bisect_left(self._searchable, wanted)
         found = at < len(self._searchable) and self._searchable[at] == wanted
         return self.first_known + at if found else self.unseen
 
     def rows_of_hashes(self, wanted: Hashes) -> Rows:
-        rows = self.first_known + positions(self.hashes, wanted)  # one before the first known is `unseen`
+        rows = self.first_known + positions(self.hashes, in_buckets(wanted, self._buckets))  # -1 gives `unseen`
         return np.where(wanted == NO_HASH, self.missing, rows).astype(np.int32)
 
     def rows(self, value: object) -> list[int]:
         return [self._row_of(value_hash(value))]
 
     def column(self, chunk: Chunk) -> Rows:
-        hashes, codes = chunk.convert(self.name, value_hash)
-        return self.rows_of_hashes(np.array(hashes, np.uint64))[codes, None]
+        hashes, codes = hash_column(chunk, self.name)
+        return self.rows_of_hashes(hashes)[codes, None]
 
 
 class ListField(CategoryField):
     """An empty list is missing."""
 
-    def _hashes_of(self, value: object) -> list[int]:
-        return list(map(text_hash, reader_of(self.feature)(value))) or [NO_HASH]
-
     def rows(self, value: object) -> list[int]:
-        return list(map(self._row_of, self._hashes_of(value)))
+        return list(map(self._row_of, hash_members(value, self.feature)))
 
     def column(self, chunk: Chunk) -> Rows:
-        lists, codes = chunk.convert(self.name, self._hashes_of)
-        rows = self.rows_of_hashes(np.fromiter(chain.from_iterable(lists), np.uint64))
-        return padded(rows, np.fromiter(map(len, lists), np.int64))[codes]
+        hashes, lengths, codes = hash_lists(chunk, self.name, self.feature)
+        return padded(self.rows_of_hashes(hashes), lengths)[codes]
 
 
 def padded(members: Rows, lengths: NDArray[np.int64]) -> Rows:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from clickscore.data.values import canonical_text, mapping
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import Field, ListField
+from clickscore.encoding.fields import Field
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Coders:
     def __init__(self, encoder: Encoder) -> None:
         schema = encoder.schema
         self.features: dict[str, Callable[[Any], Any]] = {
-            name: _list_coder(field) if isinstance(field, ListField) else _single_coder(field, name in schema.keys)
+            name: _single_coder(field, name in schema.keys) if field.feature.is_single else _list_coder(field)
             for name, field in encoder.fields.items()
         }
         self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, key_text)

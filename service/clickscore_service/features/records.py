@@ -26,8 +26,8 @@ class Problem(NamedTuple):
 class RecordCoder:
     def __init__(self, schema: Schema, entity: str, coders: Coders) -> None:
         columns = schema.columns_of(entity)
-        self.singles = [name for name in columns if name in schema.features and schema.features[name].type != "list"]
-        self.lists = [name for name in columns if name in schema.features and schema.features[name].type == "list"]
+        self.singles = [name for name in columns if name in schema.features and schema.features[name].is_single]
+        self.lists = [name for name in columns if name in schema.features and not schema.features[name].is_single]
         self.raws = [name for name in columns if name in coders.raw]
         self._rules: list[Callable[[Any], Any]] = [coders.features[name] for name in self.singles + self.lists]
         self._rules += [coders.raw[name] for name in self.raws]

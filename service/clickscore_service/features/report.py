@@ -24,10 +24,10 @@ class Report:
         self, entity: str, problems: Sequence[Problem | None], texts: Sequence[str], keys: Iterable[object]
     ) -> None:
         """`keys` are as the caller wrote them, and `texts` their canonical form."""
-        for problem, count in Counter(filter(None, problems)).items():
-            metrics.record_problems.labels(entity, problem.kind).inc(count)
-            if problem.columns:
-                self._list("incomplete", entity).update(zip(problem.columns, problem.columns, strict=True))
+        for found, count in Counter(filter(None, problems)).items():
+            metrics.record_problems.labels(entity, found.kind).inc(count)
+            if found.columns:
+                self._list("incomplete", entity).update(zip(found.columns, found.columns, strict=True))
         for problem, text, key in zip(problems, texts, keys, strict=True):
             if problem and problem.kind != "incomplete":
                 self._list(problem.kind, entity).setdefault(text, key)

@@ -1,16 +1,16 @@
 """The first pass over the log: count values and sample numbers, to learn the encoder."""
 
 from collections.abc import Mapping
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clickscore.cpus import in_parallel
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import NO_HASH, Hashes, value_hash
-from clickscore.data.values import number, reader_of, text_hash
+from clickscore.data.hashing import NO_HASH, Hashes, hash_column, hash_lists
+from clickscore.data.values import read_numbers
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import CategoryField, Field, NumberField
+from clickscore.encoding.fields import CategoryField, Field, NumberField, in_buckets
 from clickscore.schema import Feature, Schema
 from clickscore_training.config import Training
 from clickscore_training.dataset.log import Impressions
@@ -37,24 +37,38 @@ class Tally:
             [np.bincount(inverse, np.concatenate(self._counts)).astype(np.float64)],
         )
 
-    def frequent(self, min_count: int) -> Hashes:
+    def frequent(self, min_count: int, most: int | None, inherited: Hashes) -> Hashes:
+        """Sorted. Inherited values stay, unless `most` needs their room for values that are in use now."""
+        self.add(inherited, np.zeros(len(inherited), np.int64))
         self._merge()
-        hashes: Hashes = self._hashes[0][(self._counts[0] >= min_count) & (self._hashes[0] != NO_HASH)]
-        return hashes
+        hashes, counts = self._hashes[0], self._counts[0]
+        kept = np.flatnonzero(((counts >= min_count) | np.isin(hashes, inherited)) & (hashes != NO_HASH))
+        if most and len(kept) > most:
+            kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")[:most]])
+        return np.array(hashes[kept], np.uint64)
 
 
 class Statistics:
     def __init__(self, schema: Schema, training: Training) -> None:
         self._schema, self._training = schema, training
-        numbers = [name for name, feature in schema.features.items() if feature.type == "number"]
-        self._tallies = {name: Tally() for name in schema.features if name not in numbers}
-        self._samples = {name: np.empty(0) for name in numbers}
+        self._owners = {
+            name: feature.shares or name
+            for name, feature in schema.features.items()
+            if feature.type in ("category", "list")
+        }
+        self._tallies = {owner: Tally() for owner in self._owners.values()}
+        self._samples = {name: np.empty(0) for name, feature in schema.features.items() if feature.type == "number"}
         self._draws = np.empty(0)
 
     def add(self, rows: Impressions) -> None:
         """Values are counted in whatever rows are given; bucket edges come from training rows alone."""
-        for name, tally in self._tallies.items():
-            tally.add(*_counts(rows.chunk, name, self._schema.features[name]))
+
+        def count(owner: str) -> None:
+            for name in [name for name, own in self._owners.items() if own == owner]:
+                hashes, counts = _counts(rows.chunk, name, self._schema.features[name])
+                self._tallies[owner].add(in_buckets(hashes, self._schema.features[owner].hash_buckets), counts)
+
+        in_parallel(count, self._tallies)
         if rows.split == "train":
             self._sample(rows)
 
@@ -62,15 +76,11 @@ class Statistics:
         """Keep the rows with the highest draws, which does not depend on how the log is cut into chunks."""
         joins = rows.draws > (self._draws.min() if len(self._draws) == _SAMPLED_ROWS else -1)
         draws = np.concatenate([self._draws, rows.draws[joins]])
-        kept = np.argsort(draws)[-_SAMPLED_ROWS:]
+        kept = np.argpartition(draws, max(0, len(draws) - _SAMPLED_ROWS))[-_SAMPLED_ROWS:]
         self._draws = draws[kept]
-        joining = Chunk(
-            {name: rows.chunk.columns[name] for name in self._samples},
-            rows.chunk.source,
-            rows.chunk.row_numbers,
-        ).where(joins)
+        joining = rows.chunk.only(self._samples).where(joins)
         for name, sample in self._samples.items():
-            self._samples[name] = np.concatenate([sample, joining.floats(name, number)])[kept]
+            self._samples[name] = np.concatenate([sample, read_numbers(joining, name)])[kept]
 
     def encoder(self, inherited: Mapping[str, Field]) -> Encoder:
         """`inherited` fields, from a warm start, keep their values and their bucket edges."""
@@ -78,25 +88,26 @@ class Statistics:
         for name, feature in self._schema.features.items():
             earlier = inherited.get(name)
             if isinstance(earlier, NumberField):
-                edges[name] = earlier.edges.tolist()
+                edges[name] = earlier.edges
             elif isinstance(feature.buckets, tuple):
                 edges[name] = list(feature.buckets)
             elif feature.type == "number":
                 edges[name] = quantile_edges(self._samples[name], feature.buckets or self._training.buckets)
-            else:
-                vocabularies[name] = self._tallies[name].frequent(feature.min_count or self._training.min_count)
-                if isinstance(earlier, CategoryField):
-                    vocabularies[name] = np.union1d(vocabularies[name], earlier.hashes)
+            elif name in self._tallies:
+                vocabularies[name] = self._tallies[name].frequent(
+                    feature.min_count or self._training.min_count,
+                    feature.max_values or self._training.max_values,
+                    earlier.hashes if isinstance(earlier, CategoryField) else np.empty(0, np.uint64),
+                )
         return Encoder(self._schema, vocabularies, edges)
 
 
 def _counts(chunk: Chunk, name: str, feature: Feature) -> tuple[Hashes, NDArray[np.int64]]:
     if feature.type == "category":
-        hashes, codes = chunk.convert(name, value_hash)
-        return np.array(hashes, np.uint64), np.bincount(codes)
-    lists, codes = chunk.convert(name, reader_of(feature))
-    members = np.fromiter(map(text_hash, chain.from_iterable(lists)), np.uint64)
-    return members, np.bincount(codes).repeat(list(map(len, lists)))
+        hashes, codes = hash_column(chunk, name)
+        return hashes, np.bincount(codes)
+    members, lengths, codes = hash_lists(chunk, name, feature)
+    return members, np.bincount(codes).repeat(lengths)
 
 
 def quantile_edges(sample: NDArray[np.float64], buckets: int) -> list[float]:

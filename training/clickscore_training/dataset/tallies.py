@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from clickscore.data.hashing import NO_ROW
 from clickscore.data.joins import Joiner
-from clickscore.data.keys import NO_ROW
 from clickscore.schema import Schema
 from clickscore_training.dataset.log import Impressions
 

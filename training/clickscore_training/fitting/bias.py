@@ -57,5 +57,5 @@ class BiasTerms:
                 logits += step[values]
                 level = np.log(before / (self._weights @ probabilities(logits)))
                 logits += level
-                model.intercept.data += level
+                model.intercept.data += float(level)
         model.bias.weight.data += torch.from_numpy(change).to(model.intercept)[:, None]

@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from clickscore_training.fitting.inference import tensors
 from clickscore_training.fitting.optimizer import Optimizer
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
+from clickscore_training.fitting.team import Team
 from clickscore_training.models.base import ClickModel
 
 Validate = Callable[[ClickModel], dict[str, float | None]]
@@ -51,25 +53,27 @@ class History:
 class Fit:
     """Leaves the best weights in `model`. An interrupted fit resumes from `checkpoint`, to the same result."""
 
-    def __init__(self, model: ClickModel, stage: Stage, recipe: Recipe, checkpoint: Path) -> None:
+    def __init__(self, model: ClickModel, stage: Stage, recipe: Recipe, team: Team, checkpoint: Path) -> None:
         self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
-        self._device, self._seed = model.intercept.device, recipe.training.seed
+        self._team, self._device, self._seed = team, team.device, recipe.training.seed
         self._hiding = Hiding(stage, recipe.training.hide)
         self._bias = BiasTerms(stage, recipe.upstream_shift, self._seed) if model.bias else None
         if self._bias:
             self._bias.start(model)
         self._optimizer = Optimizer(model, recipe, stage)
-        self._history = History()
+        self._synchronised, self._history = team.synchronised(model), History()
         self._best: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
-        if checkpoint.exists():
-            self._resume()
+        saved = torch.load(checkpoint, "cpu", weights_only=True) if team.leads and checkpoint.exists() else None
+        if state := team.from_leader(saved):
+            self._resume(state)
 
     def until_no_gain(self, validate: Validate) -> History:
         """Divide the learning rate by 10 after each epoch that brings no gain, and stop after `patience`."""
         history, training = self._history, self._recipe.training
         while len(history.epochs) < training.epochs and history.failures < training.patience:
-            measured = self._epoch() | validate(self._optimizer.average)
+            measured = self._epoch()
+            measured |= self._team.from_leader(validate(self._optimizer.average) if self._team.leads else {})
             loss, share = measured["log_loss"] or 0, history.rate_shares[-1]
             gained = loss < history.best_loss * (1 - _LEAST_GAIN)
             history.failures = 0 if gained else history.failures + 1
@@ -90,9 +94,10 @@ class Fit:
         self._model.train()
         batches = self._stage.batches(self._recipe.batch_size, np.random.default_rng([self._seed, epoch]))
         with progress(f"epoch {epoch + 1}", self._stage.rows) as advance, flushing_denormals():
-            for rows in islice(batches, history.step, None):
+            for rows in islice((each for each in batches if len(each) >= 2 * self._team.size), history.step, None):
                 started = time.perf_counter()
-                loss = self._loss(rows, np.random.default_rng([self._seed, epoch, history.step + 1]))
+                random = np.random.default_rng([self._seed, epoch, history.step + 1, self._team.rank])
+                loss = self._loss(self._team.own_part(rows), random)
                 self._optimizer.step(loss)
                 history.loss_sum += loss.item()
                 if not math.isfinite(history.loss_sum):
@@ -111,11 +116,18 @@ class Fit:
         inputs, originals = self._hiding.apply(self._stage.inputs(rows), random)
         clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
         ids, copied = tensors(inputs, self._device), torch.from_numpy(originals).to(self._device)
-        served = self._model.as_served(ids) + self._recipe.logit_shift
+        with torch.autocast(self._device.type, torch.bfloat16, self._recipe.training.precision == "bfloat16"):
+            served = self._synchronised(ids).float() + self._recipe.logit_shift
         logits = torch.cat([(served + self._model.logged_bias(ids))[: len(rows)], served[len(rows) :]])
-        targets = torch.cat([clicks.float(), served.detach()[copied].sigmoid()])
+        targets = torch.cat([self._targets(rows, clicks.float()), served.detach()[copied].sigmoid()])
         weights = torch.cat([weights, weights[copied]]) / (self._stage.mean_weight * len(rows))
         return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+
+    def _targets(self, rows: Indices, clicks: Tensor) -> Tensor:
+        if self._stage.teacher_logits is None:
+            return clicks
+        taught = torch.from_numpy(self._stage.teacher_logits[rows]).to(clicks) + self._recipe.logit_shift
+        return clicks.lerp(taught.sigmoid(), self._recipe.training.teacher_share)
 
     def _measure_batch_norm(self) -> None:
         """Running statistics trail far behind small embeddings, and the averaged weights have none."""
@@ -147,6 +159,8 @@ class Fit:
         return self._history
 
     def _save(self) -> None:
+        if not self._team.leads:
+            return
         state = {
             "optimizer": self._optimizer.state_dict(),
             "history": asdict(self._history),
@@ -158,8 +172,7 @@ class Fit:
         unfinished.replace(self._checkpoint)
         self._saved_at = time.monotonic()
 
-    def _resume(self) -> None:
-        state = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
+    def _resume(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         self._history, self._best = History(**state["history"]), state["best"]
         torch.set_rng_state(state["random"])

@@ -4,7 +4,7 @@ import numpy as np
 
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Inputs, stacked
-from clickscore.encoding.fields import PADDING, CategoryField, Field, Rows
+from clickscore.encoding.fields import PADDING, Field, Rows
 from clickscore_training.fitting.stage import Stage
 
 Changes = list[tuple[Field, int]]  # fields, and the table row that each is set to
@@ -18,11 +18,10 @@ class Hiding:
         self._share, self._blocks, self._schema = share, encoder.blocks(), encoder.schema
         # A new ad is more like a little-shown ad than like the average impression's, so rare values hide more.
         self._chance = np.zeros(encoder.table_rows, np.float32)
-        for field in encoder.fields.values():
-            if isinstance(field, CategoryField):
-                known = slice(field.first_known, field.end)
-                rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
-                self._chance[known] = np.minimum(share * (1 + _RARE_BOOST * rarity), 0.5)
+        for field in encoder.vocabularies.values():
+            known = slice(field.first_known, field.end)
+            rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
+            self._chance[known] = np.minimum(share * (1 + _RARE_BOOST * rarity), 0.5)
         self._places = {
             field.name: (block.name, slice(None) if block.is_list else slice(column, column + 1))
             for block in self._blocks

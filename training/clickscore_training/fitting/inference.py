@@ -25,12 +25,13 @@ def tensors(inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
 
 
 def predict(model: ClickModel, source: EncodedRows, rows: Indices | None = None) -> NDArray[np.float64]:
-    """Logits of the given rows, or of all."""
+    """Logits of the given rows, or of all, with the bias fields as they were logged."""
     model.eval()
     logits = np.empty(len(source if rows is None else rows))
     with torch.no_grad(), frozen(model):
         for start in range(0, len(logits), _BATCH_ROWS):
             part = np.arange(start, min(start + _BATCH_ROWS, len(logits)))
             inputs = source.inputs(part if rows is None else rows[part])
-            logits[part] = model(tensors(inputs, model.intercept.device)).cpu().numpy()
+            ids = tensors(inputs, model.intercept.device)
+            logits[part] = (model(ids) + model.logged_bias(ids)).cpu().numpy()
     return logits

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Encoder, Inputs, stacked
-from clickscore.encoding.fields import CategoryField
 from clickscore_training.config import Training
 from clickscore_training.dataset.shards import Shard
 
@@ -24,13 +23,13 @@ class Stage:
         self.encoder, self._shards, self._kept_share = encoder, shards, training.negative_rate
         self._starts = np.cumsum([0, *map(len, shards)])
         self.inherited = inherited
+        self.teacher_logits: NDArray[np.float64] | None = None
         self.counts = sum((shard.counts() for shard in shards[1:]), shards[0].counts())
         self._stands_for = np.arange(encoder.table_rows, dtype=np.int32)
-        for field in encoder.fields.values():
-            if isinstance(field, CategoryField):
-                known = slice(field.first_known, field.end)
-                too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
-                self._stands_for[known][too_rare & ~inherited[known]] = field.unseen
+        for field in encoder.vocabularies.values():
+            known = slice(field.first_known, field.end)
+            too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
+            self._stands_for[known][too_rare & ~inherited[known]] = field.unseen
         clicks = sum(int(shard.labels.clicks.sum()) for shard in shards)
         self.rows = round(clicks + (int(self._starts[-1]) - clicks) * self._kept_share)  # in an epoch, about
         weight = sum(shard.labels.weights.sum(dtype=np.float64) for shard in shards)
@@ -65,9 +64,7 @@ class Stage:
             if self._kept_share < 1:
                 rows = rows[self.labels(rows)[0] | (random.random(len(rows)) < self._kept_share)]
             # Even sizes, since batch norm cannot learn from a last batch of one row.
-            for batch in np.array_split(random.permutation(rows), max(1, round(len(rows) / size))):
-                if len(batch) > 1:
-                    yield np.sort(batch)
+            yield from map(np.sort, np.array_split(random.permutation(rows), max(1, round(len(rows) / size))))
 
     def _by_shard(self, rows: Indices) -> list[tuple[Shard, Indices]]:
         parts = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))

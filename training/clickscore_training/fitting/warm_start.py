@@ -4,16 +4,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from clickscore.data.hashing import positions
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import PADDING, CategoryField
+from clickscore.encoding.fields import PADDING
 from clickscore.schema import SIDES, Schema
-from clickscore_training.layers.fields import Table
+from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import ClickModel
 
 
 def same_fields(one: Schema, other: Schema) -> bool:
     def fields(schema: Schema) -> list[object]:
-        return [(side, name, each.type, each.buckets) for side in SIDES for name, each in schema.on(side).items()]
+        return [
+            (side, name, each.type, each.buckets, each.hash_buckets, each.shares, each.zone)
+            for side in SIDES
+            for name, each in schema.on(side).items()
+        ]
 
     return fields(one) == fields(other)
 
@@ -22,12 +27,13 @@ def earlier_rows(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.int32],
     """For each table row: the row that the earlier encoder gave its value, and whether it knew that value."""
     rows, inherited = np.full(encoder.table_rows, PADDING, np.int32), np.ones(encoder.table_rows, bool)
     for name, field in encoder.fields.items():
-        before = earlier.fields[name]
-        rows[field.missing : field.end] = before.missing + np.arange(field.end - field.missing)
-        if isinstance(field, CategoryField) and isinstance(before, CategoryField):
-            known = slice(field.first_known, field.end)
-            rows[known] = before.rows_of_hashes(field.hashes)
-            inherited[known] = rows[known] != before.unseen
+        if name not in encoder.vocabularies and not field.feature.shares:
+            rows[field.table_rows] = earlier.fields[name].table_rows
+        rows[[field.missing, field.unseen]] = earlier.fields[name].missing, earlier.fields[name].unseen
+    for name, field in encoder.vocabularies.items():
+        known, before = slice(field.first_known, field.end), earlier.vocabularies[name]
+        rows[known] = before.first_known + positions(before.hashes, field.hashes)
+        inherited[known] = rows[known] != before.unseen
     return rows, inherited
 
 

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.keys import read_hashes
+from clickscore.data.hashing import read_hashes
 from clickscore.data.values import number
 from clickscore.errors import InputError
 from clickscore.schema import Schema
@@ -30,7 +30,7 @@ def leaked_columns(schema: Schema, tally: ClicksByKey) -> Iterator[str]:
         if min((clicks > 0).sum(), (clicks < rows).sum()) < _LEAST_KEYS:
             continue
         for name, column in table.columns.items():
-            if name in schema.features and schema.features[name].type != "list":
+            if name in schema.features and schema.features[name].is_single:
                 values = _ordered_values(column.gather(keys), clicks / impressions)
                 if any(_beats_chance(values, clicks, shown) for shown in (impressions, rows)):
                     yield name

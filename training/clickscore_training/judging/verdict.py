@@ -9,7 +9,6 @@ from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import Dataset
-from clickscore_training.dataset.shards import Shard
 from clickscore_training.fitting.inference import predict
 from clickscore_training.judging import gates
 from clickscore_training.judging.leaks import leaked_columns
@@ -21,7 +20,7 @@ from clickscore_training.packing.restore import Restored
 def hold_reasons(
     learned: Learned, dataset: Dataset, log: Log, served: Restored | None, folder: Path, scratch: Path
 ) -> list[str]:
-    schema, valid, logits = dataset.encoder.schema, learned.valid, learned.valid_logits
+    schema, valid, logits = dataset.encoder.schema, learned.valid, learned.logits["valid"]
     reasons = [
         f"'{column}' was computed from this log's clicks, so it gives away the label; "
         "drop it, or give its entity a 'time' and a row for each past value"
@@ -47,11 +46,8 @@ def hold_reasons(
 
 
 def _rival(served: Restored, learned: Learned, log: Log, folder: Path, scratch: Path) -> gates.Rival | None:
-    shard = Shard(scratch / "rival", served.encoder)
     try:
-        tables = served.experiment.tables(folder) | log.tables
-        for rows in log.joined_for(served.encoder.schema, tables).read(["valid"]):
-            shard.append(rows)
+        shard = served.encode(log, ["valid"], folder, scratch / "rival")["valid"]
     except InputError as error:
         say(f"not compared with the served version {served.version}, whose features cannot be read: {error}")
         return None

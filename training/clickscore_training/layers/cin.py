@@ -18,7 +18,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.fields import Shape, joined, total
 from clickscore_training.layers.folding import Folded, Folding
 from clickscore_training.layers.monomials import Monomials
 from clickscore_training.layers.products import product
@@ -33,7 +33,7 @@ def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
     return product(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
 
 
-class CIN(Folding):
+class Kernels(nn.Module):
     def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
         super().__init__()
         self.shape, self.depth = shape, len(maps)
@@ -42,6 +42,27 @@ class CIN(Folding):
             for before, size in pairwise([shape.fields, *maps])
         )
         self.outputs = nn.ParameterList(nn.init.xavier_normal_(torch.empty(1, sum(maps)))[0].split(list(maps)))
+
+
+class ActivatedCIN(Kernels):
+    """With an activation nothing folds, so this is the definition."""
+
+    def __init__(self, shape: Shape, maps: Sequence[int], activation: nn.Module) -> None:
+        super().__init__(shape, maps)
+        self.activation = activation
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        maps = x = joined(context, candidate).transpose(0, 1).flatten(1)
+        pooled = []
+        for kernel, output in zip(self.kernels, self.outputs, strict=True):
+            maps = self.activation(_next_maps(kernel, maps, x))
+            pooled.append(output @ maps)
+        return total(pooled).view(-1, self.shape.dim).sum(dim=1)
+
+
+class CIN(Kernels, Folding):
+    def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
+        super().__init__(shape, maps)
         self.of_all = Monomials(1 + shape.fields)
         self.of_context = Monomials(1 + shape.context)
         self.of_candidate = Monomials(shape.candidate)

@@ -24,15 +24,15 @@ class Dense(nn.Module):
 class SplitLinear(nn.Module):
     """A linear layer on [context | candidate] that multiplies a shared context only once."""
 
-    def __init__(self, widths: tuple[int, int], outputs: int) -> None:
+    def __init__(self, widths: tuple[int, int], outputs: int, bias: bool = True) -> None:
         super().__init__()
         spread = math.sqrt(2 / (sum(widths) + outputs))
         self.context = nn.Parameter(torch.randn(outputs, widths[0]) * spread) if widths[0] else None
         self.candidate = nn.Parameter(torch.randn(outputs, widths[1]) * spread)
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        """(1 or B, ...) and (B, ...), each flattened -> (B, outputs)."""
+        """(1 or B, ...) and (B, ...), each flattened -> (B, outputs). A context of no width is not read."""
         shared = self.bias if self.context is None else product(context.flatten(1), self.context.T, self.bias)
         return product(candidate.flatten(1), self.candidate.T, shared)
 

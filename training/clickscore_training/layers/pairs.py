@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.fields import Shape, field_sum, joined
 
 
 class InnerProducts(nn.Module):
@@ -32,3 +32,30 @@ def _chosen_products(left: Tensor, right: Tensor, chosen: Tensor) -> Tensor:
     if not len(chosen):
         return left.new_zeros(left.shape[0], 0)
     return (left @ right.mT).flatten(1).index_select(1, chosen)
+
+
+class Pairs(nn.Module):
+    """The two vectors of each pair, in the order and the two groups of InnerProducts."""
+
+    members: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.register_buffer("members", torch.tril_indices(shape.fields, shape.fields, -1).flip(0), persistent=False)
+        within = shape.context * (shape.context - 1) // 2
+        self.count = self.members.shape[1]
+        self.groups = [group for group in (slice(0, within), slice(within, self.count)) if group.stop > group.start]
+        self._within = within
+
+    def forward(self, context: Tensor, candidate: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each of `groups`, two (1 or B, its pairs, D) tensors."""
+        sources = [context if group.stop <= self._within else joined(context, candidate) for group in self.groups]
+        return [
+            (source.index_select(1, self.members[0, group]), source.index_select(1, self.members[1, group]))
+            for source, group in zip(sources, self.groups, strict=True)
+        ]
+
+
+def pair_sum(context: Tensor, candidate: Tensor) -> Tensor:
+    """The sum of e_a * e_b over all a < b, in time linear in the fields: -> (B, D)."""
+    return (field_sum(context, candidate).square() - field_sum(context.square(), candidate.square())) / 2

@@ -20,6 +20,7 @@ def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
         _HAS_ONEDNN
         and not torch.compiler.is_exporting()
         and left.is_cpu
+        and not torch.is_autocast_enabled("cpu")
         and left.dtype == right.dtype == torch.float32
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
     ):

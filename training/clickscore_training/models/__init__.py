@@ -6,9 +6,19 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from clickscore_training.models.base import ModelSettings
 from clickscore_training.models.fgcnn import FGCNN
+from clickscore_training.models.fm import FFM
+from clickscore_training.models.gbdt import GBDT
+from clickscore_training.models.linear import LR, Poly2
 from clickscore_training.models.networks import NETWORKS, settings_of
 
-MODELS: dict[str, type[ModelSettings]] = {**NETWORKS, "fgcnn": FGCNN}
+MODELS: dict[str, type[ModelSettings]] = {
+    "lr": LR,
+    "poly2": Poly2,
+    "gbdt": GBDT,
+    "ffm": FFM,
+    **NETWORKS,
+    "fgcnn": FGCNN,
+}
 
 
 def model_settings(given: object) -> ModelSettings:

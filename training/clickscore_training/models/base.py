@@ -1,75 +1,99 @@
-"""What every model is: settings that build a network, inside one wrapper that gives the true logit."""
+"""What every model is: settings that build a body, inside one wrapper that gives the true logit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.errors import InputError
 from clickscore.settings import Settings, Share
-from clickscore_training.layers.fields import FirstOrder, Ids, Network, Shape, Table
+from clickscore_training.layers.fields import Shape, total
 from clickscore_training.layers.mlp import MLP
+from clickscore_training.layers.tables import FirstOrder, Ids, Table
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=32)]
 SomeWidths = Annotated[Widths, Field(min_length=1)]
+Dim = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelSettings(Settings):
+    least_fields: ClassVar[int] = 1
+
     type: str
+    l1: NonNegativeFloat = 0.0  # on all but the embeddings
+    l2: NonNegativeFloat = 0.0
 
     def body(self, encoder: Encoder) -> nn.Module:
         """A module from encoded ids to (B,) logits."""
+        raise NotImplementedError
+
+    def pretraining(self) -> "ModelSettings | None":
+        """A model to train first, and to hand to `start_from`."""
+        return None
+
+    def start_from(self, body: nn.Module, pretrained: nn.Module) -> None:
         raise NotImplementedError
 
 
 class NetworkSettings(ModelSettings):
     """A model that is an interaction network on one embedding table. Any can be FGCNN's classifier."""
 
-    has_first_order: ClassVar[bool] = False
+    dim: Dim = 10
 
-    dim: Annotated[int, Field(ge=1, le=1024)] = 10
-
-    def network(self, shape: Shape) -> Network:
+    def network(self, shape: Shape) -> nn.Module:
+        """A Network, or any module with its `forward`."""
         raise NotImplementedError
 
+    def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
+        """Modules on the ids themselves, whose logits are added."""
+        return {}
+
     def body(self, encoder: Encoder) -> nn.Module:
-        network = self.network(Shape.of(encoder, self.dim))
-        return Embedded(Table(encoder, self.dim), network, FirstOrder(encoder) if self.has_first_order else None)
+        deep = Embedded(Table(encoder, self.dim), self.network(Shape.of(encoder, self.dim)))
+        return Sum(deep=deep, **self.wide_parts(encoder))
+
+
+class WithFirstOrder(NetworkSettings):
+    def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
+        return {"first_order": FirstOrder(encoder)}
 
 
 class DeepSettings(NetworkSettings):
-    mlp: Widths = (256, 128)
+    mlp: SomeWidths = (256, 128)
     dropout: Share = 0.0
     batch_norm: bool = False
 
     def build_mlp(
-        self, widths: tuple[int, int], head: bool = True, activation: Callable[[], nn.Module] = nn.ReLU
+        self,
+        widths: tuple[int, int],
+        head: bool = True,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        hidden: Sequence[int] | None = None,
     ) -> MLP:
-        return MLP(widths, self.mlp, self.batch_norm, self.dropout, activation, head)
+        return MLP(widths, hidden or self.mlp, self.batch_norm, self.dropout, activation, head)
 
 
 class Embedded(nn.Module):
-    def __init__(self, fields: nn.Module, network: Network, first_order: FirstOrder | None) -> None:
+    def __init__(self, fields: nn.Module, network: nn.Module) -> None:
         super().__init__()
-        self.fields, self.network, self.first_order = fields, network, first_order
+        self.fields, self.network = fields, network
 
     def forward(self, ids: Ids) -> Tensor:
         logits: Tensor = self.network(*self.fields(ids))
-        return logits if self.first_order is None else logits + self.first_order.total(ids, "context", "candidate")
+        return logits
 
 
-class Sum(Network):
-    """Networks on the same fields, whose logits add up."""
+class Sum(nn.ModuleDict):
+    """Modules on the same inputs, whose logits add up."""
 
     def __init__(self, **parts: nn.Module) -> None:
-        super().__init__()
-        self.parts = nn.ModuleDict(parts)
+        super().__init__(parts)
 
-    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        logits: list[Tensor] = [part(context, candidate) for part in self.parts.values()]
-        return sum(logits[1:], logits[0])
+    def forward(self, *inputs: object) -> Tensor:
+        return total([part(*inputs) for part in self.values()])
 
 
 class ClickModel(nn.Module):
@@ -77,19 +101,14 @@ class ClickModel(nn.Module):
 
     def __init__(self, settings: ModelSettings, encoder: Encoder) -> None:
         super().__init__()
-        self.body = settings.body(encoder)
+        if Shape.of(encoder, 1).fields < settings.least_fields:
+            raise InputError(f"{settings.type} crosses features, so it needs at least {settings.least_fields}")
+        self.settings, self.body = settings, settings.body(encoder)
         self.intercept = nn.Parameter(torch.zeros(1))
-        self.bias = FirstOrder(encoder).requires_grad_(False) if encoder.schema.bias else None
-        defaults = {name: feature.default for name, feature in encoder.schema.bias.items()}
-        self._bias_defaults = [
-            field.rows(defaults[name])[0] for name, field in encoder.fields.items() if name in defaults
-        ]
+        self.bias = FirstOrder(encoder, ("bias",)).requires_grad_(False) if encoder.schema.bias else None
+        self._bias_defaults = [encoder.fields[name].rows(own.default)[0] for name, own in encoder.schema.bias.items()]
 
     def forward(self, ids: Ids) -> Tensor:
-        """(B,) logits, with the bias fields as they were logged."""
-        return self.as_served(ids) + self.logged_bias(ids)
-
-    def as_served(self, ids: Ids) -> Tensor:
         """(B,) logits, with the bias fields at their defaults."""
         logits: Tensor = self.body(ids) + self.served_intercept()
         return logits
@@ -98,7 +117,8 @@ class ClickModel(nn.Module):
         return self.intercept + self._default_bias()
 
     def logged_bias(self, ids: Ids) -> Tensor | int:
-        return 0 if self.bias is None else self.bias.total(ids, "bias") - self._default_bias()
+        """What to add to `forward` for the bias fields as they were logged."""
+        return 0 if self.bias is None else self.bias(ids) - self._default_bias()
 
     def _default_bias(self) -> Tensor | int:
         return 0 if self.bias is None else self.bias.weight[self._bias_defaults].sum()

@@ -1,15 +1,16 @@
 """FGCNN (Liu et al., WWW 2019, arXiv 1904.04447): generated fields in front of any classifier."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
+from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_training.layers.fields import FirstOrder, Ids, Shape, Table, joined
-from clickscore_training.layers.generation import FeatureGeneration
-from clickscore_training.models.base import Embedded, ModelSettings, NetworkSettings, SomeWidths
+from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.generation import FeatureGeneration, Round
+from clickscore_training.layers.tables import Ids, Table
+from clickscore_training.models.base import Dim, Embedded, ModelSettings, NetworkSettings, SomeWidths, Sum
 from clickscore_training.models.networks import NETWORKS, settings_of
 
 PerRound = PositiveInt | SomeWidths
@@ -18,23 +19,44 @@ PerRound = PositiveInt | SomeWidths
 class AugmentedFields(nn.Module):
     """One table feeds generation and another the classifier, so that they do not pull against each other."""
 
-    def __init__(self, encoder: Encoder, dim: int, generation: FeatureGeneration) -> None:
+    order: Tensor | None
+
+    def __init__(self, encoder: Encoder, settings: "FGCNN") -> None:
         super().__init__()
-        self.raw, self.for_generation, self.generation = Table(encoder, dim), Table(encoder, dim), generation
+        raw = Shape.of(encoder, settings.dim)
+        self.generation = FeatureGeneration(raw, settings.rounds(), settings.generator == "cnn", settings.recombination)
+        self.for_generation, self._keeps_raw = Table(encoder, settings.dim), settings.raw_fields
+        self.raw = Table(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
+        shuffler = None if settings.field_order is None else torch.Generator().manual_seed(settings.field_order)
+        self.register_buffer("order", torch.randperm(raw.fields, generator=shuffler) if shuffler else None)
+        kept = raw if settings.raw_fields else Shape(0, 0, raw.dim)
+        self.shape = Shape(kept.context, kept.candidate + self.generation.new_fields, raw.dim)
 
     def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:
         """New fields depend on the candidate, so they join its side."""
-        context, candidate = self.raw(ids)
-        return context, torch.cat([candidate, self.generation(joined(*self.for_generation(ids)))], dim=1)
+        sides = self.for_generation(ids)
+        fields = joined(*sides)
+        generated = self.generation(fields if self.order is None else fields.index_select(1, self.order))
+        if not self._keeps_raw:
+            return generated.new_zeros(1, 0, self.shape.dim), generated
+        context, candidate = sides if self.raw is None else self.raw(ids)
+        return context, torch.cat([candidate, generated], dim=1)
 
 
 class FGCNN(ModelSettings):
-    dim: Annotated[int, Field(ge=1, le=1024)] = 10
+    dim: Dim = 10
     channels: SomeWidths = (6, 8, 10, 12)
     kernel: PerRound = 7
     pool: PerRound = 2
     new_maps: PerRound = 1
     classifier: SerializeAsAny[NetworkSettings]
+    # The paper's ablations and studies.
+    raw_fields: bool = True
+    new_fields: bool = True
+    generator: Literal["cnn", "mlp"] = "cnn"
+    recombination: bool = True
+    shared_table: bool = False
+    field_order: NonNegativeInt | None = None  # a seed that shuffles the fields
 
     @model_validator(mode="wrap")
     @classmethod
@@ -45,7 +67,7 @@ class FGCNN(ModelSettings):
         chosen = given.get("classifier", "ipnn")
         classifier = dict(chosen) if isinstance(chosen, dict) else {"type": chosen}
         kind = NETWORKS.get(str(classifier.get("type")))
-        its_keys = kind.model_fields.keys() - {"type", "dim"} if kind else set()
+        its_keys = kind.model_fields.keys() - {"type", "dim", "l1", "l2", *cls.model_fields} if kind else set()
         cls.refuse_unknown_keys(given, [*cls.model_fields, *its_keys] if kind else given)
         paper = {"batch_norm": True} if "batch_norm" in its_keys else {}
         passed_on = {key: value for key, value in given.items() if key in its_keys}
@@ -55,6 +77,8 @@ class FGCNN(ModelSettings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not (self.raw_fields or self.new_fields):
+            raise ValueError("fgcnn needs raw_fields or new_fields")
         for name in ("kernel", "pool", "new_maps"):
             if len(self._each_round(getattr(self, name))) != len(self.channels):
                 raise ValueError(f"'{name}' takes one number, or one for each of the {len(self.channels)} channels")
@@ -63,10 +87,11 @@ class FGCNN(ModelSettings):
     def _each_round(self, setting: int | tuple[int, ...]) -> tuple[int, ...]:
         return (setting,) * len(self.channels) if isinstance(setting, int) else setting
 
+    def rounds(self) -> list[Round]:
+        return list(map(Round, self.channels, *map(self._each_round, (self.kernel, self.pool, self.new_maps))))
+
     def body(self, encoder: Encoder) -> nn.Module:
-        raw = Shape.of(encoder, self.dim)
-        rounds = map(self._each_round, (self.kernel, self.pool, self.new_maps))
-        generation = FeatureGeneration(raw, self.channels, *rounds)
-        network = self.classifier.network(Shape(raw.context, raw.candidate + generation.new_fields, self.dim))
-        first_order = FirstOrder(encoder) if self.classifier.has_first_order else None
-        return Embedded(AugmentedFields(encoder, self.dim, generation), network, first_order)
+        if not self.new_fields:
+            return self.classifier.body(encoder)
+        fields = AugmentedFields(encoder, self)
+        return Sum(deep=Embedded(fields, self.classifier.network(fields.shape)), **self.classifier.wide_parts(encoder))

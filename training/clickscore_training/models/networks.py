@@ -5,13 +5,35 @@ from typing import TypeVar
 
 from clickscore.errors import did_you_mean, quoted
 from clickscore_training.models.base import ModelSettings, NetworkSettings
-from clickscore_training.models.dnn import DNN
-from clickscore_training.models.pnn import IPNN
+from clickscore_training.models.ccpm import CCPM
+from clickscore_training.models.dcn import DCN, DCNv2
+from clickscore_training.models.dnn import DNN, FNN, DeepCrossing, WideDeep
+from clickscore_training.models.finalmlp import FinalMLP
+from clickscore_training.models.fm import AFM, FM, NFM, DeepFM, FwFM
+from clickscore_training.models.pnn import IPNN, OPNN, PIN
 from clickscore_training.models.xdeepfm import XDeepFM
 
 T = TypeVar("T", bound=ModelSettings)
 
-NETWORKS: dict[str, type[NetworkSettings]] = {"dnn": DNN, "ipnn": IPNN, "xdeepfm": XDeepFM}
+NETWORKS: dict[str, type[NetworkSettings]] = {
+    "fm": FM,
+    "fwfm": FwFM,
+    "afm": AFM,
+    "nfm": NFM,
+    "ccpm": CCPM,
+    "dnn": DNN,
+    "deep_crossing": DeepCrossing,
+    "fnn": FNN,
+    "ipnn": IPNN,
+    "opnn": OPNN,
+    "pin": PIN,
+    "wide_deep": WideDeep,
+    "deepfm": DeepFM,
+    "dcn": DCN,
+    "dcnv2": DCNv2,
+    "finalmlp": FinalMLP,
+    "xdeepfm": XDeepFM,
+}
 
 
 def settings_of(given: object, kinds: Mapping[str, type[T]]) -> T:

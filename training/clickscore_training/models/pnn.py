@@ -1,27 +1,79 @@
-"""Product-based networks (Qu et al., ICDM 2016, arXiv 1611.00144): an MLP on fields and their products."""
+"""Product-based networks (Qu et al., TOIS 2018, arXiv 1807.00311): an MLP on the fields and their products."""
 
 import torch
-from torch import Tensor
+from pydantic import PositiveInt
+from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Network, Shape
-from clickscore_training.layers.pairs import InnerProducts
+from clickscore_training.layers.fields import Network, Shape, field_sum
+from clickscore_training.layers.pairs import InnerProducts, Pairs
 from clickscore_training.models.base import DeepSettings
 
 
+class OuterProduct(nn.Module):
+    """s s^T, where s is the sum of the fields, stands for all pairs' outer products."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.widths = 0, shape.dim**2
+
+    def forward(self, context: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
+        summed = field_sum(context, candidate)
+        return context.new_zeros(context.shape[0], 0), (summed[:, :, None] * summed[:, None]).flatten(1)
+
+
+class PairNetworks(nn.Module):
+    """A small network of its own for each pair, on [e_a | e_b | e_a * e_b]."""
+
+    def __init__(self, shape: Shape, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.pairs = Pairs(shape)
+        count, within = self.pairs.count, InnerProducts(shape).widths[0]
+        self.inner = nn.Parameter(torch.randn(count, 3 * shape.dim, hidden) * (2 / (3 * shape.dim + hidden)) ** 0.5)
+        self.bias = nn.Parameter(torch.zeros(count, 1, hidden))
+        self.outer = nn.Parameter(torch.randn(count, hidden, outputs) * (2 / (hidden + outputs)) ** 0.5)
+        self.widths = within * outputs, (count - within) * outputs
+
+    def forward(self, context: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = [context.new_zeros(context.shape[0], 0)]
+        for group, (first, second) in zip(self.pairs.groups, self.pairs(context, candidate), strict=True):
+            inputs = torch.cat([first, second, first * second], dim=2).transpose(0, 1)  # (pairs, 1 or B, 3 D)
+            hidden = (inputs @ self.inner[group] + self.bias[group]).relu()
+            outputs.append((hidden @ self.outer[group]).transpose(0, 1).flatten(1))
+        return outputs[-2], outputs[-1]
+
+
 class ProductNetwork(Network):
-    def __init__(self, shape: Shape, products: InnerProducts, settings: DeepSettings) -> None:
+    def __init__(
+        self, shape: Shape, products: InnerProducts | OuterProduct | PairNetworks, settings: DeepSettings
+    ) -> None:
         super().__init__()
         self.products = products
         self.mlp = settings.build_mlp((shape.flat[0] + products.widths[0], shape.flat[1] + products.widths[1]))
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        within, across = self.products(context, candidate)
-        logits: Tensor = self.mlp(
-            torch.cat([context.flatten(1), within], dim=1), torch.cat([candidate.flatten(1), across], dim=1)
-        )
+        sides = [
+            torch.cat([fields.flatten(1), products], dim=1) if products.shape[1] else fields
+            for fields, products in zip((context, candidate), self.products(context, candidate), strict=True)
+        ]
+        logits: Tensor = self.mlp(*sides)
         return logits
 
 
 class IPNN(DeepSettings):
-    def network(self, shape: Shape) -> Network:
+    def network(self, shape: Shape) -> nn.Module:
         return ProductNetwork(shape, InnerProducts(shape), self)
+
+
+class OPNN(DeepSettings):
+    def network(self, shape: Shape) -> nn.Module:
+        return ProductNetwork(shape, OuterProduct(shape), self)
+
+
+class PIN(DeepSettings):
+    least_fields = 2
+
+    pair_hidden: PositiveInt = 8
+    pair_outputs: PositiveInt = 1
+
+    def network(self, shape: Shape) -> nn.Module:
+        return ProductNetwork(shape, PairNetworks(shape, self.pair_hidden, self.pair_outputs), self)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from xxhash import xxh3_128_digest
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_training.layers.fields import Ids
 from clickscore_training.layers.folding import frozen
+from clickscore_training.layers.tables import Ids
 from clickscore_training.models.base import ClickModel
 
 GRAPHS = {"rows": "model.onnx", "slate": "slate.onnx"}

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 from clickscore.bundles.bundle import GOLDEN_FILE, GOLDEN_LIST, Bundle
-from clickscore.bundles.manifest import PARAMETERS_FILE, FileEntry, Manifest
+from clickscore.bundles.manifest import PARAMETERS_FILE, REPORT_FILE, FileEntry, Manifest
 from clickscore.bundles.runtime import Hardware
 from clickscore.cpus import usable_cpus
 from clickscore.data.chunks import Chunk
@@ -18,8 +18,10 @@ from clickscore_training.packing.export import GRAPHS, Served, export
 from clickscore_training.packing.requests import invented_requests, real_requests
 
 
-def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, **facts: Any) -> None:
+def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, report: str, **facts: Any) -> None:
     """`facts` are the manifest's account of how the model was trained."""
+    if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+        raise BundleError("nothing was published, because some weights are not numbers; lower the learning rate")
     folder.mkdir()
     served = Served(model.cpu().eval())
     encoder.save(folder)
@@ -29,6 +31,7 @@ def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, **fac
         folder / PARAMETERS_FILE,
     )
     (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, encoder, sample)))
+    (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS, files=files, **facts).write(folder)
     try:

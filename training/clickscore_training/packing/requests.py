@@ -11,7 +11,8 @@ import torch
 from clickscore.bundles.bundle import Golden
 from clickscore.data.chunks import Chunk
 from clickscore.data.formats import series_of
-from clickscore.data.values import canonical_text, reader_of
+from clickscore.data.readers import reader_of
+from clickscore.data.values import canonical_text
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field, NumberField
 from clickscore_training.fitting.inference import tensors
@@ -68,6 +69,8 @@ def _is_category(encoder: Encoder, name: str) -> bool:
 def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share: float) -> list[Any]:
     if isinstance(field, NumberField):
         return [float(f"{edge:.3g}") for edge in field.edges] or [0]
+    if field and field.feature.type == "timestamp":
+        return [f"2024-03-0{day}T{3 * day:02}:30:00Z" for day in range(1, 8)]
     is_list = field is not None and field.feature.type == "list"
     counts: Counter[str] = Counter()
     if name in sample.columns:

@@ -1,6 +1,8 @@
 """A published version as a PyTorch model again."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from safetensors.torch import load_file
 
@@ -9,6 +11,9 @@ from clickscore.bundles.repository import Repository
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
 from clickscore_training.config import Experiment
+from clickscore_training.dataset.log import Log
+from clickscore_training.dataset.selection import Split
+from clickscore_training.dataset.shards import Shard
 from clickscore_training.models.base import ClickModel
 
 
@@ -19,6 +24,13 @@ class Restored:
     experiment: Experiment
     encoder: Encoder
     model: ClickModel
+
+    def encode(self, log: Log, splits: Collection[Split], folder: Path, scratch: Path) -> dict[Split, Shard]:
+        """Another experiment's rows, with this version's features. `folder` is where its own tables may be."""
+        shards = {split: Shard(scratch / split, self.encoder) for split in splits}
+        for rows in log.joined_for(self.encoder.schema, self.experiment.tables(folder) | log.tables).read(splits):
+            shards[rows.split].append(rows)
+        return shards
 
 
 def restore(repository: Repository, name: str, version: int) -> Restored:

@@ -1,0 +1,1 @@
+"""`clickscore compare`: several models and seeds on the same encoded rows."""

@@ -1,0 +1,61 @@
+"""Weights that are looked up by id."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.fields import PADDING
+from clickscore.schema import Side
+from clickscore_training.layers.fields import total
+
+Ids = Mapping[str, Tensor]
+
+
+class Weights(nn.Embedding):
+    """The base of all tables, which the optimiser treats apart. Row 0 is padding, and stays zero."""
+
+    def __init__(self, rows: int, dim: int, spread: float) -> None:
+        super().__init__(rows, dim, padding_idx=PADDING, _weight=torch.randn(rows, dim) * spread)
+        self.weight.data[PADDING] = 0
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return super().forward(ids)
+
+
+class Table(Weights):
+    """One vector for each of the encoder's rows. A list's vectors are summed."""
+
+    def __init__(self, encoder: Encoder, dim: int, spread: float = 0.03) -> None:
+        super().__init__(encoder.table_rows, dim, spread)
+        self._blocks = [(block.side, block.name, block.is_list) for block in encoder.blocks()]
+
+    def side(self, ids: Ids, side: Side) -> Tensor:
+        """-> (1 or B, the side's fields, D), single values first and then lists."""
+        parts = [
+            self.rows(ids[name]).sum(dim=1, keepdim=True) if is_list else self.rows(ids[name])
+            for own, name, is_list in self._blocks
+            if own == side
+        ]
+        if not parts:
+            return self.weight.new_zeros(1, 0, self.weight.shape[1])
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self.side(ids, "context"), self.side(ids, "candidate")
+
+
+class FirstOrder(Table):
+    """One weight for each value, summed over the fields of the given sides.
+
+    A list that shares another field's rows is left out: an ad in a user's history is not the ad on offer.
+    """
+
+    def __init__(self, encoder: Encoder, sides: tuple[Side, ...] = ("context", "candidate")) -> None:
+        super().__init__(encoder, dim=1, spread=0)
+        self._summed = [block.name for block in encoder.blocks(sides) if not block.fields[0].feature.shares]
+
+    def forward(self, ids: Ids) -> Tensor:  # type: ignore[override]
+        """-> (B,)."""
+        return total([self.rows(ids[name]).sum(dim=(1, 2)) for name in self._summed])

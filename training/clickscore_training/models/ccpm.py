@@ -1,0 +1,44 @@
+"""CCPM (Liu et al., CIKM 2015): convolutions along the fields, each keeping its largest few values."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.generation import along_fields
+from clickscore_training.layers.mlp import Dense
+from clickscore_training.models.base import NetworkSettings, SomeWidths
+
+_KEPT_AT_THE_END = 3
+
+
+class Convolutions(Network):
+    """Kept values are in order of size, so that a near tie cannot make the score jump."""
+
+    def __init__(self, shape: Shape, channels: Sequence[int], kernel: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            along_fields(before, maps, kernel, bias=True) for before, maps in pairwise([1, *channels])
+        )
+        depth, least = len(channels), min(_KEPT_AT_THE_END, shape.fields)
+        self.kept = [
+            max(least, int((1 - (level / depth) ** (depth - level)) * shape.fields)) for level in range(1, depth + 1)
+        ]
+        self.head = Dense(channels[-1] * least * shape.dim, 1)
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        maps = joined(context, candidate)[:, None]
+        for convolve, kept in zip(self.layers, self.kept, strict=True):
+            maps = convolve(maps).topk(min(kept, maps.shape[2]), dim=2).values.tanh()
+        logits: Tensor = self.head(maps.flatten(1))[:, 0]
+        return logits
+
+
+class CCPM(NetworkSettings):
+    channels: SomeWidths = (8, 8)
+    kernel: PositiveInt = 5
+
+    def network(self, shape: Shape) -> nn.Module:
+        return Convolutions(shape, self.channels, self.kernel)

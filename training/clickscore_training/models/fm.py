@@ -1,0 +1,121 @@
+"""Factorisation machines: FM (Rendle, ICDM 2010), FFM (Juan et al., RecSys 2016), FwFM (Pan et al., WWW 2018),
+AFM (Xiao et al., IJCAI 2017), NFM (He and Chua, SIGIR 2017) and DeepFM (Guo et al., IJCAI 2017).
+"""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from clickscore.encoding.encoder import Encoder
+from clickscore_training.layers.fields import Network, Shape, joined, total
+from clickscore_training.layers.mlp import SplitLinear
+from clickscore_training.layers.pairs import InnerProducts, Pairs, pair_sum
+from clickscore_training.layers.tables import FirstOrder, Table
+from clickscore_training.models.base import DeepSettings, Dim, Embedded, ModelSettings, Sum, WithFirstOrder
+
+
+class PairTerm(Network):
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        return pair_sum(context, candidate).sum(dim=1)
+
+
+class FM(WithFirstOrder):
+    def network(self, shape: Shape) -> nn.Module:
+        return PairTerm()
+
+
+class DeepFM(DeepSettings, WithFirstOrder):
+    def network(self, shape: Shape) -> nn.Module:
+        return Sum(pairs=PairTerm(), mlp=self.build_mlp(shape.flat))
+
+
+class FieldAwarePairs(Network):
+    """A field's vector is F vectors end to end, one for its products with each field."""
+
+    chosen: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self._shape = shape
+        self.register_buffer("chosen", torch.ones(shape.fields, shape.fields).triu(1)[..., None], persistent=False)
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        split, sizes = self._shape.context, (self._shape.fields, self._shape.dim)
+        ours = candidate.unflatten(2, sizes)  # (B, Fa, F, D)
+        terms = [ours[:, :, split:] * ours[:, :, split:].transpose(1, 2) * self.chosen[split:, split:]]
+        if split:
+            theirs = context.unflatten(2, sizes)
+            terms.append(theirs[:, :, :split] * theirs[:, :, :split].transpose(1, 2) * self.chosen[:split, :split])
+            terms.append(ours[:, :, :split] * theirs[:, :, split:].transpose(1, 2))
+        return total([term.flatten(1).sum(dim=1) for term in terms])
+
+
+class FFM(ModelSettings):
+    least_fields = 2
+
+    dim: Dim = 4
+
+    def body(self, encoder: Encoder) -> nn.Module:
+        shape = Shape.of(encoder, self.dim)
+        deep = Embedded(Table(encoder, shape.fields * self.dim), FieldAwarePairs(shape))
+        return Sum(deep=deep, first_order=FirstOrder(encoder))
+
+
+class WeightedPairs(Network):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.products = InnerProducts(shape)
+        self.weights = SplitLinear(self.products.widths, 1, bias=False)
+        nn.init.constant_(self.weights.candidate, 0.5)  # near a plain FM; at zero no gradient reaches the embeddings
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        logits: Tensor = self.weights(*self.products(context, candidate))[:, 0]
+        return logits
+
+
+class FwFM(WithFirstOrder):
+    least_fields = 2
+
+    def network(self, shape: Shape) -> nn.Module:
+        return WeightedPairs(shape)
+
+
+class AttendedPairs(Network):
+    def __init__(self, shape: Shape, width: int) -> None:
+        super().__init__()
+        self.pairs = Pairs(shape)
+        self.attention = nn.Sequential(nn.Linear(shape.dim, width), nn.ReLU(), nn.Linear(width, 1, bias=False))
+        # Attention starts as a mean over the pairs, so this scale makes the whole start like an FM's sum.
+        self.output = nn.Parameter(torch.full((shape.dim, 1), self.pairs.count**0.5))
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        products = [first * second for first, second in self.pairs(context, candidate)]
+        parts = [torch.cat([self.attention(each), each @ self.output], dim=2) for each in products]
+        scores, values = (joined(*parts) if parts[1:] else parts[0]).unbind(dim=2)
+        return (scores.softmax(dim=1) * values).sum(dim=1)
+
+
+class AFM(WithFirstOrder):
+    least_fields = 2
+
+    attention: PositiveInt = 8
+
+    def network(self, shape: Shape) -> nn.Module:
+        return AttendedPairs(shape, self.attention)
+
+
+class PooledPairs(Network):
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        logits: Tensor = self.mlp(None, pair_sum(context, candidate))
+        return logits
+
+
+class NFM(DeepSettings, WithFirstOrder):
+    least_fields = 2
+
+    def network(self, shape: Shape) -> nn.Module:
+        return PooledPairs(self.build_mlp((0, shape.dim)))

@@ -1,0 +1,33 @@
+"""Models with no embedding: logistic regression, and Poly-2 (Chang et al., JMLR 2010)."""
+
+from itertools import combinations
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import nn
+
+from clickscore.encoding.encoder import Encoder
+from clickscore_training.layers.crosses import Crosses
+from clickscore_training.layers.tables import FirstOrder
+from clickscore_training.models.base import ModelSettings, Sum
+
+Buckets = Annotated[int, Field(ge=3, le=2**31 - 2)]
+
+
+class LR(ModelSettings):
+    """With `optimizer: ftrl` (McMahan et al., KDD 2013), `l1` makes weights exactly zero."""
+
+    optimizer: Literal["adam", "ftrl"] = "adam"
+
+    def body(self, encoder: Encoder) -> nn.Module:
+        return Sum(first_order=FirstOrder(encoder))
+
+
+class Poly2(ModelSettings):
+    least_fields = 2
+
+    hash_buckets: Buckets = 1 << 19
+
+    def body(self, encoder: Encoder) -> nn.Module:
+        pairs = list(combinations([*encoder.schema.context, *encoder.schema.candidate], 2))
+        return Sum(first_order=FirstOrder(encoder), crosses=Crosses(encoder, pairs, self.hash_buckets))
