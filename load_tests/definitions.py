@@ -17,15 +17,28 @@ def cin(layer, fields):
     return logit
 
 
-def generated_fields(layer: FeatureGeneration, fields):
+def recombination_weights(layer: FeatureGeneration, dim):
+    """Each round's one matrix, on maps that are flattened as (channel, position, coordinate)."""
+    matrices = []
+    for convolution, mixing in zip(layer.convolutions, layer.recombinations, strict=True):
+        parts = [part for part in (mixing.dense.context, mixing.dense.candidate) if part is not None]
+        whole = torch.cat([part.unflatten(1, (dim, -1, len(convolution.kernel))) for part in parts], dim=2)
+        matrices.append(whole.permute(0, 3, 2, 1).flatten(1))
+    return matrices
+
+
+def generated_fields(layer: FeatureGeneration, fields, matrices):
+    def normalised(values, norm):
+        statistics = (None, None) if layer.training else (norm.running_mean, norm.running_var)
+        return functional.batch_norm(values, *statistics, norm.weight, norm.bias, layer.training)
+
     maps, generated = fields[:, None], []
-    for ((_, convolution), norm, pool, _), ((_, dense, dense_norm, _), _) in zip(
-        layer.steps, layer.outputs, strict=True
-    ):
-        height = convolution.kernel_size[0]
+    for convolution, mixing, matrix in zip(layer.convolutions, layer.recombinations, matrices, strict=True):
+        height = convolution.kernel.shape[2]
         padded = functional.pad(maps, (0, 0, (height - 1) // 2, height // 2))
-        maps = pool(torch.tanh(norm(functional.conv2d(padded, convolution.weight))))
-        recombined = torch.tanh(dense_norm(functional.linear(maps.flatten(1), dense.weight)))
+        maps = normalised(functional.conv2d(padded, convolution.kernel[..., None]), convolution.norm).tanh()
+        maps = functional.max_pool2d(maps, (convolution.pool, 1), ceil_mode=True)
+        recombined = normalised(functional.linear(maps.flatten(1), matrix), mixing.norm).tanh()
         generated.append(recombined.unflatten(1, (-1, fields.shape[2])))
     return torch.cat(generated, dim=1)
 
@@ -46,6 +59,9 @@ class Plain(nn.Module):
             weights = [each[:, :n] for each, n in zip(weights, flat, strict=True)] + [
                 each[:, n:] for each, n in zip(weights, flat, strict=True)
             ]
+            self.matrices = nn.ParameterList(
+                each.detach() for each in recombination_weights(body.fields.generation, dim)
+            )
             count = sum(flat) // dim
             later, earlier = torch.tril_indices(count, count, -1)
             self.register_buffer("pairs", later * count + earlier)
@@ -54,7 +70,9 @@ class Plain(nn.Module):
     def forward(self, ids):
         body = self.model.body["deep"]
         if self.is_fgcnn:
-            new = generated_fields(body.fields.generation, functional.embedding(ids, body.fields.for_generation.weight))
+            new = generated_fields(
+                body.fields.generation, functional.embedding(ids, body.fields.for_generation.weight), self.matrices
+            )
             fields = torch.cat([functional.embedding(ids, body.fields.raw.weight), new], dim=1)
             flat = torch.cat([fields.flatten(1), (fields @ fields.mT).flatten(1).index_select(1, self.pairs)], dim=1)
             logit = 0

@@ -73,22 +73,23 @@ def test_inner_products_cover_each_pair_once(shape, shared):
 
 @pytest.mark.parametrize(("kernel", "pool"), [(1, 1), (2, 2), (3, 3), (4, 4), (9, 2)])
 def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, pool):
+    rounds = [Round(channels, kernel, pool, new) for channels, new in [(2, 3), (3, 1), (2, 2)]]
     for count in [*range(1, 8), 23, 24, 39, 40]:
-        layer = FeatureGeneration(
-            Shape(0, count, 2), [Round(c, kernel, pool, r) for c, r in [(2, 3), (3, 1), (2, 2)]]
-        ).double()
-        fields = torch.randn(5, count, 2, dtype=torch.float64)
-        heights = [math.ceil(count / pool**level) for level in (1, 2, 3)]
+        shape = Shape(count * 2 // 3, count - count * 2 // 3, 2)
+        layer, heights = FeatureGeneration(shape, rounds).double(), [math.ceil(count / pool**n) for n in (1, 2, 3)]
+        for weight in (weights := list(layer.parameters())):
+            weight.data.normal_()
+        for is_training, shared in ((True, False), (False, False), (False, True)):
+            fields = fields_of(shape, 5, shared)
 
-        generated = layer(fields)
+            generated = layer.train(is_training)(*fields)
 
-        assert generated.shape == (5, 3 * heights[0] + heights[1] + 2 * heights[2], 2) == (5, layer.new_fields, 2)
-        plain, direction = definitions.generated_fields(layer, fields), torch.randn_like(generated)
-        torch.testing.assert_close(generated, plain)
-        weights = list(layer.parameters())
-        torch.testing.assert_close(
-            torch.autograd.grad(generated, weights, direction), torch.autograd.grad(plain, weights, direction)
-        )
+            assert generated.shape == (5, 3 * heights[0] + heights[1] + 2 * heights[2], 2) == (5, layer.new_fields, 2)
+            plain = definitions.generated_fields(layer, joined(*fields), definitions.recombination_weights(layer, 2))
+            torch.testing.assert_close(generated, plain)
+            direction = torch.randn_like(generated)
+            gradients = [torch.autograd.grad(each, [*weights, fields[1]], direction) for each in (generated, plain)]
+            torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -105,7 +105,7 @@ def finalmlp(net, e, split):
 
 def ccpm(net, e, _):
     maps = e[None]
-    for (_, convolution), kept in zip(net.layers, net.kept, strict=True):
+    for convolution, kept in zip(net.layers, net.kept, strict=True):
         kernel, height = convolution.weight[..., 0], maps.shape[1]
         reach = (kernel.shape[2] - 1) // 2
         rows = [
@@ -244,7 +244,7 @@ def test_the_ablations_change_what_the_paper_says():
     assert fields(raw_fields=False).shape == Shape(0, new, 10)
     assert fields().raw is not None and fields(shared_table=True).raw is None
     assert not any("Conv" in str(layer) for layer in fields(generator="mlp").modules())
-    assert not any("Dense" in str(layer) for layer in fields(recombination=False).modules())
+    assert not any("Mixing" in str(layer) for layer in fields(recombination=False).modules())
     assert fields(field_order=1).order.tolist() == fields(field_order=1).order.tolist() != [0, 1, 2, 3, 4]
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, joined, total
 from clickscore_training.layers.folding import Folded, Folding
-from clickscore_training.layers.monomials import Monomials
+from clickscore_training.layers.monomials import Monomials, QuarticForm
 from clickscore_training.layers.products import product
 
 
@@ -66,8 +66,9 @@ class CIN(Kernels, Folding):
         self.of_all = Monomials(1 + shape.fields)
         self.of_context = Monomials(1 + shape.context)
         self.of_candidate = Monomials(shape.candidate)
+        self.quartic = QuarticForm(self.of_candidate)
         # The degree-4 term takes a square matrix over q, which pays only while q is short.
-        short = self.depth < 3 or self.of_candidate.count**2 < self.of_all.count * maps[0]
+        short = self.depth < 3 or self.of_candidate.count**2 < 3 * self.of_all.count * maps[0]
         self.splits = shape.context > 0 and self.depth <= 3 and short
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
@@ -121,26 +122,31 @@ class CIN(Kernels, Folding):
         f0 = self.of_context.weights(forms[..., :shared, :shared].flatten(0, 1))  # (2 H, context monomials)
         f1 = forms[..., :shared, shared:] + forms[..., shared:, :shared].mT  # (2, H, 1 + Fc, Fa)
         f2 = self.of_candidate.weights(forms[..., shared:, shared:].flatten(0, 1)).unflatten(0, (2, -1))
-        return {
+        folded = {
             "f0": f0.T,
-            "f1": f1.permute(2, 3, 0, 1).flatten(1),  # (1 + Fc, Fa 2 H)
+            "left": f1[0].permute(1, 2, 0).flatten(1),  # (1 + Fc, Fa H)
+            "right": f1[1].permute(1, 2, 0).flatten(1),
             "square": f2.flip(0).flatten(0, 1),  # (2 H, q)
             "cubic": torch.einsum("shca,shq->caq", f1, f2.flip(0)).flatten(1),  # (1 + Fc, Fa q)
-            "quartic": f2[0].T @ f2[1],  # (q, q)
         }
+        return folded | ({"quartic": self.quartic.weights(f2[0].T @ f2[1])} if self.depth == 3 else {})
 
     def _slate(self, context: Tensor, candidate: Tensor) -> Tensor:
         weights, dim, count = self.folded("slate"), self.shape.dim, self.shape.candidate
         u = _with_one(context, 0)  # (1 + Fc, D)
         f0 = self.of_context(u, 0).T @ weights["f0"]  # (D, 2 H)
-        f1 = (u.T @ weights["f1"]).view(dim, count, -1)  # (D, Fa, 2 H)
-        left, right = torch.cat([f0[:, None], f1], dim=1).chunk(2, dim=2)  # (D, 1 + Fa, H) each
+        left, right = (
+            torch.cat([constant, u.T @ weights[name]], dim=1).view(dim, 1 + count, -1)  # (D, 1 + Fa, H)
+            for constant, name in zip(f0.chunk(2, dim=1), ("left", "right"), strict=True)
+        )
         of_v = left @ right.mT  # (D, 1 + Fa, 1 + Fa)
         of_q = torch.cat([f0 @ weights["square"], u.T @ weights["cubic"]], dim=1).view(dim, 1 + count, -1)
 
-        a = candidate.permute(2, 1, 0)  # (D, Fa, B)
+        # (D, Fa, B), by a plain transpose and a gather of whole rows: ONNX Runtime is slow to permute three axes.
+        by_coordinate = torch.arange(count * dim, device=u.device).view(count, dim).T
+        a = nn.functional.embedding(by_coordinate, candidate.flatten(1).T)
         v, q = _with_one(a, 1), self.of_candidate(a, 1)
-        logits: Tensor = (v * (of_v @ v + of_q @ q)).sum(dim=(0, 1))
+        terms = [v * (of_v @ v + of_q @ q)]
         if self.depth == 3:
-            logits = logits + (q * (weights["quartic"] @ q)).sum(dim=(0, 1))
-        return logits
+            terms.append(q.index_select(1, self.quartic.factors) * (weights["quartic"] @ q))
+        return total([each.flatten(0, 1).sum(dim=0) for each in terms])

@@ -1,15 +1,22 @@
-"""FGCNN's feature generation: convolve along the fields, pool, and recombine into new fields."""
+"""FGCNN's feature generation: convolve along the fields, pool, and recombine into new fields.
+
+A convolution along the fields is a banded matrix on one embedding coordinate's (field, channel)
+values. In that form it is one quick matrix product, batch norm folds into it, and the positions
+that only context fields reach are worked out once for a slate.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Shape
-from clickscore_training.layers.mlp import Dense
+from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.folding import Folded, Folding
+from clickscore_training.layers.mlp import SplitLinear
+from clickscore_training.layers.products import product
 
 
 @dataclass(frozen=True)
@@ -20,48 +27,141 @@ class Round:
     new_maps: int
 
 
-class FeatureGeneration(nn.Module):
-    """Each round has a step, which feeds the next round, and an output, which gives its new fields."""
+def _tanh(values: Tensor) -> Tensor:
+    """PyTorch's own is ten times slower on the CPU."""
+    return values.tanh() if torch.compiler.is_exporting() else 2 * (2 * values).sigmoid() - 1
 
-    def __init__(self, shape: Shape, rounds: Sequence[Round], convolves: bool = True, recombines: bool = True) -> None:
+
+def _larger(one: Tensor, other: Tensor) -> Tensor:
+    """The gradient of PyTorch's own is several times slower."""
+    return one + (other - one).relu() if one.requires_grad else torch.maximum(one, other)
+
+
+class PooledConvolution(Folding):
+    """maxpool(tanh(BN(conv))), on a shared and a varying part: (1 or B, D, positions x channels) each."""
+
+    taps: Tensor
+
+    def __init__(self, shared: int, height: int, before: int, maps: int, settings: Round) -> None:
         super().__init__()
-        self.steps, self.outputs = nn.ModuleList(), nn.ModuleList()
-        heights = list(accumulate(rounds, lambda height, each: math.ceil(height / each.pool), initial=shape.fields))
-        self.new_fields, before = 0, 1
-        for each, height_before, height in zip(rounds, heights, heights[1:], strict=False):
-            maps = each.channels if convolves and recombines else each.new_maps
-            widths = [count * shape.dim for count in (before * height_before, maps * height, each.new_maps * height)]
-            self.steps.append(_convolution(before, maps, each) if convolves else _mixing(*widths[:2]))
-            mixed = _mixing(*widths[1:]) if convolves and recombines else nn.Flatten()
-            self.outputs.append(nn.Sequential(mixed, nn.Unflatten(1, (each.new_maps * height, shape.dim))))
-            self.new_fields, before = self.new_fields + each.new_maps * height, maps
+        self.kernel = nn.Parameter(nn.init.xavier_normal_(torch.empty(maps, before, settings.kernel)))
+        self.norm = nn.BatchNorm1d(maps)
+        # taps[k, i, o]: output o reads input i through tap k. An even kernel takes its extra padding at the end.
+        reach = torch.arange(height)[:, None] - torch.arange(height) + (settings.kernel - 1) // 2
+        self.register_buffer("taps", (reach == torch.arange(settings.kernel)[:, None, None]).float(), persistent=False)
+        self.height, self.pool = math.ceil(height / settings.pool), settings.pool
+        self.shared = max(0, shared - settings.kernel // 2) // settings.pool
+        self._shared_inputs, self._shared_outputs = shared * before, self.shared * maps
 
-    def forward(self, fields: Tensor) -> Tensor:
-        """(B, F, D) -> (B, new fields, D)."""
-        # Channels last: PyTorch pools and convolves several times faster in that layout.
-        maps, generated = fields[..., None].permute(0, 3, 1, 2), []
-        for step, output in zip(self.steps, self.outputs, strict=True):
-            maps = step(maps)
-            generated.append(output(maps))
+    def folds(self) -> dict[str, Callable[[], Folded]]:
+        return {"band": self._fold}
+
+    def _fold(self, inputs: Tensor | None = None) -> Folded:
+        band = torch.einsum("kio,mck->icom", self.taps, self.kernel).flatten(0, 1)  # (inputs, positions, maps)
+        mean, variance = (
+            (self.norm.running_mean, self.norm.running_var) if inputs is None else self._measure(band, inputs)
+        )
+        assert mean is not None and variance is not None
+        scale = self.norm.weight * (variance + self.norm.eps).rsqrt()
+        folded = {"bias": (self.norm.bias - mean * scale).repeat(self.height)}
+        for member in range(self.pool):  # a last window that is short repeats its last position
+            positions = (torch.arange(self.height) * self.pool + member).clamp(max=band.shape[1] - 1)
+            weights = (band[:, positions] * scale).flatten(1)
+            shared, varying = weights[: self._shared_inputs], weights[self._shared_inputs :]
+            folded |= {f"shared {member}": shared, f"varying {member}": varying[:, self._shared_outputs :]}
+        return folded
+
+    def _measure(self, band: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Batch norm's statistics of the outputs, from the inputs' mean and covariance."""
+        with torch.autocast(inputs.device.type, enabled=False):
+            band, inputs = band.to(self.kernel.dtype), inputs.to(self.kernel.dtype)
+            centred = inputs - (centre := inputs.mean(dim=0))
+            covariance = product(centred.T, centred) / len(inputs)
+            means = torch.einsum("i,iom->om", centre, band)
+            variances = ((covariance @ band.flatten(1)).view_as(band) * band).sum(dim=0)
+            measured = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
+        self.norm.num_batches_tracked += 1  # type: ignore[operator]
+        share = self.norm.momentum or 1 / float(self.norm.num_batches_tracked)  # type: ignore[arg-type]
+        for running, now in zip((self.norm.running_mean, self.norm.running_var), measured, strict=True):
+            running.lerp_(now.detach(), share)  # type: ignore[union-attr]
+        return measured
+
+    def forward(self, shared: Tensor, varying: Tensor) -> tuple[Tensor, Tensor]:
+        if self.training:
+            weights = self._fold(torch.cat([shared.expand(len(varying), -1, -1), varying], dim=2).flatten(0, 1))
+        else:
+            weights = self.folded("band")
+        of_shared, of_varying = [], []
+        for member in range(self.pool):
+            own = _times(varying, weights[f"varying {member}"])
+            if self._shared_inputs:
+                reached = _times(shared, weights[f"shared {member}"])
+                of_shared.append(reached[..., : self._shared_outputs])
+                own = own + reached[..., self._shared_outputs :]
+            of_varying.append(own)
+        # Adding the bias and tanh both keep the order, so they can follow the pooling.
+        bias = weights["bias"]
+        varying = _tanh(reduce(_larger, of_varying) + bias[self._shared_outputs :])
+        if not self._shared_outputs:
+            return varying.new_zeros(1, varying.shape[1], 0), varying
+        return _tanh(reduce(_larger, of_shared) + bias[: self._shared_outputs]), varying
+
+
+def _times(values: Tensor, weights: Tensor) -> Tensor:
+    return product(values.flatten(0, 1), weights).view(-1, values.shape[1], weights.shape[1])
+
+
+class Mixing(nn.Module):
+    """tanh(BN(dense)) on a shared and a varying part."""
+
+    def __init__(self, widths: tuple[int, int], outputs: int) -> None:
+        super().__init__()
+        self.dense, self.norm = SplitLinear(widths, outputs, bias=False), nn.BatchNorm1d(outputs)
+
+    def forward(self, shared: Tensor | None, varying: Tensor) -> Tensor:
+        return _tanh(self.norm(self.dense(shared, varying)))
+
+
+class FeatureGeneration(nn.Module):
+    def __init__(self, shape: Shape, rounds: Sequence[Round], recombines: bool = True) -> None:
+        super().__init__()
+        self.convolutions, self.recombinations = nn.ModuleList(), nn.ModuleList()
+        self.new_fields, shared, height, before = 0, shape.context, shape.fields, 1
+        for each in rounds:
+            maps = each.channels if recombines else each.new_maps
+            self.convolutions.append(convolution := PooledConvolution(shared, height, before, maps, each))
+            shared, height, before = convolution.shared, convolution.height, maps
+            if recombines:
+                widths = Shape(shared * maps, (height - shared) * maps, shape.dim).flat
+                self.recombinations.append(Mixing(widths, each.new_maps * height * shape.dim))
+            self.new_fields += each.new_maps * height
+
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        """(1 or B, Fc, D) and (B, Fa, D) -> (B, new fields, D)."""
+        shared, varying, generated = context.mT, candidate.mT, []
+        for level, convolve in enumerate(self.convolutions):
+            shared, varying = convolve(shared, varying)  # the next round reads these, not the recombined fields
+            if self.recombinations:
+                generated.append(self.recombinations[level](shared, varying).unflatten(1, (-1, candidate.shape[2])))
+            else:
+                generated.append(joined(shared.mT, varying.mT))
         return torch.cat(generated, dim=1)
 
 
-def along_fields(before: int, maps: int, kernel: int, bias: bool) -> nn.Module:
-    """A convolution that keeps the height; an even kernel takes its extra padding at the end."""
-    convolution = nn.Conv2d(before, maps, (kernel, 1), padding=((kernel - 1) // 2, 0), bias=bias)
-    nn.init.xavier_normal_(convolution.weight)
-    return nn.Sequential(nn.Identity() if kernel % 2 else nn.ZeroPad2d((0, 0, 0, 1)), convolution)
+class DenseGeneration(nn.Module):
+    """The paper's ablation: as many new fields, each round's from one dense layer."""
 
+    def __init__(self, shape: Shape, rounds: Sequence[Round]) -> None:
+        super().__init__()
+        self.layers, self.new_fields = nn.ModuleList(), 0
+        widths, height = shape.flat, shape.fields
+        for each in rounds:
+            height = math.ceil(height / each.pool)
+            self.layers.append(Mixing(widths, each.new_maps * height * shape.dim))
+            self.new_fields, widths = self.new_fields + each.new_maps * height, (0, each.new_maps * height * shape.dim)
 
-def _convolution(before: int, maps: int, settings: Round) -> nn.Module:
-    """tanh rises, so pooling before it gives the same values for a fraction of the work."""
-    return nn.Sequential(
-        along_fields(before, maps, settings.kernel, bias=False),  # batch norm adds one
-        nn.BatchNorm2d(maps),
-        nn.MaxPool2d((settings.pool, 1), ceil_mode=True),
-        nn.Tanh(),
-    )
-
-
-def _mixing(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), Dense(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.Tanh())
+    def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        generated = [candidate]
+        for layer in self.layers:
+            generated.append(layer(context, generated[-1]))
+        return torch.cat(generated[1:], dim=1).unflatten(1, (-1, candidate.shape[2]))

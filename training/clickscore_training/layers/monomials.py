@@ -52,3 +52,32 @@ class _ShiftedProducts(torch.autograd.Function):
             total[own].addcmul_(part, twice[partner])
             total[partner].addcmul_(part, twice[own])
         return total[:size] + total[size:], None
+
+
+class QuarticForm(nn.Module):
+    """q' C q for monomials q, as q[factors]' W q with about a third as many rows in W as in C.
+
+    Put the variables in three groups. Of any four, two share a group, so every term of degree 4 has a
+    factor among the monomials that stay within one.
+    """
+
+    factors: Tensor
+
+    def __init__(self, monomials: Monomials) -> None:
+        super().__init__()
+        self._monomials = [monomials]  # in a list, so that it is not registered twice
+        self.register_buffer("factors", torch.where((monomials.first - monomials.second) % 3 == 0)[0], persistent=False)
+
+    def weights(self, form: Tensor) -> Tensor:
+        first, second = self._monomials[0].first, self._monomials[0].second
+        index = first.new_empty(int(first.max()) + 1, int(first.max()) + 1)
+        index[first, second] = index[second, first] = torch.arange(len(first), device=first.device)
+        four = torch.stack(torch.broadcast_tensors(first[:, None], second[:, None], first, second), dim=-1).flatten(
+            0, 1
+        )
+        by_group = four.gather(1, (four % 3).argsort(dim=1))
+        start = (by_group.diff(dim=1) % 3 == 0).int().argmax(dim=1, keepdim=True)
+        a, b, c, d = by_group.gather(1, (start + torch.arange(4, device=first.device)) % 4).T
+        return torch.zeros_like(form).index_put((index[a, b], index[c, d]), form.flatten(), accumulate=True)[
+            self.factors
+        ]

@@ -7,7 +7,6 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Network, Shape, joined
-from clickscore_training.layers.generation import along_fields
 from clickscore_training.layers.mlp import Dense
 from clickscore_training.models.base import NetworkSettings, SomeWidths
 
@@ -19,19 +18,19 @@ class Convolutions(Network):
 
     def __init__(self, shape: Shape, channels: Sequence[int], kernel: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            along_fields(before, maps, kernel, bias=True) for before, maps in pairwise([1, *channels])
-        )
+        self.layers = nn.ModuleList(nn.Conv2d(before, maps, (kernel, 1)) for before, maps in pairwise([1, *channels]))
         depth, least = len(channels), min(_KEPT_AT_THE_END, shape.fields)
         self.kept = [
             max(least, int((1 - (level / depth) ** (depth - level)) * shape.fields)) for level in range(1, depth + 1)
         ]
+        self._padding = 0, 0, (kernel - 1) // 2, kernel // 2
         self.head = Dense(channels[-1] * least * shape.dim, 1)
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         maps = joined(context, candidate)[:, None]
         for convolve, kept in zip(self.layers, self.kept, strict=True):
-            maps = convolve(maps).topk(min(kept, maps.shape[2]), dim=2).values.tanh()
+            convolved = convolve(nn.functional.pad(maps, self._padding))
+            maps = convolved.mT.contiguous().topk(min(kept, maps.shape[2])).values.tanh().mT
         logits: Tensor = self.head(maps.flatten(1))[:, 0]
         return logits
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.layers.fields import Shape, joined
-from clickscore_training.layers.generation import FeatureGeneration, Round
+from clickscore_training.layers.generation import DenseGeneration, FeatureGeneration, Round
 from clickscore_training.layers.tables import Ids, Table
 from clickscore_training.models.base import Dim, Embedded, ModelSettings, NetworkSettings, SomeWidths, Sum
 from clickscore_training.models.networks import NETWORKS, settings_of
@@ -24,7 +24,12 @@ class AugmentedFields(nn.Module):
     def __init__(self, encoder: Encoder, settings: "FGCNN") -> None:
         super().__init__()
         raw = Shape.of(encoder, settings.dim)
-        self.generation = FeatureGeneration(raw, settings.rounds(), settings.generator == "cnn", settings.recombination)
+        read = raw if settings.field_order is None else Shape(0, raw.fields, raw.dim)
+        self.generation = (
+            FeatureGeneration(read, settings.rounds(), settings.recombination)
+            if settings.generator == "cnn"
+            else DenseGeneration(read, settings.rounds())
+        )
         self.for_generation, self._keeps_raw = Table(encoder, settings.dim), settings.raw_fields
         self.raw = Table(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
         shuffler = None if settings.field_order is None else torch.Generator().manual_seed(settings.field_order)
@@ -35,8 +40,8 @@ class AugmentedFields(nn.Module):
     def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:
         """New fields depend on the candidate, so they join its side."""
         sides = self.for_generation(ids)
-        fields = joined(*sides)
-        generated = self.generation(fields if self.order is None else fields.index_select(1, self.order))
+        shuffled = sides if self.order is None else (sides[0][:1, :0], joined(*sides).index_select(1, self.order))
+        generated = self.generation(*shuffled)
         if not self._keeps_raw:
             return generated.new_zeros(1, 0, self.shape.dim), generated
         context, candidate = sides if self.raw is None else self.raw(ids)
