@@ -20,6 +20,8 @@ PARTS = {
         serving_speed.inline,
         serving_speed.small,
         serving_speed.fgcnn,
+        serving_speed.int8,
+        serving_speed.wide,
         serving_speed.updates,
         serving_speed.cold,
     ]

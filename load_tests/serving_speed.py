@@ -11,14 +11,17 @@ from load_tests.bench import check_agreement, on_load_core, row
 from load_tests.workloads import PAPER_FGCNN, SMALL_XDEEPFM
 
 
-def compare(bench, work, workload, *options, connections=16, requests=20_000, during=nullcontext, **shape):
+def compare(
+    bench, work, workload, *options, connections=16, requests=20_000, during=nullcontext, tolerance=1e-4, **shape
+):
     with bench.server(workload.repository, *options) as ours, bench.usual(workload) as usual:
         bodies = workload.bodies(10, seed=2, **shape)
         check_agreement(
             *(
                 np.ravel([own.http.post("/predict", json=body).json()["scores"] for body in bodies])
                 for own in (ours, usual)
-            )
+            ),
+            tolerance,
         )
         wires = workload.requests(requests, **shape)
         with during():
@@ -44,6 +47,21 @@ def small(bench):
 
 def fgcnn(bench):
     compare(bench, "FGCNN at the paper's size", bench.workload(PAPER_FGCNN), connections=2, requests=500)
+
+
+def int8(bench):
+    workload = bench.workload(PAPER_FGCNN, int8=True)
+    figures = json.loads((workload.bundle() / "manifest.json").read_text())["metrics"]["reduced"]
+    work = f"The same in int8 (AUC changes by {-figures['auc_lost']:+.4f})"
+    compare(bench, work, workload, connections=2, requests=500, tolerance=figures["logit_tolerance"])
+
+
+def wide(bench):
+    """Shapes and models that nothing was tuned for."""
+    compare(bench, "10 context and 30 candidate fields", bench.workload(user_columns=9, ad_columns=29))
+    compare(bench, "Reference model, 1,000 candidates", bench.workload(), connections=2, requests=2000, candidates=1000)
+    compare(bench, "Reference model, 10 candidates", bench.workload(), candidates=10, requests=50_000)
+    compare(bench, "FGCNN at its defaults", bench.workload({"type": "fgcnn"}), connections=4)
 
 
 def cold(bench):

@@ -11,13 +11,17 @@ import polars as pl
 import torch
 
 from clickscore.bundles.repository import Repository
+from clickscore.bundles.runtime import probabilities
 from clickscore.data.chunks import Chunk
 from clickscore.data.hashing import value_hash
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.config import Experiment
+from clickscore_training.fitting.inference import predict, tensors
+from clickscore_training.judging.metrics import Outcomes
 from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import ClickModel
 from clickscore_training.packing.pack import pack
+from clickscore_training.packing.reduced import Reduction
 from load_tests.definitions import Plain
 from load_tests.generator import wire
 
@@ -37,6 +41,17 @@ _EDGES = [round(float(edge), 3) + 0.0005 for edge in np.exp(np.linspace(0, 6, 15
 
 
 @dataclass
+class _Rows:
+    encoded: dict
+
+    def __len__(self):
+        return len(self.encoded["candidate"])
+
+    def inputs(self, rows):
+        return {name: ids[rows] for name, ids in self.encoded.items()}
+
+
+@dataclass
 class Workload:
     """By default the reference workload: 26 context and 13 candidate fields, all but the ids from Redis."""
 
@@ -49,6 +64,7 @@ class Workload:
     ad_columns: int = 12
     user_x_ad: int = 0
     lists: int = 0  # of the ad's columns
+    int8: bool = False
 
     def _columns(self, entity):
         """A third are numbers; the categories have from 3 to 10,000 values."""
@@ -120,15 +136,27 @@ class Workload:
         for table in model.modules():
             if isinstance(table, Table):
                 table.weight.data[1:].normal_(std=0.1)
+        for norm in model.modules():
+            if isinstance(norm, torch.nn.BatchNorm1d):
+                norm.weight.data.fill_(0.7)
+        torch.optim.swa_utils.update_bn([tensors(self.encoder.encode_chunk(self.sample()), "cpu")], model)
         model.intercept.data.fill_(-2)
         return model
 
-    def sample(self, rows=512):
+    def sample(self, rows=512, seed=0):
         columns = {f"seen{at}": pl.Series(np.arange(rows) % 9) for at in range(self.user_x_ad)}
         for entity, table in self.tables.items():
-            for column in table.sample(rows, with_replacement=True, seed=0):
+            for column in table.sample(rows, with_replacement=True, seed=seed):
                 columns[column.name if column.name.endswith("_id") else f"{entity}.{column.name}"] = column
         return Chunk(columns, "synthetic", np.arange(rows))
+
+    def _reduction(self, model):
+        """Validation rows whose clicks are drawn from the model's own scores."""
+        calibration, valid = (
+            _Rows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (3000, 2)]
+        )
+        clicks = np.random.default_rng(0).random(len(valid)) < probabilities(predict(model, valid))
+        return Reduction("int8", calibration, valid, Outcomes(clicks, np.ones(len(valid))))
 
     def bundle(self, seed=0):
         folder = self.folder / f"bundle-{seed}"
@@ -137,7 +165,17 @@ class Workload:
             metrics = {"valid": {"auc": None}, "test": None, "click_rate": {"mean": 0.1}}
             facts = {"held": [], "trained_until": None, "coverage": {}, "metrics": metrics}
             config = self.experiment.model_dump(mode="json")
-            pack(self.random_model(seed), self.encoder, self.sample(), folder, "", config=config, **facts)
+            model = self.random_model(seed)
+            pack(
+                model,
+                self.encoder,
+                self.sample(),
+                folder,
+                "",
+                self._reduction(model) if self.int8 else None,
+                config=config,
+                **facts,
+            )
         return folder
 
     @cached_property

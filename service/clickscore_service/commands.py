@@ -1,5 +1,6 @@
 """Commands that serve, or that touch the feature store."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -47,6 +48,15 @@ def serve(
     ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], _setting("device", "auto uses CUDA if it works.")] = "auto",
     tf32: Annotated[bool, _setting("tf32", "On CUDA, allow quicker products with fewer digits.")] = False,
+    padded: Annotated[
+        bool | None,
+        Option(
+            "--padded/--no-padded",
+            envvar="CLICKSCORE_PADDED",
+            help="Batch whole requests together, at a few fixed sizes. Default: on CUDA.",
+        ),
+    ] = None,
+    cuda_graphs: Annotated[bool, _setting("cuda-graphs", "On CUDA, replay captured graphs. Implies --padded.")] = False,
     timeout_ms: Annotated[
         int, _setting("timeout-ms", "The deadline of a request that sets none.", min=1, max=60_000)
     ] = 1000,
@@ -85,6 +95,10 @@ def serve(
 
     if token is not None and not token.strip():
         raise InputError("--token is empty; give one, or leave the option out")
+    hardware = choose_hardware(device, threads)
+    cuda_graphs &= hardware.cuda
+    padded = cuda_graphs or (hardware.cuda if padded is None else padded)
+    hardware = dataclasses.replace(hardware, tf32=tf32 and hardware.cuda, padded=padded, cuda_graphs=cuda_graphs)
     store = StoreSettings(redis, parse_table_options(table or []), prefix, redis_timeout_ms)
     cache = CacheSettings(cache_bytes, cache_seconds)
     server.serve(
@@ -99,7 +113,7 @@ def serve(
             token and token.strip(),
         ),
         ProcessSettings(host, port, workers, drain_seconds, keep_alive_seconds),
-        choose_hardware(device, threads, tf32),
+        hardware,
     )
 
 

@@ -1,6 +1,7 @@
 """One worker's parts, built, started and stopped together."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from clickscore.bundles.repository import Repository
@@ -20,9 +21,9 @@ class Service:
     def __init__(self, settings: ServiceSettings, hardware: Hardware, private: Path) -> None:
         self.settings, self.hardware = settings, hardware
         self._store = open_store(settings.store)
-        resources = Resources(self._store, hardware, settings.cache)
+        resources = Resources(self._store, hardware, settings.cache, ThreadPoolExecutor(1, "model"))
         self.manager = Manager(Repository(settings.repository), private, resources, settings.models)
-        self.scorer = Scorer(settings.timeout_ms, settings.degrade)
+        self.scorer = Scorer(settings.timeout_ms, settings.degrade, resources.model_thread)
         self.is_draining = False
 
     async def start(self) -> None:

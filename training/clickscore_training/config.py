@@ -80,6 +80,10 @@ class Training(Settings):
     precision: Literal["float32", "bfloat16"] = "float32"
 
 
+class Serving(Settings):
+    precision: Literal["float32", "int8", "float16"] = "float32"
+
+
 class Experiment(Settings):
     name: Annotated[str, StringConstraints(pattern=f"^{MODEL_NAME}$"), Field(coerce_numbers_to_str=True)]
     data: Data
@@ -89,6 +93,7 @@ class Experiment(Settings):
     bias: dict[Name, Feature] = Field(default_factory=dict)
     model: AnyModel
     training: Training = Training()
+    serving: Serving = Serving()
 
     @model_validator(mode="before")
     @classmethod

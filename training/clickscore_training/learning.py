@@ -25,6 +25,7 @@ from clickscore_training.fitting.warm_start import earlier_rows, take_weights
 from clickscore_training.judging.groups import find_gaps
 from clickscore_training.judging.metrics import Estimate, Floats, Outcomes
 from clickscore_training.models.base import ClickModel, ModelSettings
+from clickscore_training.packing.reduced import Reduction
 from clickscore_training.packing.restore import Restored
 
 
@@ -131,6 +132,13 @@ class Learner:
         )
         self._recalibrate(model, stage)
         return model
+
+    def reduction(self) -> Reduction | None:
+        precision = self._experiment.serving.precision
+        if precision == "float32":
+            return None
+        stage = self._stage_of(self._dataset.final_splits)
+        return Reduction(precision, stage, stage.view_of(self._dataset.shards["valid"]), self._valid)
 
     def trained_until(self) -> datetime | None:
         if not self._experiment.data.time:

@@ -77,6 +77,7 @@ def train(
             dataset.sample,
             space.scratch / "bundle",
             report=bundle_page(experiment, learned, failed_gates),
+            reduction=learner.reduction(),
             held=failed_gates + (["held by --hold"] if hold else []),
             trained_until=learner.trained_until(),
             config=experiment.model_dump(mode="json"),

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from clickscore.bundles.manifest import Manifest, Part
+from clickscore.bundles.padded import PaddedGraph
 from clickscore.bundles.runtime import Graph, Hardware
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import BundleError
@@ -37,10 +38,16 @@ class Bundle:
         self.schema = self.manifest.features
         try:
             self.encoder = Encoder.load(self.schema, folder)
-            self.rows = Graph(folder / self.manifest.graphs["rows"], hardware)
-            self.slate = Graph(folder / self.manifest.graphs["slate"], hardware)
+            reduced = "float16" if hardware.cuda else "int8"
+            suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not hardware.exact else ""
+            rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
+            self.rows = PaddedGraph(rows, "cuda" if hardware.cuda else "cpu") if hardware.padded else rows
+            self.slate = None if hardware.padded else Graph(folder / self.manifest.graphs["slate" + suffix], hardware)
+            self._tolerance = _TF32_LOGIT_TOLERANCE if hardware.tf32 else LOGIT_TOLERANCE
+            if suffix:
+                self._tolerance += self.manifest.metrics["reduced"]["logit_tolerance"]
             self.golden = GOLDEN_LIST.validate_json((folder / GOLDEN_FILE).read_bytes())
-            self.check(self.golden, _TF32_LOGIT_TOLERANCE if hardware.tf32 else LOGIT_TOLERANCE)
+            self.check(self.golden)
         except (BundleError, OSError):
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
@@ -50,16 +57,15 @@ class Bundle:
         context = self.encoder.encode_rows([request.context], "context")
         return context, self.encoder.encode_rows(request.candidates, "candidate")
 
-    def check(self, requests: Sequence[Golden], tolerance: float = LOGIT_TOLERANCE) -> None:
+    def check(self, requests: Sequence[Golden]) -> None:
         for request in requests:
             context, candidates = self.encode(request)
-            answers = {
-                "rows": self.rows.logits(repeated(context, len(request.candidates)) | candidates),
-                "slate": self.slate.logits(context | candidates),
-            }
+            answers = {"rows": self.rows.logits(repeated(context, len(request.candidates)) | candidates)}
+            if self.slate:
+                answers["slate"] = self.slate.logits(context | candidates)
             for role, logits in answers.items():
                 error = np.abs(logits - request.logits).max()
-                if not error <= tolerance:
+                if not error <= self._tolerance:
                     raise BundleError(f"the {role} graph's logits differ from PyTorch's by {error:.2g}")
 
 

@@ -25,13 +25,16 @@ class Hardware:
     cuda: bool = False
     threads: int = 1
     tf32: bool = False
+    padded: bool = False  # every request on the rows graph, in batches of fixed sizes
+    cuda_graphs: bool = False
+    exact: bool = False  # never a bundle's int8 or float16 graphs
 
 
-def choose_hardware(device: Device, threads: int, tf32: bool = False) -> Hardware:
+def choose_hardware(device: Device, threads: int) -> Hardware:
     problem = None if device == "cpu" else _cuda_problem()
     if device == "cuda" and problem:
         raise InputError(f"--device cuda: {problem}")
-    return Hardware(cuda=device != "cpu" and not problem, threads=threads, tf32=tf32)
+    return Hardware(cuda=device != "cpu" and not problem, threads=threads)
 
 
 @cache
@@ -53,7 +56,8 @@ def _open_session(path: Path, hardware: Hardware) -> Any:
     options.intra_op_num_threads = hardware.threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
-    providers: list[Any] = [(_CUDA, {"use_tf32": int(hardware.tf32)}), _CPU] if hardware.cuda else [_CPU]
+    of_cuda = {"use_tf32": int(hardware.tf32), "enable_cuda_graph": int(hardware.cuda_graphs)}
+    providers: list[Any] = [(_CUDA, of_cuda), _CPU] if hardware.cuda else [_CPU]
     session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
     if hardware.cuda and _CUDA not in session.get_providers():
         raise RuntimeError("ONNX Runtime fell back to the CPU")
@@ -64,14 +68,15 @@ class Graph:
     """Safe to call from several threads."""
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
-        self._session = _open_session(path, hardware)
+        self.session = _open_session(path, hardware)
 
     def logits(self, inputs: Inputs) -> Logits:
-        logits: Logits = self._session.run(["logit"], inputs)[0]
+        logits: Logits = self.session.run(["logit"], inputs)[0]
         return logits
 
 
 def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:
     """In float64: ONNX Runtime's own sigmoid is 1% low at a logit of -13, and 0 at -18."""
-    scores: Scores = 1 / (1 + np.exp(np.minimum(np.negative(logits, dtype=np.float64), 700)))
+    odds = np.exp(np.minimum(logits, 700, dtype=np.float64))
+    scores: Scores = odds / (1 + odds)
     return scores

@@ -25,7 +25,7 @@ def text_hash(text: str) -> int:
 
 def value_hash(value: object) -> int:
     text = canonical_text(value)
-    return NO_HASH if text is None else text_hash(text)
+    return NO_HASH if text is None else xxh3_64_intdigest(text.encode())
 
 
 def hash_members(value: object, feature: Feature) -> list[int]:

@@ -56,17 +56,21 @@ def canonical_text(value: object) -> str | None:
 
 def number(value: object) -> float | None:
     """A finite number; None if it is missing."""
-    if value is None:
+    if type(value) is float:
+        result = value
+    elif value is None:
         return None
-    if isinstance(value, str):
-        result = _number_from_text(value)
-    elif isinstance(value, int | float):
-        result = float(str(value)) if isinstance(value, int) and abs(value) > 2**63 else float(value)
+    elif isinstance(value, str):
+        result = float(value) if len(value) < 30 and _PLAIN_NUMBER.fullmatch(value) else _number_from_text(value)
+    elif isinstance(value, int):
+        result = float(value if -(2**63) < value < 2**63 else str(value))
     else:
         raise BadValue(f"expected a number, got {_kind(value)}")
+    if math.isfinite(result):
+        return result
     if math.isinf(result):
         raise BadValue(f"{quoted(value)} is not a finite number")
-    return None if math.isnan(result) else result
+    return None
 
 
 def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:

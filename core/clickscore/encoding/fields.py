@@ -50,9 +50,12 @@ class NumberField(Field):
         super().__init__(name, feature, start, len(edges) + 1)
         self.edges = list(edges)
 
-    def rows(self, value: object) -> list[int]:
+    def row(self, value: object) -> int:
         amount = number(value)
-        return [self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)]
+        return self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)
+
+    def rows(self, value: object) -> list[int]:
+        return [self.row(value)]
 
     def column(self, chunk: Chunk) -> Rows:
         numbers = read_numbers(chunk, self.name)
@@ -110,16 +113,19 @@ class CategoryField(Field):
             return self.missing
         if self._buckets:
             wanted = 1 + wanted % self._buckets
-        at = bisect_left(self._searchable, wanted)
-        found = at < len(self._searchable) and self._searchable[at] == wanted
-        return self.first_known + at if found else self.unseen
+        hashes = self._searchable
+        at = bisect_left(hashes, wanted)
+        return self.first_known + at if at < len(hashes) and hashes[at] == wanted else self.unseen
 
     def rows_of_hashes(self, wanted: Hashes) -> Rows:
         rows = self.first_known + positions(self.hashes, in_buckets(wanted, self._buckets))  # -1 gives `unseen`
         return np.where(wanted == NO_HASH, self.missing, rows).astype(np.int32)
 
+    def row(self, value: object) -> int:
+        return self._row_of(value_hash(value))
+
     def rows(self, value: object) -> list[int]:
-        return [self._row_of(value_hash(value))]
+        return [self.row(value)]
 
     def column(self, chunk: Chunk) -> Rows:
         hashes, codes = hash_column(chunk, self.name)

@@ -3,12 +3,14 @@
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterable
 from itertools import chain
+from random import random
+from sys import getsizeof
 from time import monotonic
 
 from clickscore_service.features.records import Record
 
 _ENTRY_BYTES = 380  # Python's own cost for a key, a record and their places in two dicts
-_RECENT_SLATES = 512
+_RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
 
 
 class RecordCache:
@@ -26,7 +28,8 @@ class RecordCache:
     def get(self, keys: list[str | None]) -> list[Record | None]:
         if monotonic() >= self._next_expiry:
             self.evict()
-        self._recent.append(keys)
+        if len(self._recent) < _RECENT_SLATES or random() < _SAMPLED_SHARE:
+            self._recent.append(keys)
         return list(map(self._records.get, keys))
 
     def begin_read(self, keys: Iterable[str], read: object) -> None:
@@ -38,7 +41,7 @@ class RecordCache:
         expiry = started + self._lifetime
         for key, record in records:
             if self._lifetime and self._reads.get(key) is read and key not in self._records:
-                size = _ENTRY_BYTES + len(key) + sum(len(part) + 48 for part in record[1:] if part)
+                size = _ENTRY_BYTES + len(key) + sum(map(getsizeof, record))
                 self._records[key], self._entries[key] = record, (expiry, size)
                 self.bytes += size
         self._next_expiry = min(self._next_expiry, expiry)

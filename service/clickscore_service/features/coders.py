@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 
 from clickscore.data.values import canonical_text, mapping
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import Field
+from clickscore.encoding.fields import CategoryField, Field, NumberField
 
 T = TypeVar("T")
 
-_REMEMBERED_VALUES, _REMEMBERED_KEYS = 4096, 65_536
+_REMEMBERED_VALUES = 8192
 _SHORT_TEXT, _MOST_LONG_TEXT = 64, 1 << 18
 
 
-def _remembered(rule: Callable[[Any], T], size: int) -> Callable[[Any], T]:
+def _remembered(rule: Callable[[Any], T]) -> Callable[[Any], T]:
     """The result raises TypeError for a list or an object, which cannot be hashed."""
     long_text = 0
 
-    @lru_cache(size, typed=True)  # typed: true and 1 are equal in Python, and different values here
+    @lru_cache(_REMEMBERED_VALUES, typed=True)  # typed: true and 1 are equal in Python, and different values here
     def remembered(value: Any) -> T:
         nonlocal long_text
         if type(value) is str and len(value) > _SHORT_TEXT:
@@ -32,29 +32,28 @@ def _remembered(rule: Callable[[Any], T], size: int) -> Callable[[Any], T]:
     return remembered
 
 
-key_text = _remembered(canonical_text, _REMEMBERED_KEYS)
-
-
 class Coders:
     """`features` give a table row, or for a list its rows as packed int32. `raw` give a key's text or a map."""
 
     def __init__(self, encoder: Encoder) -> None:
         schema = encoder.schema
-        self.features: dict[str, Callable[[Any], Any]] = {
-            name: _single_coder(field, name in schema.keys) if field.feature.is_single else _list_coder(field)
-            for name, field in encoder.fields.items()
-        }
-        self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, key_text)
+        self.features = {name: _coder(field) for name, field in encoder.fields.items()}
+        self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, canonical_text)
         self.raw |= dict.fromkeys(schema.maps, mapping)
 
 
-def _single_coder(field: Field, is_key: bool) -> Callable[[Any], int]:
-    return _remembered(lambda value: field.rows(value)[0], _REMEMBERED_KEYS if is_key else _REMEMBERED_VALUES)
+def _coder(field: Field) -> Callable[[Any], Any]:
+    """Remembering pays where values repeat; for others it only pushes useful things out of the CPU's cache."""
+    if isinstance(field, NumberField):
+        return _remembered(field.row) if field.feature.source else field.row
+    if isinstance(field, CategoryField) and field.feature.is_single:
+        return _remembered(field.row) if len(field.hashes) <= _REMEMBERED_VALUES else field.row
+    return _list_coder(field)
 
 
 def _list_coder(field: Field) -> Callable[[Any], bytes]:
     def packed(value: object) -> bytes:
         return array("i", field.rows(value)).tobytes()
 
-    remembered = _remembered(packed, _REMEMBERED_VALUES)
+    remembered = _remembered(packed)
     return lambda value: remembered(value) if type(value) is str else packed(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.bundles.bundle import Bundle
+from clickscore.bundles.bundle import Bundle, repeated
 from clickscore.bundles.runtime import probabilities
 from clickscore.data.names import Names
 from clickscore.encoding.encoder import Inputs
@@ -71,7 +71,7 @@ async def explain(
                 for field, ids in fields
             ]
 
-    scores = probabilities(bundle.slate.logits(encoded.context | encoded.candidates))
+    scores = probabilities(bundle.rows.logits(repeated(encoded.context, encoded.rows) | encoded.candidates))
     explained: dict[int, dict[str, Any]] = {}
     for sheet in gathered.candidates:
         rows = described(sheet, "candidate", encoded.candidates, len(explained))

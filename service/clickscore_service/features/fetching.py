@@ -84,7 +84,7 @@ class Fetcher:
             if not all(answers[index]):
                 fresh, blank = read.get(entity, {}), self._coders[entity].blank
                 answers[index] = [
-                    record or fresh.get(key, blank) for key, record in zip(keys, answers[index], strict=True)
+                    record or fresh.get(key) or blank(key) for key, record in zip(keys, answers[index], strict=True)
                 ]
         return answers, degraded
 
@@ -117,7 +117,7 @@ class Fetcher:
             if start:
                 await asyncio.sleep(0)
             turn = slice(start, start + RECORDS_PER_TURN)
-            part = list(zip(ordered[turn], map(encode, stored[turn]), strict=True))
+            part = list(zip(ordered[turn], map(encode, ordered[turn], stored[turn]), strict=True))
             records.update(part)
             if entity in self.caches:
                 self.caches[entity].fill(part, read, started)

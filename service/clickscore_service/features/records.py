@@ -23,6 +23,9 @@ class Problem(NamedTuple):
     columns: tuple[str, ...] = ()
 
 
+_MISSING, _INVALID = Problem("missing"), Problem("invalid")
+
+
 class RecordCoder:
     def __init__(self, schema: Schema, entity: str, coders: Coders) -> None:
         columns = schema.columns_of(entity)
@@ -34,25 +37,34 @@ class RecordCoder:
         ordered = self.singles + self.lists + self.raws
         self._names = [schema.stored_name(name) for name in ordered]
         self._optional = {schema.stored_name(name) for name in ordered if schema.is_optional(name)}
+        self._blanks = [rule(None) for rule in self._rules]
+        self._count = len(self.singles)
+        # A key that is a feature is encoded with its record, so that a cached ad needs no further look-up.
+        key = schema.entities[entity].key
+        is_feature = key in schema.features and schema.features[key].type == "category" and not schema.entity_of(key)
+        self.key = key if is_feature else None
+        self._key_rule = coders.features[key] if is_feature else None
+        self.singles = [key, *self.singles] if is_feature else self.singles
         self._pack = Struct(f"{len(self.singles)}i").pack
-        self.blank = self._record(None, [rule(None) for rule in self._rules])
-        self._missing, self._invalid = ((Problem(kind), *self.blank[1:]) for kind in ("missing", "invalid"))
 
-    def _record(self, problem: Problem | None, coded: list[Any]) -> Record:
-        return (problem, self._pack(*coded[: len(self.singles)]), *coded[len(self.singles) :])
+    def _record(self, problem: Problem | None, key: str | None, coded: list[Any]) -> Record:
+        singles = coded[: self._count]
+        packed = self._pack(self._key_rule(key), *singles) if self._key_rule else self._pack(*singles)
+        return (problem, packed, *coded[self._count :])
 
-    def encode(self, stored: bytes | None) -> Record:
-        if stored is None:
-            return self._missing
-        cells = cells_of(stored)
+    def blank(self, key: str | None) -> Record:
+        return self._record(None, key, self._blanks)
+
+    def encode(self, key: str, stored: bytes | None) -> Record:
+        cells = None if stored is None else cells_of(stored)
         if cells is None:
-            return self._invalid
+            return self._record(_MISSING if stored is None else _INVALID, key, self._blanks)
         try:
-            return self._record(None, list(map(call, self._rules, map(cells.__getitem__, self._names))))
+            return self._record(None, key, list(map(call, self._rules, map(cells.__getitem__, self._names))))
         except (KeyError, TypeError, InputError):
-            return self._with_problem(cells)
+            return self._with_problem(key, cells)
 
-    def _with_problem(self, cells: dict[str, Any]) -> Record:
+    def _with_problem(self, key: str, cells: dict[str, Any]) -> Record:
         """A column that is absent or bad counts as missing, and the others are used."""
         names, coded, absent, bad = Names(cells), [], [], []
         for name, rule in zip(self._names, self._rules, strict=True):
@@ -65,7 +77,7 @@ class RecordCoder:
                 coded.append(rule(None))
                 bad.append(name)
         problem = Problem("invalid", tuple(absent)) if bad else Problem("incomplete", tuple(absent)) if absent else None
-        return self._record(problem, coded)
+        return self._record(problem, key, coded)
 
 
 def cells_of(stored: bytes) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from clickscore.data.values import canonical_text
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import Rows
 from clickscore.errors import BadValue, InputError
@@ -56,7 +57,9 @@ class Sheet:
     def raw(self, column: str) -> Sequence[Any]:
         """Each row's key text, or map."""
         if column not in self._raw:
-            self._raw[column] = self._coded(column, self._layout.coders.raw[column])
+            rule = self._layout.coders.raw[column]
+            are_integers = self._bare and rule is canonical_text and set(map(type, self._rows)) == {int}
+            self._raw[column] = self._coded(column, repr if are_integers else rule)
         return self._raw[column]
 
     def _coded(self, column: str, rule: Callable[[Any], Any]) -> list[Any]:
@@ -89,7 +92,10 @@ class Sheet:
         for entity, (packed, *others) in self._records.items():
             ids[:, layout.record_columns[entity]] = np.frombuffer(b"".join(packed), np.int32).reshape(count, -1)
             lists.update(zip(layout.records[entity].lists, others, strict=False))
-        coded = {name: self._coded(name, rules[name]) for name in self.form.inline if name in rules}
+        done = [layout.records[entity].key for entity in self._records]
+        coded = {
+            name: self._coded(name, rules[name]) for name in self.form.inline if name in rules and name not in done
+        }
         for name in self.form.from_maps:
             coded[name] = self._coded_from_map(name, context, on_bad_map)
         for name in coded.keys() & layout.list_blocks.keys():

@@ -1,6 +1,6 @@
 """Refuse at once what could not be answered in time. An idle server refuses nothing."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from clickscore.errors import Overloaded
@@ -36,8 +36,8 @@ class Ticket:
 class Admission:
     """A quick job runs on the event loop, where it costs no thread switch. A slow one must not block the loop."""
 
-    def __init__(self) -> None:
-        threaded = Lane(ThreadPoolExecutor(1, "model"))
+    def __init__(self, model_thread: Executor) -> None:
+        threaded = Lane(model_thread)
         self._quick, self._slow, self._long = Line(Lane(None)), Line(threaded), Line(threaded)
         self.in_flight = self._rows = 0
 
@@ -47,7 +47,8 @@ class Admission:
 
     def admit(self, engine: Engine, rows: int, seconds_left: float) -> Ticket:
         seconds = engine.seconds(rows)
-        line = self._long if rows > engine.slice_rows else self._slow if seconds > TURN_SECONDS else self._quick
+        is_slow = seconds > TURN_SECONDS or engine.needs_one_thread
+        line = self._long if rows > engine.slice_rows else self._slow if is_slow else self._quick
         if line.requests and line.wait > _WAITED_SHARE * (seconds_left - seconds):
             raise Overloaded(
                 f"overloaded: the queue is about {line.wait * 1000:.0f} ms long; retry, or allow more time"

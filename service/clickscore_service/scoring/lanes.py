@@ -12,7 +12,7 @@ import numpy as np
 
 from clickscore.bundles.runtime import Logits
 from clickscore_service.features.lookup import Encoded
-from clickscore_service.versions.engine import MOST_BATCHED_CANDIDATES, Engine
+from clickscore_service.versions.engine import Engine
 
 PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
@@ -64,8 +64,8 @@ class Lane:
             first, now = jobs[0], monotonic()
             for job in jobs:
                 job.started = job.started or now
-            if first.request.rows > MOST_BATCHED_CANDIDATES:
-                run = partial(first.engine.run_slate, first.request, len(first.slices) * first.engine.slice_rows)
+            if first.request.rows > first.engine.most_batched:
+                run = partial(first.engine.run_slice, first.request, len(first.slices) * first.engine.slice_rows)
             else:
                 run = partial(first.engine.run_batch, [job.request for job in jobs])
             if self._thread:
@@ -87,14 +87,14 @@ class Lane:
             while queue:
                 job = queue.popleft()
                 if _is_wanted(job):
-                    return self._batch_with(job) if job.request.rows <= MOST_BATCHED_CANDIDATES else [job]
+                    return self._batch_with(job) if job.request.rows <= job.engine.most_batched else [job]
         return []
 
     def _batch_with(self, first: Job) -> list[Job]:
         batch, passed_over, room = [first], [], first.engine.batch_rows - first.request.rows
         for _ in range(min(len(self._short), 2 * room)):
             job = self._short.popleft()
-            if job.engine is not first.engine or job.request.rows > min(room, MOST_BATCHED_CANDIDATES):
+            if job.engine is not first.engine or job.request.rows > min(room, job.engine.most_batched):
                 passed_over.append(job)
             elif _is_wanted(job):
                 batch.append(job)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from math import isfinite
 from time import monotonic
@@ -31,9 +32,9 @@ class Caller:
 
 
 class Scorer:
-    def __init__(self, timeout_ms: float, degrade: bool) -> None:
+    def __init__(self, timeout_ms: float, degrade: bool, model_thread: Executor) -> None:
         self._timeout_ms, self._degrade = timeout_ms, degrade
-        self.admission = Admission()
+        self.admission = Admission(model_thread)
         self._shadows: set[asyncio.Task[None]] = set()
         self._stages = [
             metrics.stage_duration.labels(stage) for stage in ("parse", "lookup", "encode", "queue", "model")
@@ -80,7 +81,7 @@ class Scorer:
         finally:
             self.admission.release(ticket)
         scores = probabilities(logits)
-        if not isfinite(logits.sum()):
+        if not isfinite(scores.dot(scores)):
             raise BundleError(f"version {version.version} gave a score that is not a number; roll it back")
         if encoded.positions is not None:
             scores[encoded.positions] = scores.copy()

@@ -7,15 +7,16 @@ from time import perf_counter, thread_time
 import numpy as np
 
 from clickscore.bundles.bundle import Bundle, repeated
-from clickscore.bundles.runtime import Logits
+from clickscore.bundles.padded import SIZES
+from clickscore.bundles.runtime import Hardware, Logits
 from clickscore.encoding.encoder import Inputs, stacked
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
 
-MOST_BATCHED_CANDIDATES = 4  # a request with more runs on the slate graph
 TURN_SECONDS = 0.004  # the longest that one run should keep others waiting
 
-_TIMED_ROWS = 64
+_FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate graph
+_TIMED_ROWS, _MOST_CPU_ROWS = 64, 512
 
 
 @dataclass(frozen=True)
@@ -29,25 +30,37 @@ class Cost:
     @property
     def rows_per_turn(self) -> int:
         """As many as fit a turn, but enough that the fixed cost is spread thin."""
-        return int(np.clip(max(TURN_SECONDS - self.fixed, 8 * self.fixed) / self.per_row, 32, 512))
+        return int(np.clip(max(TURN_SECONDS - self.fixed, 8 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
 
 
 class Engine:
-    def __init__(self, bundle: Bundle, on_one_thread: bool) -> None:
+    """A request of up to `most_batched` rows shares a batch; a larger one runs in slices of `slice_rows`."""
+
+    def __init__(self, bundle: Bundle, hardware: Hardware) -> None:
         self._rows, self._slate = bundle.rows, bundle.slate
         self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
-        self._clock = thread_time if on_one_thread else perf_counter
+        self._clock = thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter
         context, candidates = bundle.encode(bundle.golden[-1])
 
         def tiled(rows: int) -> Inputs:
             return {name: np.resize(block, (rows, block.shape[1])) for name, block in candidates.items()}
 
-        self.rows_cost = self._warm(self._rows.logits, lambda rows: repeated(context, rows) | tiled(rows))
-        self.slate_cost = self._warm(self._slate.logits, lambda rows: context | tiled(rows))
-        self.batch_rows, self.slice_rows = self.rows_cost.rows_per_turn, self.slate_cost.rows_per_turn
+        self._rows_cost = self._timed(self._rows.logits, lambda rows: repeated(context, rows) | tiled(rows))
+        if self._slate is None:
+            self._slate_cost = self._rows_cost
+            self.most_batched = self.batch_rows = self.slice_rows = SIZES[-1]
+            for size in SIZES * 3:  # a CUDA graph is captured on the third run
+                self._rows.logits(repeated(context, size) | tiled(size))
+        else:
+            self._slate_cost = self._timed(self._slate.logits, lambda rows: context | tiled(rows))
+            self.most_batched = _FEW_CANDIDATES
+            self.batch_rows, self.slice_rows = self._rows_cost.rows_per_turn, self._slate_cost.rows_per_turn
+            self._rows.logits(repeated(context, self.batch_rows) | tiled(self.batch_rows))  # sets memory aside
+            self._slate.logits(context | tiled(self.slice_rows))
+        self.needs_one_thread = self._slate is None
 
-    def _warm(self, run: Callable[[Inputs], Logits], inputs_of: Callable[[int], Inputs]) -> Cost:
+    def _timed(self, run: Callable[[Inputs], Logits], inputs_of: Callable[[int], Inputs]) -> Cost:
         def quickest(rows: int) -> float:
             inputs, times = inputs_of(rows), []
             for _ in range(3):
@@ -57,24 +70,24 @@ class Engine:
             return min(times)
 
         one, many = quickest(1), quickest(_TIMED_ROWS)
-        cost = Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))
-        run(inputs_of(cost.rows_per_turn))  # the largest run, so that its memory is set aside now
-        return cost
+        return Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))
 
     def seconds(self, rows: int) -> float:
-        return (self.rows_cost if rows <= MOST_BATCHED_CANDIDATES else self.slate_cost).seconds(rows)
+        return (self._rows_cost if rows <= self.most_batched else self._slate_cost).seconds(rows)
 
-    def run_slate(self, request: Encoded, start: int) -> Logits:
-        """One slice of a request's candidates."""
-        candidates = request.candidates
-        if request.rows > self.slice_rows:
-            candidates = {name: block[start : start + self.slice_rows] for name, block in candidates.items()}
-        logits = self._slate.logits(request.context | candidates)
-        self._batch_sizes["slate"].observe(len(logits))
-        return logits
+    def run_slice(self, request: Encoded, start: int) -> Logits:
+        candidates, rows = request.candidates, min(request.rows - start, self.slice_rows)
+        if rows < request.rows:
+            candidates = {name: block[start : start + rows] for name, block in candidates.items()}
+        if self._slate is None:
+            return self.run_batch([Encoded(request.context, candidates, rows, None)])
+        self._batch_sizes["slate"].observe(rows)
+        return self._slate.logits(request.context | candidates)
 
     def run_batch(self, requests: Sequence[Encoded]) -> Logits:
-        """Small requests together; their logits end to end."""
-        logits = self._rows.logits(stacked([repeated(each.context, each.rows) | each.candidates for each in requests]))
-        self._batch_sizes["rows"].observe(len(logits))
-        return logits
+        """Their logits, end to end."""
+        contexts, sizes = stacked([each.context for each in requests]), [each.rows for each in requests]
+        if len(sizes) < sum(sizes):
+            contexts = {name: block.repeat(sizes, axis=0) for name, block in contexts.items()}
+        self._batch_sizes["rows"].observe(sum(sizes))
+        return self._rows.logits(contexts | stacked([each.candidates for each in requests]))

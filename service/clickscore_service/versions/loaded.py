@@ -1,8 +1,11 @@
 """A version that is ready for traffic: encoder, caches and graphs as one unit."""
 
 import asyncio
+from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from clickscore.bundles.bundle import Bundle
@@ -25,6 +28,12 @@ class Resources:
     store: FeatureStore
     hardware: Hardware
     cache: CacheSettings
+    model_thread: Executor
+
+
+def _open(folder: Path, hardware: Hardware) -> tuple[Bundle, Engine]:
+    bundle = Bundle(folder, hardware)
+    return bundle, Engine(bundle, hardware)
 
 
 class LoadedVersion:
@@ -34,11 +43,14 @@ class LoadedVersion:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
         self.name, self.version, self._store = name, version, resources.store
         with ExitStack() as loading:
-            bundle = Bundle(loading.enter_context(copies.use(version)), resources.hardware)
+            opening = partial(_open, loading.enter_context(copies.use(version)), resources.hardware)
+            # A CUDA graph belongs to the thread that captured it, and nothing else may run meanwhile.
+            bundle, self.engine = (
+                resources.model_thread.submit(opening).result() if resources.hardware.cuda_graphs else opening()
+            )
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
             self.lookup = Lookup(bundle.encoder, resources.store, resources.cache)
-            self.engine = Engine(bundle, resources.hardware.threads == 1 and not resources.hardware.cuda)
             self.drift = Drift(name, version, bundle.encoder)
             self.release_files = loading.pop_all().close
 

@@ -17,6 +17,7 @@ from clickscore_training.layers.fields import Shape, joined
 from clickscore_training.layers.folding import Folded, Folding
 from clickscore_training.layers.mlp import SplitLinear
 from clickscore_training.layers.products import product
+from clickscore_training.layers.tables import SPREAD
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ class Mixing(nn.Module):
     def __init__(self, widths: tuple[int, int], outputs: int) -> None:
         super().__init__()
         self.dense, self.norm = SplitLinear(widths, outputs, bias=False), nn.BatchNorm1d(outputs)
+        nn.init.constant_(self.norm.weight, SPREAD)  # at unit size, new fields would drown the raw ones
 
     def forward(self, shared: Tensor | None, varying: Tensor) -> Tensor:
         return _tanh(self.norm(self.dense(shared, varying)))

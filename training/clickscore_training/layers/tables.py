@@ -12,6 +12,8 @@ from clickscore_training.layers.fields import total
 
 Ids = Mapping[str, Tensor]
 
+SPREAD = 0.03  # of new embeddings
+
 
 class Weights(nn.Embedding):
     """The base of all tables, which the optimiser treats apart. Row 0 is padding, and stays zero."""
@@ -27,7 +29,7 @@ class Weights(nn.Embedding):
 class Table(Weights):
     """One vector for each of the encoder's rows. A list's vectors are summed."""
 
-    def __init__(self, encoder: Encoder, dim: int, spread: float = 0.03) -> None:
+    def __init__(self, encoder: Encoder, dim: int, spread: float = SPREAD) -> None:
         super().__init__(encoder.table_rows, dim, spread)
         self._blocks = [(block.side, block.name, block.is_list) for block in encoder.blocks()]
 

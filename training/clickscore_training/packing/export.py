@@ -16,8 +16,8 @@ from clickscore_training.layers.tables import Ids
 from clickscore_training.models.base import ClickModel
 
 GRAPHS = {"rows": "model.onnx", "slate": "slate.onnx"}
-WEIGHTS_FILE = "weights.bin"
 
+_WEIGHTS_FILE = "weights.bin"
 _OPSET = 18
 _LARGEST_INLINE_BYTES = 1024
 _ALIGNMENT = 64
@@ -55,7 +55,7 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
         )
         free[block.name] = ({} if shared else {0: "rows"}) | ({1: f"{block.name}_length"} if block.is_list else {})
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program: Any = torch.onnx.export(
             served,
             kwargs={"ids": example},
@@ -72,14 +72,14 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     return traced
 
 
-def save(graphs: dict[str, ir.Model], folder: Path) -> None:
+def save(graphs: dict[str, ir.Model], folder: Path, weights_file: str = _WEIGHTS_FILE) -> None:
     """Weights go outside the graphs, once each: ONNX Runtime maps them, and no 2 GB limit applies."""
     offsets: dict[bytes, int] = {}
-    with (folder / WEIGHTS_FILE).open("wb") as weights:
+    with (folder / weights_file).open("wb") as weights:
         for name, model in graphs.items():
             for value in model.graph.initializers.values():
                 tensor = value.const_value
-                if tensor is None or tensor.nbytes <= _LARGEST_INLINE_BYTES:
+                if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _LARGEST_INLINE_BYTES:
                     continue
                 content = tensor.numpy().reshape(-1).data
                 digest = xxh3_128_digest(content)
@@ -88,7 +88,7 @@ def save(graphs: dict[str, ir.Model], folder: Path) -> None:
                     offsets[digest] = weights.tell()
                     weights.write(content)
                 value.const_value = ir.ExternalTensor(
-                    WEIGHTS_FILE,
+                    weights_file,
                     offsets[digest],
                     tensor.nbytes,
                     tensor.dtype,

@@ -15,26 +15,46 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
 from clickscore_training.models.base import ClickModel
 from clickscore_training.packing.export import GRAPHS, Served, export
+from clickscore_training.packing.reduced import Reduction, add_reduced_graphs
 from clickscore_training.packing.requests import invented_requests, real_requests
 
+_NEGLIGIBLE = 1e-8  # products of smaller weights are denormal numbers, which are slow on many CPUs
 
-def pack(model: ClickModel, encoder: Encoder, sample: Chunk, folder: Path, report: str, **facts: Any) -> None:
+
+def pack(
+    model: ClickModel,
+    encoder: Encoder,
+    sample: Chunk,
+    folder: Path,
+    report: str,
+    reduction: Reduction | None = None,
+    **facts: Any,
+) -> None:
     """`facts` are the manifest's account of how the model was trained."""
     if not all(weight.isfinite().all() for weight in model.state_dict().values()):
         raise BundleError("nothing was published, because some weights are not numbers; lower the learning rate")
+    for weight in model.cpu().parameters():
+        weight.data.masked_fill_(weight.data.abs() < _NEGLIGIBLE, 0)
     folder.mkdir()
-    served = Served(model.cpu().eval())
+    served = Served(model.eval())
     encoder.save(folder)
     export(model, encoder, folder)
+    reduced_graphs: dict[str, str] = {}
+    if reduction:
+        reduced_graphs, figures = add_reduced_graphs(folder, reduction)
+        tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
+        facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
     save_file(
-        {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()},
-        folder / PARAMETERS_FILE,
+        {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, folder / PARAMETERS_FILE
     )
     (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, encoder, sample)))
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
-    Manifest(created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS, files=files, **facts).write(folder)
+    Manifest(
+        created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS | reduced_graphs, files=files, **facts
+    ).write(folder)
     try:
-        Bundle(folder, Hardware(threads=usable_cpus())).check(real_requests(served, encoder, sample))
+        for exact in (True, False) if reduced_graphs else (True,):
+            Bundle(folder, Hardware(threads=usable_cpus(), exact=exact)).check(real_requests(served, encoder, sample))
     except BundleError as error:
         raise BundleError(f"nothing was published, because the bundle failed verification: {error}") from None
