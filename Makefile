@@ -12,13 +12,13 @@ demo: .venv/with-train
 test: check redis
 	$(BIN)/pytest -n 2
 
-check: .venv/with-train,dev
+check: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/with-train,dev redis
+benchmark: .venv/with-dev redis
 	$(BIN)/python -m load_tests.benchmark $(PARTS)
 
 redis:

@@ -153,7 +153,7 @@ class Workload:
     def _reduction(self, model):
         """Validation rows whose clicks are drawn from the model's own scores."""
         calibration, valid = (
-            _Rows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (3000, 2)]
+            _Rows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (8000, 2)]
         )
         clicks = np.random.default_rng(0).random(len(valid)) < probabilities(predict(model, valid))
         return Reduction("int8", calibration, valid, Outcomes(clicks, np.ones(len(valid))))

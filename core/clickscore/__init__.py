@@ -1,6 +1,26 @@
-"""What training and serving share: the schema, tables, the encoder, bundles and the runtime."""
+"""Train click-through-rate models and score rows with them. docs/python.md describes this API.
+
+The rest of this package is what training and serving share: tables, the encoder, bundles and the runtime.
+"""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from clickscore.errors import ClickscoreError
 
 # ONNX Runtime's official builds upload telemetry unless this is set before they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+__all__ = ["ClickscoreError", "Model", "Published", "load", "train"]
+
+if TYPE_CHECKING:
+    from clickscore.scoring import Model, load
+    from clickscore.training import Published, train
+else:
+
+    def __getattr__(name: str) -> object:
+        """On first use, so that the command line starts without NumPy."""
+        if name not in __all__:
+            raise AttributeError(name)
+        return getattr(import_module(f"clickscore.{'scoring' if name in ('Model', 'load') else 'training'}"), name)

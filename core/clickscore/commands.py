@@ -28,18 +28,13 @@ def score(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Write a click probability for each row of a file."""
-    from clickscore.bundles.catalog import Catalog
-    from clickscore.bundles.repository import Repository
-    from clickscore.bundles.runtime import choose_hardware
-    from clickscore.cpus import usable_cpus
     from clickscore.data.joins import parse_table_options
-    from clickscore.scoring import score_file
+    from clickscore.progress import say
+    from clickscore.scoring import load
 
-    catalog = Catalog(Repository(repository), name)
-    version = catalog.choose(version)
-    with catalog.opened(version, choose_hardware(device, usable_cpus())) as bundle:
-        rows = score_file(bundle, file, parse_table_options(table or []), out)
-    print(f"wrote {rows:,} scores from {name} version {version} to {out}")
+    model = load(name, version, repository, device)
+    rows = model.score_to_file(file, parse_table_options(table or []), out)
+    say(f"wrote {rows:,} scores from {name} version {model.version} to {out}")
 
 
 @models.command("list")
@@ -55,7 +50,7 @@ def list_versions(
     print(listing(Repository(repository), name, as_json))
 
 
-def _operations(repository: Path, name: str) -> "Operations":
+def _operations(repository: str, name: str) -> "Operations":
     from clickscore.bundles.operations import Operations
     from clickscore.bundles.repository import Repository
 

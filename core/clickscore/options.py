@@ -1,14 +1,21 @@
 """Command-line options that several commands share."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-DEFAULT_REPOSITORY = Path("models")
+DEFAULT_REPOSITORY = "models"
 
 ModelName = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
-RepositoryPath = Annotated[Path, Option("--repository", envvar="CLICKSCORE_REPOSITORY", help="The folder of models.")]
+RepositoryPath = Annotated[
+    str,
+    Option(
+        "--repository",
+        envvar="CLICKSCORE_REPOSITORY",
+        metavar="PATH",
+        help="The folder of models, or s3://BUCKET/PREFIX.",
+    ),
+]
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="ENTITY=FILE", help="An entity's table. Repeat for each.")
 ]

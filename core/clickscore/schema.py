@@ -74,6 +74,7 @@ class Feature(Settings):
 
 class Entity(Settings):
     key: Name
+    table_key: Name | None = None
     time: Name | None = None
     cache: str | None = None
 
@@ -173,6 +174,10 @@ class Schema(Settings):
     def stored_name(self, column: str) -> str:
         """A column's name in a table or a stored record: without its entity."""
         return column.partition(".")[2] if self.entity_of(column) else column
+
+    def table_key(self, entity: str) -> str:
+        """The column of an entity's table that holds its key."""
+        return self.entities[entity].table_key or self.stored_name(self.entities[entity].key)
 
     def columns_of(self, entity: str) -> list[str]:
         return [column for column in self.column_sides if self.entity_of(column) == entity]

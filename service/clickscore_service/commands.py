@@ -26,7 +26,10 @@ def _setting(name: str, meaning: str, **more: Any) -> Any:
     return Option(f"--{name}", envvar=variable, help=meaning, **more)
 
 
-Redis = Annotated[str | None, _setting("redis", "redis:// or rediss:// URL of the feature store.", metavar="URL")]
+Redis = Annotated[
+    str | None,
+    _setting("redis", "The feature store: redis://, rediss://, redis+cluster:// or redis+sentinel://.", metavar="URL"),
+]
 Prefix = Annotated[str, _setting("prefix", "Records are at PREFIX:ENTITY:KEY.")]
 
 
@@ -122,15 +125,20 @@ def load(
     entity: Annotated[str, Argument(metavar="ENTITY", help="As the experiment file names it.")],
     file: Annotated[str, Argument(metavar="FILE", help="The table: a file, a folder or a glob.")],
     key: Annotated[str, Option(metavar="COLUMN", help="The column that holds the key.")],
-    redis: Annotated[str, _setting("redis", "redis:// or rediss:// URL of the feature store.", metavar="URL")],
+    redis: Annotated[
+        str,
+        _setting(
+            "redis", "The feature store: redis://, rediss://, redis+cluster:// or redis+sentinel://.", metavar="URL"
+        ),
+    ],
     time: Annotated[str | None, Option(metavar="COLUMN", help="For a history: store each key's latest row.")] = None,
     prefix: Prefix = StoreSettings.prefix,
     ttl: Annotated[int | None, Option(metavar="SECONDS", min=1, help="Let the records expire.")] = None,
     replace: Annotated[bool, Option("--replace", help="Allow dropping columns that the last load had.")] = False,
 ) -> None:
     """Write a table's rows to Redis, one JSON record for each key."""
-    from clickscore_service.stores.loading import load_table
-    from clickscore_service.stores.redis_address import RedisAddress
+    from clickscore_service.stores.redis.address import RedisAddress
+    from clickscore_service.stores.redis.loading import load_table
 
     print(load_table(RedisAddress(redis, prefix), entity, file, key, time, ttl, replace))
 
@@ -167,7 +175,7 @@ def explain(
     catalog = Catalog(models, names[0])
     version = catalog.choose(body.version)
     store = open_store(StoreSettings(redis, parse_table_options(table or []), prefix))
-    with catalog.opened(version, Hardware()) as bundle:
-        explanation = asyncio.run(explaining.explain(bundle, store, body.context, body.candidates))
+    bundle = catalog.open(version, Hardware())
+    explanation = asyncio.run(explaining.explain(bundle, store, body.context, body.candidates))
     explanation = {"model": names[0], "version": version} | explanation
     print(json.dumps(explanation, indent=1) if as_json else explaining.as_text(explanation))

@@ -1,11 +1,14 @@
 """The body of `POST /predict`, and of its reply."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from clickscore.errors import InputError, TooLarge, did_you_mean
+
+T = TypeVar("T")
 
 MAX_CANDIDATES = 10_000
 MAX_BODY_BYTES = 8 * 2**20
@@ -38,12 +41,23 @@ encode_json = msgspec.json.Encoder().encode
 
 
 def parse_request(body: bytes) -> PredictRequest:
+    request = decoded(_decode, body)
+    check_count(len(request.candidates))
+    return request
+
+
+def check_count(candidates: int) -> None:
+    if candidates > MAX_CANDIDATES:
+        raise TooLarge(f"{candidates:,} candidates are over the limit of {MAX_CANDIDATES:,}; split the request")
+
+
+def decoded(decode: Callable[[bytes], T], body: bytes) -> T:
     if len(body) > 2 * MAX_OBJECTS and body.count(b"{") + body.count(b"[") > MAX_OBJECTS:
         raise TooLarge(
             f"the body holds over {MAX_OBJECTS:,} arrays and objects; the limit is {MAX_CANDIDATES:,} candidates"
         )
     try:
-        request = _decode(body)
+        return decode(body)
     except msgspec.ValidationError as error:
         message = str(error)[:300].replace("`$.", "`")
         unknown = message.partition("unknown field `")[2].rstrip("`")
@@ -53,8 +67,3 @@ def parse_request(body: bytes) -> PredictRequest:
         raise InputError(f"the body is not valid JSON ({error}); write NaN or an unknown value as null") from None
     except RecursionError:
         raise InputError("the body is nested too deeply; a value is at most a list or a map of single values") from None
-    if len(request.candidates) > MAX_CANDIDATES:
-        raise TooLarge(
-            f"'candidates' has {len(request.candidates):,} entries, over the limit of {MAX_CANDIDATES:,}; split it"
-        )
-    return request

@@ -77,8 +77,7 @@ def _bound(process: ProcessSettings) -> socket.socket:
 def _check(settings: ServiceSettings) -> None:
     """Mistakes that no later publication would mend. An empty repository is not one."""
     repository = Repository(settings.repository)
-    if not settings.repository.is_dir():
-        raise InputError(f"there is no repository at {settings.repository}; train a model, or see --repository")
+    repository.require_root()
     for name in settings.models:
         if repository.versions(name) or repository.names():
             repository.require(name)
@@ -93,4 +92,4 @@ def _check(settings: ServiceSettings) -> None:
             raise InputError(f"--table: no model has an entity '{entity}'{did_you_mean(entity, known, cutoff=0)}")
         for file in open_entity_table(users[-1], entity, path) if users else open_table(path, []):
             if users:
-                file.require(users[-1].stored_name(users[-1].entities[entity].key))
+                file.require(users[-1].table_key(entity))

@@ -1,7 +1,6 @@
 """The service's settings."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 LoggedRequests = Literal["identified", "all", "none"]
@@ -23,7 +22,7 @@ class CacheSettings:
 
 @dataclass(frozen=True)
 class ServiceSettings:
-    repository: Path
+    repository: str
     store: StoreSettings
     cache: CacheSettings
     models: tuple[str, ...]

@@ -1,18 +1,17 @@
 """Commands that need the `train` extra."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from clickscore.errors import InputError
-from clickscore.options import DEFAULT_REPOSITORY, DeviceName, RepositoryPath
+from clickscore.options import DEFAULT_REPOSITORY, DeviceName, RepositoryPath, Tables
+from clickscore.training import require_extra
 
 app = Typer()
 
 HELD_STATUS = 3
-_EXTRA_MODULES = ("torch", "matplotlib", "onnxscript", "safetensors", "sklearn", "yaml")
 
 Config = Annotated[Path, Argument(metavar="CONFIG", help="The experiment file.")]
 Overrides = Annotated[
@@ -24,24 +23,32 @@ Work = Annotated[
 ]
 
 
-def _require_extra() -> None:
-    if absent := [module for module in _EXTRA_MODULES if find_spec(module) is None]:
-        raise InputError(
-            f"training needs the extra clickscore[train] ({absent[0]} is not installed); "
-            "in a checkout, run: pip install '.[train]'"
-        )
-
-
 @app.command()
 def demo(
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
     folder: Annotated[Path | None, Option(help="Keep the files in this new folder. Default: a temporary one.")] = None,
 ) -> None:
     """Train on a synthetic ad log, serve the model, and print a request to try."""
-    _require_extra()
+    require_extra()
     from clickscore_training.demo import run_demo
 
     raise Exit(run_demo(port, folder))
+
+
+@app.command()
+def init(
+    log: Annotated[str, Argument(metavar="LOG", help="The click log: a file, a folder or a glob.")],
+    label: Annotated[str, Option(metavar="COLUMN", help="The column that says whether the ad was clicked.")],
+    table: Tables = None,
+    name: Annotated[str | None, Option(help="The model's name. Default: from --out, or from the log's path.")] = None,
+    out: Annotated[Path | None, Option(help="The experiment file to write. Default: NAME.yaml.")] = None,
+) -> None:
+    """Look at a log and its tables, and write an experiment file that trains as it stands."""
+    require_extra()
+    from clickscore.data.joins import parse_table_options
+    from clickscore_training.drafting.init import write_draft
+
+    print(write_draft(log, label, parse_table_options(table or []), name, out))
 
 
 @app.command()
@@ -56,16 +63,11 @@ def train(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Train a model and publish it as a new version. Exits with 3 if a quality gate holds it."""
-    _require_extra()
-    from clickscore.bundles.repository import Repository
+    require_extra()
     from clickscore.progress import say
     from clickscore_training import pipeline, summary
-    from clickscore_training.config import read_experiment
 
-    experiment = read_experiment(config, overrides or [])
-    result = pipeline.train(
-        experiment, config.parent, Repository(repository), hold=hold, force=force, device=device, work=work
-    )
+    result = pipeline.train(config, overrides or [], repository, hold=hold, force=force, device=device, work=work)
     if result is None:
         return
     for reason in result.failed_gates:
@@ -92,7 +94,7 @@ def compare(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Train several models or settings, and compare their accuracy and latency. Publishes nothing."""
-    _require_extra()
+    require_extra()
     import json
     import textwrap
     from dataclasses import asdict

@@ -24,6 +24,7 @@ from clickscore.data.names import folded
 from clickscore.errors import InputError
 from clickscore.schema import Entity, EntityName, Feature, Name, Schema
 from clickscore.settings import Duration, Settings, Share, first_problem
+from clickscore.storage import is_remote
 from clickscore_training.models import AnyModel
 
 Paths = Annotated[
@@ -127,8 +128,12 @@ class Experiment(Settings):
 
 def located(patterns: Iterable[str], folder: Path) -> list[str]:
     """Patterns, which are relative to the experiment file's folder, as the reader takes them."""
-    paths = [Path(pattern).expanduser() for pattern in patterns]
-    return [str(folder / path if (folder / path).exists() else glob.escape(str(folder)) / path) for path in paths]
+
+    def one(pattern: str) -> str:
+        path = Path(pattern).expanduser()
+        return str(folder / path if (folder / path).exists() else glob.escape(str(folder)) / path)
+
+    return [pattern if is_remote(pattern) else one(pattern) for pattern in patterns]
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,16 +1,15 @@
 """`clickscore train`: read, encode, fit, evaluate, export, verify, publish."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from clickscore.bundles.catalog import Catalog
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Device
 from clickscore.errors import InputError
 from clickscore.progress import say
-from clickscore_training.config import Experiment
+from clickscore.training import Published
+from clickscore_training.config import read_experiment
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import prepare
 from clickscore_training.fitting.device import reuse_freed_memory, set_up
@@ -25,27 +24,18 @@ from clickscore_training.packing.restore import restore
 from clickscore_training.pages.bundle import bundle_page
 
 
-@dataclass(frozen=True)
-class Published:
-    name: str
-    version: int
-    held: bool
-    failed_gates: list[str]
-    trained_until: datetime | None
-    metrics: dict[str, Any]
-
-
 def train(
-    experiment: Experiment,
-    folder: Path,
-    repository: Repository,
+    config: Path,
+    overrides: Sequence[str],
+    repository_address: str | Path,
     *,
     hold: bool = False,
     force: bool = False,
     device: Device = "auto",
     work: Path | None = None,
 ) -> Published | None:
-    """`folder` is where the experiment's relative paths start. Under `torchrun`, only the leader gets a result."""
+    """Under `torchrun`, only the leader gets a result."""
+    experiment, folder, repository = read_experiment(config, overrides), config.parent, Repository(repository_address)
     if isinstance(experiment.model, GBDT):
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
     name, log = experiment.name, Log(experiment, folder)

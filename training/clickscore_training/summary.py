@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from clickscore_training.pipeline import Published
+from clickscore.training import Published
 
 _GROUPS = {"new_keys": "with a key that training never saw", "no_record": "with an entity that has no record"}
 

@@ -1,10 +1,7 @@
 """One model's versions as a command sees them: which is served, and why the others are not."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from clickscore.bundles.bundle import Bundle
 from clickscore.bundles.manifest import Manifest
@@ -21,6 +18,7 @@ class Catalog:
         self.versions = repository.versions(name)
         self.manifests: dict[int, Manifest] = {}
         self._refusals: dict[int, str | None] = {}
+        self._opened: tuple[int, Bundle] | None = None  # by the latest check
         for version in self.versions:
             try:
                 self.manifests[version] = repository.manifest(name, version)
@@ -31,7 +29,7 @@ class Catalog:
         """Why a server would refuse this version, by the checks that a server runs."""
         if version not in self._refusals:
             try:
-                Bundle(self._repository.folder(self.name, version), Hardware())
+                self._opened = version, self._open(version, Hardware())
                 self._refusals[version] = None
             except BundleError as error:
                 self._refusals[version] = str(error)
@@ -60,13 +58,14 @@ class Catalog:
             raise NotFound(f"no version of '{self.name}' is served; `clickscore models list` says why")
         return chosen
 
-    @contextmanager
-    def opened(self, version: int, hardware: Hardware) -> Iterator[Bundle]:
-        """Open a private copy, which no change to the repository can reach."""
-        with TemporaryDirectory(prefix="clickscore-") as folder:
-            try:
-                self._repository.fetch(self.name, version, Path(folder))
-                bundle = Bundle(Path(folder), hardware)
-            except BundleError as error:
-                raise BundleError(f"version {version} of '{self.name}': {error}") from None
-            yield bundle
+    def open(self, version: int, hardware: Hardware) -> Bundle:
+        if self._opened and self._opened[0] == version and hardware == Hardware():
+            return self._opened[1]
+        try:
+            return self._open(version, hardware)
+        except BundleError as error:
+            raise BundleError(f"version {version} of '{self.name}': {error}") from None
+
+    def _open(self, version: int, hardware: Hardware) -> Bundle:
+        with self._repository.copied(self.name, version) as folder:
+            return Bundle(folder, hardware)

@@ -6,7 +6,6 @@ from typing import Any
 from clickscore.bundles.catalog import Catalog
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.status import status_of
-from clickscore.errors import NotFound
 from clickscore.progress import aligned
 
 _HEADINGS = ["model", "version", "state", "type", "valid_auc", "created", "trained_until", "reason"]
@@ -15,13 +14,12 @@ _HEADINGS = ["model", "version", "state", "type", "valid_auc", "created", "train
 def listing(repository: Repository, name: str | None, as_json: bool) -> str:
     if name:
         repository.require(name)
-    elif not repository.root.is_dir():
-        raise NotFound(f"there is no repository at {repository.root}; name one with --repository")
+    repository.require_root()
     rows = [row for each in ([name] if name else repository.names()) for row in _rows(Catalog(repository, each))]
     if as_json:
         return json.dumps(rows, indent=1)
     if not rows:
-        return f"no models in {repository.root}; `clickscore train` publishes one"
+        return f"no models in {repository.address}; `clickscore train` publishes one"
     return aligned([_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)])
 
 
@@ -30,7 +28,10 @@ def _rows(catalog: Catalog) -> list[dict[str, Any]]:
     for version in reversed(catalog.versions):
         manifest = catalog.manifests.get(version)
         holds = manifest.held if manifest else []
-        status = status_of(version, catalog.rollout, catalog.served, holds, catalog.refusal(version))
+        is_past = manifest and version < (catalog.served or 0) and not catalog.rollout.roles(version)
+        status = status_of(
+            version, catalog.rollout, catalog.served, holds, None if is_past else catalog.refusal(version)
+        )
         row = {"model": catalog.name, **status.model_dump()}
         if manifest:
             auc, until = manifest.metrics["valid"]["auc"], manifest.trained_until

@@ -4,7 +4,7 @@ import hashlib
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 PARAMETERS_FILE, REPORT_FILE = "parameters.safetensors", "report.html"  # a server needs neither
 
+T = TypeVar("T", bound=BaseModel)
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
 
@@ -53,11 +54,12 @@ class Manifest(Part):
     files: dict[FileName, FileEntry]
 
     @classmethod
+    def parse(cls, content: bytes) -> Self:
+        return parse_stored(cls, content, MANIFEST_FILE, FORMAT_VERSION)
+
+    @classmethod
     def read(cls, folder: Path) -> Self:
-        try:
-            return cls.model_validate(read_versioned(folder / MANIFEST_FILE, FORMAT_VERSION))
-        except ValidationError as error:
-            raise BundleError(f"{MANIFEST_FILE} is not valid: {first_problem(error)}") from None
+        return cls.parse((folder / MANIFEST_FILE).read_bytes())
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
@@ -77,17 +79,20 @@ class Manifest(Part):
                 raise BundleError(f"{name} does not match its checksum")
 
 
-def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
+def parse_stored(kind: type[T], content: bytes, name: str, newest_format: int) -> T:
     """A stored JSON object, unless a later release wrote it."""
     try:
-        content = json.loads(path.read_bytes())
+        given = json.loads(content)
     except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise BundleError(f"{path.name} is incomplete or corrupt")
-    if content["format_version"] > newest_format:
+        given = None
+    if not isinstance(given, dict) or not isinstance(given.get("format_version"), int):
+        raise BundleError(f"{name} is incomplete or corrupt")
+    if given["format_version"] > newest_format:
         raise BundleError(
-            f"{path.name} has format {content['format_version']}, and this release reads up to "
-            f"{newest_format}; upgrade clickscore"
+            f"{name} has format {given['format_version']}, and this release reads up to {newest_format}; "
+            "upgrade clickscore"
         )
-    return content
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise BundleError(f"{name} is not valid: {first_problem(error)}") from None

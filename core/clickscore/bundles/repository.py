@@ -1,157 +1,123 @@
-"""The folder of models: `<name>/<version>/` for bundles and `<name>/state.json` for the rollout.
+"""Where models are kept: `<name>/<version>/` for bundles and `<name>/state.json` for the rollout."""
 
-It relies only on listing, reading, writing, deleting and creating a file if it is absent.
-"""
-
-import os
 import re
-import shutil
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from pydantic import ValidationError
-
-from clickscore.bundles.manifest import MANIFEST_FILE, Manifest, read_versioned
+from clickscore.bundles.manifest import MANIFEST_FILE, Manifest, parse_stored
 from clickscore.bundles.rollout import STATE_FORMAT_VERSION, Rollout
-from clickscore.errors import BundleError, InputError, NotFound, quoted
-from clickscore.settings import first_problem
+from clickscore.errors import InputError, NotFound, quoted
+from clickscore.storage import open_storage
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
-_STATE_FILE = "state.json"
+_STATE_FILE, _LOCK_FILE = "state.json", ".lock"
 _CLAIMS = ".claims"  # an empty file for each number ever given out, so that none is given out twice
-_ABANDONED_LOCK_SECONDS = 30
+_ABANDONED_LOCK_SECONDS = 60
 
 
 class Repository:
-    def __init__(self, root: Path) -> None:
-        self.root, self.address = root, str(root.resolve())
+    def __init__(self, address: str | Path) -> None:
+        self._storage = open_storage(address)
+        self.address, self.poll_seconds = self._storage.address, self._storage.poll_seconds
+
+    def require_root(self) -> None:
+        if not self._storage.exists():
+            raise NotFound(f"there is no repository at {self.address}; train a model, or see --repository")
 
     def names(self, except_for: Container[str] = ()) -> list[str]:
-        named = [entry for entry in _entries(self.root) if re.fullmatch(MODEL_NAME, entry) and entry not in except_for]
-        return [name for name in sorted(named) if self.versions(name)]
+        named = [entry for entry in self._storage.children("") if re.fullmatch(MODEL_NAME, entry)]
+        return [name for name in sorted(named) if name not in except_for and self.versions(name)]
 
     def versions(self, name: str) -> list[int]:
         """Published versions, oldest first. A folder without a manifest is not one yet."""
-        folder = self._model_folder(name)  # servers poll this, and building a Path costs more than the call
-        return [number for number in _numbers(folder) if os.path.isfile(f"{folder}/{number}/{MANIFEST_FILE}")]  # noqa: PTH113
+        return _numbers(self._storage.children(_path(name), holding=MANIFEST_FILE))
 
     def require(self, name: str, version: int | None = None) -> None:
         versions = self.versions(name)
         if not versions:
-            raise NotFound(f"no model {quoted(name)} in {self.root}; it has: {', '.join(self.names()) or 'none'}")
+            raise NotFound(f"no model {quoted(name)} in {self.address}; it has: {', '.join(self.names()) or 'none'}")
         if version is not None and version not in versions:
             raise NotFound(f"'{name}' has no version {version}; it has: {', '.join(map(str, versions))}")
 
-    def folder(self, name: str, version: int) -> Path:
-        return self._model_folder(name) / str(version)
-
-    def _model_folder(self, name: str) -> Path:
-        if not re.fullmatch(MODEL_NAME, name):
-            raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
-        return self.root / name
-
     def manifest(self, name: str, version: int) -> Manifest:
-        return Manifest.read(self.folder(name, version))
+        return Manifest.parse(self._storage.read(_path(name, version, MANIFEST_FILE)))
 
     def fingerprint(self, name: str, version: int) -> object:
         """Changes whenever one of a version's files does."""
-        files = sorted(self.folder(name, version).iterdir())
-        return [(file.name, (facts := file.stat()).st_size, facts.st_ctime_ns) for file in files]
+        return self._storage.files(_path(name, version))
 
-    def fetch(self, name: str, version: int, destination: Path) -> None:
+    def fetch(self, name: str, version: int, destination: Path, also: Iterable[str] = ()) -> None:
         """Copy what a server needs into an empty folder. The copy is not yet verified."""
-        source = self.folder(name, version)
-        shutil.copyfile(source / MANIFEST_FILE, destination / MANIFEST_FILE)
-        for file in Manifest.read(destination).serving_files:
-            if (source / file).is_file():
-                shutil.copyfile(source / file, destination / file)
+        self._storage.download(_path(name, version, MANIFEST_FILE), destination / MANIFEST_FILE)
+        present = self._storage.files(_path(name, version))
+        for file in present.keys() & {*Manifest.read(destination).serving_files, *also}:
+            self._storage.download(_path(name, version, file), destination / file)
+
+    @contextmanager
+    def copied(self, name: str, version: int, also: Iterable[str] = ()) -> Iterator[Path]:
+        """A copy that no change to the repository can reach. What is mapped from it outlives it."""
+        with TemporaryDirectory(prefix="clickscore-") as folder:
+            self.fetch(name, version, Path(folder), also)
+            yield Path(folder)
 
     def publish(self, name: str, bundle: Path) -> int:
         """Add a finished bundle as the next version. It exists once its manifest does."""
-        version = self._claim(name)
-        folder = self.folder(name, version)
-        folder.mkdir()
+        taken = _numbers([*self._storage.children(_path(name)), *self._storage.children(_path(name, _CLAIMS))])
+        numbers = count(max(taken, default=0) + 1)
+        version = next(number for number in numbers if self._storage.create(_path(name, _CLAIMS, number)))
         try:
             for file in [*Manifest.read(bundle).files, MANIFEST_FILE]:
-                with _replacing(folder / file) as unfinished:
-                    shutil.copyfile(bundle / file, unfinished)
+                self._storage.write(_path(name, version, file), bundle / file)
         except OSError:
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                if version not in self.versions(name):  # a write that reports failure may still have happened
+                    self._storage.delete(_path(name, version))
             raise
         return version
 
-    def _claim(self, name: str) -> int:
-        claims = self._model_folder(name) / _CLAIMS
-        claims.mkdir(parents=True, exist_ok=True)
-        numbers = count(max(_numbers(claims) + _numbers(claims.parent), default=0) + 1)
-        return next(number for number in numbers if _create(claims / str(number)))
-
     def delete(self, name: str, version: int) -> None:
-        claims = self._model_folder(name) / _CLAIMS
-        claims.mkdir(exist_ok=True)
-        _create(claims / str(version))
-        (self.folder(name, version) / MANIFEST_FILE).unlink()
-        shutil.rmtree(self.folder(name, version))
+        self._storage.create(_path(name, _CLAIMS, version))
+        self._storage.delete(_path(name, version, MANIFEST_FILE))
+        self._storage.delete(_path(name, version))
 
     def rollout(self, name: str) -> Rollout | None:
         """None if no command has set one."""
-        path = self._model_folder(name) / _STATE_FILE
         try:
-            return Rollout.model_validate(read_versioned(path, STATE_FORMAT_VERSION))
+            return parse_stored(
+                Rollout, self._storage.read(_path(name, _STATE_FILE)), _STATE_FILE, STATE_FORMAT_VERSION
+            )
         except FileNotFoundError:
             return None
-        except ValidationError as error:
-            raise BundleError(f"{_STATE_FILE} is not valid: {first_problem(error)}") from None
 
     def change_rollout(self, name: str, change: Callable[[Rollout], Rollout]) -> None:
         with self.locked(name):
             changed = change(self.rollout(name) or Rollout())
-            with _replacing(self._model_folder(name) / _STATE_FILE) as unfinished:
-                unfinished.write_text(changed.model_dump_json(indent=1))
+            self._storage.write(_path(name, _STATE_FILE), changed.model_dump_json(indent=1).encode())
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
         """Keep other commands from changing this model's rollout."""
-        lock = self._model_folder(name) / ".lock"
-        while not _create(lock):
-            with suppress(FileNotFoundError):
-                if time.time() - lock.stat().st_mtime > _ABANDONED_LOCK_SECONDS:
-                    lock.unlink()
-            time.sleep(0.02)
+        while not self._storage.create(_path(name, _LOCK_FILE)):
+            lock = self._storage.files(_path(name)).get(_LOCK_FILE)
+            if lock and time.time() - lock.changed > _ABANDONED_LOCK_SECONDS:
+                self._storage.delete(_path(name, _LOCK_FILE))
+            time.sleep(0.05)
         try:
             yield
         finally:
-            lock.unlink(missing_ok=True)
+            self._storage.delete(_path(name, _LOCK_FILE))
 
 
-def _entries(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)  # noqa: PTH208
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def _path(name: str, *inner: str | int) -> str:
+    if not re.fullmatch(MODEL_NAME, name):
+        raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
+    return "/".join(map(str, [name, *inner]))
 
 
-def _numbers(folder: Path) -> list[int]:
-    return sorted(int(entry) for entry in _entries(folder) if re.fullmatch(r"[1-9][0-9]{0,14}", entry))
-
-
-def _create(path: Path) -> bool:
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write; readers see the whole of it at `path`, or nothing."""
-    unfinished = path.with_name(f".{path.name}.partial")
-    yield unfinished
-    with unfinished.open("rb") as file:
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+def _numbers(names: Iterable[str]) -> list[int]:
+    return sorted(int(name) for name in names if re.fullmatch(r"[1-9][0-9]{0,14}", name))

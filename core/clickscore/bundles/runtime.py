@@ -56,6 +56,7 @@ def _open_session(path: Path, hardware: Hardware) -> Any:
     options.intra_op_num_threads = hardware.threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
+    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums would overflow
     of_cuda = {"use_tf32": int(hardware.tf32), "enable_cuda_graph": int(hardware.cuda_graphs)}
     providers: list[Any] = [(_CUDA, of_cuda), _CPU] if hardware.cuda else [_CPU]
     session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)

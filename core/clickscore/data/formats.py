@@ -11,6 +11,7 @@ from typing import IO, Any
 import polars as pl
 from pydantic_core import from_json
 
+from clickscore.data.locating import Located
 from clickscore.data.names import folded
 from clickscore.data.values import cell_text
 from clickscore.errors import InputError
@@ -30,13 +31,15 @@ class Format(ABC):
         """The named columns and ROW, at most CHUNK_ROWS rows at a time."""
 
 
-def open_format(path: Path, expected: Collection[str], headerless: Sequence[str] | None) -> Format:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".parquet", ".pq"):
-        return Parquet(path)
+def open_format(file: Located, expected: Collection[str], headerless: Sequence[str] | None) -> Format:
+    suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
+    with file.path.open("rb") as content:
+        is_parquet = content.read(4) == b"PAR1"  # Hive names its parts 000000_0
+    if is_parquet or suffix in (".parquet", ".pq"):
+        return Parquet(file.path)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return JsonLines(path)
-    return Delimited(path, expected, headerless)
+        return JsonLines(file)
+    return Delimited(file, expected, headerless)
 
 
 def _open_text(path: Path) -> IO[str]:
@@ -48,9 +51,9 @@ def _open_text(path: Path) -> IO[str]:
 class Delimited(Format):
     """Every cell is read as text, so no type is guessed. Rows with no cell filled are skipped."""
 
-    def __init__(self, path: Path, expected: Collection[str], headerless: Sequence[str] | None) -> None:
-        self._path = path
-        with _open_text(path) as text:
+    def __init__(self, file: Located, expected: Collection[str], headerless: Sequence[str] | None) -> None:
+        self._path, self._address = file.path, file.address
+        with _open_text(file.path) as text:
             lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
         readings = [
             (number, separator, cells)
@@ -59,13 +62,13 @@ class Delimited(Format):
             if any(cells := next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), []))
         ]
         if not readings:
-            raise InputError(f"{path} is empty")
+            raise InputError(f"{self._address} is empty")
         self._line_end = "\r" if lines[0].endswith("\r") else "\n"
         if headerless:
             fitting = [reading for reading in readings if len(reading[2]) == len(headerless)]
             if not fitting:
                 found = max(len(cells) for _, _, cells in readings)
-                raise InputError(f"{path} has {found} columns, but data.columns names {len(headerless)}")
+                raise InputError(f"{self._address} has {found} columns, but data.columns names {len(headerless)}")
             self._skipped, self._separator, cells = fitting[0]
             self._skipped += list(map(folded, cells)) == list(map(folded, headerless))
             self.names = list(headerless)
@@ -109,7 +112,7 @@ class Delimited(Format):
                             f"quote any cell that holds {self._separator!r}"
                         )
             except csv.Error as error:
-                raise InputError(f"{self._path}, row {self._skipped + rows.line_num} {error}") from None
+                raise InputError(f"{self._address}, row {self._skipped + rows.line_num} {error}") from None
 
 
 class Parquet(Format):
@@ -119,17 +122,17 @@ class Parquet(Format):
         self.names = self._types.names()
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        columns = [_plain(pl.nth(self.names.index(name)), self._types[name]) for name in names]
+        columns = [plain(pl.nth(self.names.index(name)), self._types[name]) for name in names]
         chosen = self._rows.select(*columns, pl.int_range(1, pl.len() + 1).alias(ROW))
         return iter(chosen.collect_batches(chunk_size=CHUNK_ROWS))
 
 
-def _plain(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+def plain(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """Reduce Parquet's types to those of JSON, with the values that a text export would show."""
     if isinstance(dtype, pl.Array):
-        return _plain(column.arr.to_list(), pl.List(dtype.inner))
+        return plain(column.arr.to_list(), pl.List(dtype.inner))
     if isinstance(dtype, pl.List):
-        return column.list.eval(_plain(pl.element(), pl.Schema({"member": dtype.inner})["member"]))
+        return column.list.eval(plain(pl.element(), pl.Schema({"member": dtype.inner})["member"]))
     if dtype == pl.Float32 or (isinstance(dtype, pl.Decimal) and dtype.scale):
         return column.cast(pl.String).cast(pl.Float64).fill_nan(None)
     if dtype.is_float():
@@ -142,11 +145,11 @@ def _plain(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 class JsonLines(Format):
     """A name that a line lacks is missing there."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: Located) -> None:
+        self._path, self._address = file.path, file.address
         self.names = list({name: None for _, row in self._rows() for name in row})
         if not self.names:
-            raise InputError(f"{path} is empty")
+            raise InputError(f"{self._address} is empty")
 
     def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
         with _open_text(self._path) as text:
@@ -158,7 +161,7 @@ class JsonLines(Format):
                 except ValueError:
                     row = None
                 if not isinstance(row, dict):
-                    raise InputError(f"{self._path}, row {number}: expected one JSON object on each line")
+                    raise InputError(f"{self._address}, row {number}: expected one JSON object on each line")
                 yield number, row
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
@@ -178,3 +181,10 @@ def series_of(values: list[Any]) -> pl.Series:
     if types == {list} and all(type(member) is str for value in values for member in value or ()):
         return pl.Series(values, dtype=pl.List(pl.String))
     return pl.Series(list(map(cell_text, values)), dtype=pl.String)
+
+
+def concatenated(parts: list[pl.Series]) -> pl.Series:
+    """Files, and chunks of JSON Lines, may give one column different types."""
+    if all(part.dtype == parts[0].dtype for part in parts):
+        return pl.concat(parts, rechunk=True)
+    return series_of([value for part in parts for value in part.to_list()])

@@ -3,36 +3,32 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 
 from clickscore.data.chunks import Chunk, Indices
-from clickscore.data.formats import series_of
+from clickscore.data.formats import concatenated, series_of
 from clickscore.data.hashing import NO_ROW, read_hashes
 from clickscore.data.keys import KeyIndex
 from clickscore.data.readers import reader_of
-from clickscore.data.tables import TableFile, open_table
+from clickscore.data.tables import Source, TableFile, open_table
 from clickscore.data.times import read_times
 from clickscore.data.values import canonical_text, mapping
 from clickscore.errors import InputError
 from clickscore.schema import Feature, Schema
 
-Patterns = str | Path | Sequence[str | Path]
 
-
-def open_entity_table(schema: Schema, entity: str, patterns: Patterns) -> list[TableFile]:
-    columns = [schema.entities[entity].key, *schema.columns_of(entity)]
-    return open_table(patterns, [schema.stored_name(column) for column in columns])
+def open_entity_table(schema: Schema, entity: str, patterns: Source) -> list[TableFile]:
+    return open_table(patterns, [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))])
 
 
 class EntityTable:
     """The columns of an entity's table that a model needs, checked and held in memory."""
 
-    def __init__(self, schema: Schema, entity: str, patterns: Patterns, columns: Sequence[str]) -> None:
+    def __init__(self, schema: Schema, entity: str, patterns: Source, columns: Sequence[str]) -> None:
         settings = schema.entities[entity]
         files = open_entity_table(schema, entity, patterns)
-        self.index = KeyIndex(files, schema.stored_name(settings.key), settings.time)
+        self.index = KeyIndex(files, schema.table_key(entity), settings.time)
         chunks = [chunk for file in files for chunk in file.chunks(map(schema.stored_name, columns))]
         self.columns: dict[str, pl.Series] = {}
         for column in columns:
@@ -40,16 +36,10 @@ class EntityTable:
             feature = schema.features.get(column, Feature())
             for chunk in chunks:  # a bad cell is reported here, where its file and row are known
                 chunk.convert(name, mapping if column in schema.maps else reader_of(feature))
-            self.columns[column] = _concatenated([chunk.columns[name] for chunk in chunks])
+            self.columns[column] = concatenated([chunk.columns[name] for chunk in chunks])
 
     def column(self, name: str, rows: Indices) -> pl.Series:
         return self.columns[name].gather(pl.Series(rows).replace(NO_ROW, None))
-
-
-def _concatenated(parts: list[pl.Series]) -> pl.Series:
-    if all(part.dtype == parts[0].dtype for part in parts):
-        return pl.concat(parts, rechunk=True)
-    return series_of([value for part in parts for value in part.to_list()])
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class Joiner:
         self,
         schema: Schema,
         log: Iterable[TableFile],
-        tables: Mapping[str, Patterns],
+        tables: Mapping[str, Source],
         features: Iterable[str],
         may_be_absent: Iterable[str] = (),
     ) -> None:
@@ -72,7 +62,7 @@ class Joiner:
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}
         self._from_log = {
-            file.path: [source for name in self._features for source in self._sources(file, name)] for file in log
+            file.address: [source for name in self._features for source in self._sources(file, name)] for file in log
         }
         self.tables = {
             entity: EntityTable(schema, entity, tables[entity], list(columns))
@@ -80,7 +70,7 @@ class Joiner:
         }
 
     def log_columns(self, file: TableFile) -> list[str]:
-        return self._from_log[file.path]
+        return self._from_log[file.address]
 
     def _sources(self, file: TableFile, column: str) -> list[str]:
         """The log's columns that `column` is worked out from."""

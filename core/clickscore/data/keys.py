@@ -28,7 +28,7 @@ class KeyIndex:
             if (empty := hashes[-1] == NO_HASH).any():
                 raise InputError(f"{chunk.place(int(empty.argmax()))}: the key '{key}' is empty")
         if not hashes:
-            raise InputError(f"{files[0].path} has no rows")
+            raise InputError(f"{files[0].address} has no rows")
         self._hashes, key_ranks = np.unique(np.concatenate(hashes), return_inverse=True)
         self._times, time_ranks = np.unique(np.concatenate(times), return_inverse=True)
         places = key_ranks * len(self._times) + time_ranks  # orders rows by key, then time

@@ -16,6 +16,7 @@ from clickscore.bundles.runtime import Hardware
 from clickscore.errors import ClickscoreError
 from clickscore_service import logs
 from clickscore_service.api.front import Front
+from clickscore_service.api.inference_routes import build_inference_routes
 from clickscore_service.api.openapi import describe
 from clickscore_service.api.predict import PredictEndpoint
 from clickscore_service.api.problems import problem, problem_of
@@ -45,20 +46,21 @@ def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> 
 
     app = FastAPI(title="clickscore", lifespan=lifespan, redoc_url=None)
     app.include_router(build_routes(service))
+    app.include_router(build_inference_routes(service))
     app.openapi = partial(describe, app, service)  # type: ignore[method-assign]
     for kind in (ClickscoreError, HTTPException):
         app.add_exception_handler(kind, _as_problem)
     return Front(app, PredictEndpoint(service), settings.token)
 
 
-async def _as_problem(_: Request, error: Exception) -> Response:
+async def _as_problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         reply, headers = (
-            problem(error.status_code, f"{error.detail}; GET /docs lists the routes"),
+            problem(error.status_code, f"{error.detail}; GET /docs lists the routes", request.scope["path"]),
             dict(error.headers or {}),
         )
     else:
-        reply, headers = problem_of(error)[0], {}
+        reply, headers = problem_of(error, request.scope["path"])[0], {}
     return Response(
         reply.body, reply.status, headers | {name.decode(): value.decode() for name, value in reply.headers}
     )

@@ -10,10 +10,10 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from clickscore_service.api.predict import PredictEndpoint
+from clickscore_service.api.predict import INFER_PATH, PredictEndpoint
 from clickscore_service.api.problems import Headers, problem
 
-_OPEN_PATHS = frozenset(["/healthz", "/readyz"])
+_OPEN_PATHS = frozenset(["/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"])
 _REQUEST_ID = re.compile(rb"[ -~]{1,200}")
 
 
@@ -25,19 +25,20 @@ class Front:
         if scope["type"] != "http":
             await self._routes(scope, receive, send)
             return
-        headers = dict(scope["headers"])
+        path, headers = scope["path"], dict(scope["headers"])
+        infer = None if path == "/predict" else INFER_PATH.fullmatch(path)
         request_id = headers.get(b"x-request-id")
         echoed = [(b"x-request-id", request_id)] if request_id and _REQUEST_ID.fullmatch(request_id) else []
-        if self._token and scope["path"] not in _OPEN_PATHS and not self._knows(headers.get(b"authorization", b"")):
-            reply = problem(401, "send the header 'Authorization: Bearer TOKEN', with the server's token")
-        elif scope["path"] != "/predict":
+        if self._token and path not in _OPEN_PATHS and not self._knows(headers.get(b"authorization", b"")):
+            reply = problem(401, "send the header 'Authorization: Bearer TOKEN', with the server's token", path)
+        elif path != "/predict" and not infer:
             await self._routes(scope, receive, _adding(echoed, send))
             return
         elif scope["method"] != "POST":
-            reply = problem(405, "use POST /predict")
+            reply = problem(405, "this route takes POST", path)
             reply.headers.append((b"allow", b"POST"))
         else:
-            reply = await self._predict(scope, headers, receive, echoed[0][1].decode() if echoed else None)
+            reply = await self._predict(scope, headers, receive, echoed[0][1].decode() if echoed else None, infer)
         own = [*reply.headers, *echoed, (b"content-length", b"%d" % len(reply.body))]
         await send({"type": "http.response.start", "status": reply.status, "headers": own})
         await send({"type": "http.response.body", "body": reply.body})

@@ -1,5 +1,6 @@
-"""`POST /predict`."""
+"""The scoring routes: `POST /predict`, and the Open Inference Protocol's infer."""
 
+import re
 from functools import cache
 from time import monotonic
 
@@ -8,10 +9,15 @@ from starlette.types import Receive, Scope
 
 from clickscore_service import logs, metrics
 from clickscore_service.api.bodies import Body
+from clickscore_service.api.inference import Inference
+from clickscore_service.api.inference_routes import version_number
 from clickscore_service.api.problems import Reply, problem, problem_of
-from clickscore_service.messages import encode_json, parse_request
+from clickscore_service.messages import PredictRequest, encode_json, parse_request
 from clickscore_service.scoring.lanes import CallerLeft
+from clickscore_service.scoring.routing import loaded_version
 from clickscore_service.service import Service
+
+INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
 _JSON = [(b"content-type", b"application/json")]
 
@@ -26,21 +32,30 @@ class PredictEndpoint:
         self._service, self._logged = service, service.settings.log_requests
 
     async def __call__(
-        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, request_id: str | None
+        self,
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+        request_id: str | None,
+        infer: re.Match[str] | None,
     ) -> Reply:
+        """`infer` is the match of INFER_PATH, if the request came that way."""
         name, version, started = "", None, monotonic()
         try:
             with Body() as body:
-                request = parse_request(await body.read(receive, int(headers.get(b"content-length", 0))))
+                content = await body.read(receive, int(headers.get(b"content-length", 0)))
+                inference, request = (
+                    self._inference(infer, content, headers) if infer else (None, parse_request(content))
+                )
                 model = self._service.manager.find(request.model)
                 name, started = model.name, scope["caller"].arrived
                 answer = await self._service.scorer.predict(model, request, scope["caller"])
-            reply, version = Reply(200, _JSON, encode_json(answer)), answer.version
-            outcome = "degraded" if answer.degraded else "ok"
+            reply = inference.reply(answer) if inference else Reply(200, _JSON, encode_json(answer))
+            version, outcome = answer.version, "degraded" if answer.degraded else "ok"
         except CallerLeft:
             reply, outcome = problem(400, "the connection closed before the reply"), "abandoned"
         except Exception as error:
-            reply, outcome = problem_of(error)
+            reply, outcome = problem_of(error, scope["path"])
             if reply.status == 500:
                 logs.exception("request failed", request_id=request_id, model=name)
         seconds = monotonic() - started
@@ -59,3 +74,11 @@ class PredictEndpoint:
                 ms=round(seconds * 1000, 3),
             )
         return reply
+
+    def _inference(
+        self, path: re.Match[str], content: bytes, headers: dict[bytes, bytes]
+    ) -> tuple[Inference, PredictRequest]:
+        name, version = path[1], version_number(path[2])
+        schema = loaded_version(name, self._service.manager.find(name).lineup, version).manifest.features
+        inference = Inference(content, headers)
+        return inference, inference.request(schema, name, version)

@@ -39,12 +39,15 @@ _KINDS: list[tuple[type[Exception], int, str]] = [  # the first that fits: its s
 _EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
-def problem(status: int, detail: str) -> Reply:
+def problem(status: int, detail: str, path: str = "") -> Reply:
+    if path.startswith("/v2"):  # the Open Inference Protocol has a form of its own
+        headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, ())]
+        return Reply(400 if status == 422 else status, headers, encode_json({"error": detail}))
     body = encode_json(Problem("about:blank", HTTPStatus(status).phrase, status, detail))
     return Reply(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
 
 
-def problem_of(error: Exception) -> tuple[Reply, str]:
+def problem_of(error: Exception, path: str) -> tuple[Reply, str]:
     status, outcome = next((status, outcome) for kind, status, outcome in _KINDS if isinstance(error, kind))
     detail = str(error) if isinstance(error, errors.ClickscoreError) else "an internal error; the server's log has it"
-    return problem(status, detail), outcome
+    return problem(status, detail, path), outcome

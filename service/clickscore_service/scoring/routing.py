@@ -13,19 +13,22 @@ from clickscore_service.versions.model import Lineup
 
 
 def route(name: str, lineup: Lineup, request: PredictRequest) -> LoadedVersion:
-    if request.version is not None:
-        if version := lineup.loaded.get(request.version):
-            return version
+    canary = lineup.canary if request.version is None else None
+    if canary and 100 * _draw(request, lineup.served or canary, canary.version) < lineup.canary_percent:
+        return canary
+    return loaded_version(name, lineup, request.version)
+
+
+def loaded_version(name: str, lineup: Lineup, version: int | None) -> LoadedVersion:
+    """By default, the served one."""
+    if version is None:
+        if lineup.served is None:
+            raise Unavailable(f"no version of '{name}' is served; GET /models/{name} says why")
+        return lineup.served
+    if version not in lineup.loaded:
         loaded = ", ".join(map(str, lineup.loaded)) or "none"
         raise NotFound(f"'version': that version of '{name}' is not loaded; loaded: {loaded}")
-    if (
-        lineup.canary
-        and 100 * _draw(request, lineup.served or lineup.canary, lineup.canary.version) < lineup.canary_percent
-    ):
-        return lineup.canary
-    if lineup.served is None:
-        raise Unavailable(f"no version of '{name}' is served; GET /models/{name} says why")
-    return lineup.served
+    return lineup.loaded[version]
 
 
 def _draw(request: PredictRequest, served: LoadedVersion, seed: int) -> float:

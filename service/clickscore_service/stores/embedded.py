@@ -24,7 +24,7 @@ class EmbeddedStore(FeatureStore):
     def prepare(self, schema: Schema) -> None:
         with self._lock:
             for entity in schema.entities.keys() & self._tables.keys():
-                key = schema.stored_name(schema.entities[entity].key)
+                key = schema.table_key(entity)
                 if entity not in self._records:
                     files = open_entity_table(schema, entity, self._tables[entity])
                     batches = TableRecords(files, key, schema.entities[entity].time).batches()

@@ -4,8 +4,8 @@ from clickscore.errors import InputError
 from clickscore_service.settings import StoreSettings
 from clickscore_service.stores.base import FeatureStore
 from clickscore_service.stores.embedded import EmbeddedStore
-from clickscore_service.stores.redis_address import RedisAddress
-from clickscore_service.stores.redis_store import RedisStore
+from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.store import RedisStore
 
 
 def open_store(settings: StoreSettings) -> FeatureStore:

@@ -53,7 +53,7 @@ class Copies:
 
     @contextmanager
     def use(self, version: int) -> Iterator[Path]:
-        copy = self.repository.folder(self._name, version)
+        copy = self._folder / str(version)
         with ExitStack() as in_use:
             in_use.callback(self._discard, copy)
             with self._alone():

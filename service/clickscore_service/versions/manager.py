@@ -12,8 +12,6 @@ from clickscore_service import logs
 from clickscore_service.versions.loaded import LoadedVersion, Resources
 from clickscore_service.versions.model import Model
 
-_POLL_SECONDS = 0.25
-
 
 class Manager:
     def __init__(self, repository: Repository, private: Path, resources: Resources, only: Sequence[str]) -> None:
@@ -51,14 +49,14 @@ class Manager:
 
     async def _discover(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(self._repository.poll_seconds)
             names = await asyncio.get_running_loop().run_in_executor(self._threads, self._names)
             self._tasks += [asyncio.create_task(self._follow(model)) for model in self._new_models(names)]
 
     async def _follow(self, model: Model) -> None:
         while True:
             await self._refresh(model)
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(self._repository.poll_seconds)
 
     async def _refresh(self, model: Model) -> None:
         try:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.joins import Joined, Joiner, Patterns
-from clickscore.data.tables import TableFile, open_table
+from clickscore.data.joins import Joined, Joiner
+from clickscore.data.tables import Source, TableFile, open_table
 from clickscore.data.times import Times, read_times
 from clickscore.data.values import canonical_text, number
 from clickscore.errors import BadValue, InputError, quoted
@@ -58,13 +58,13 @@ class Log:
         return [file for files in self.files.values() for file in files]
 
     def _check_no_overlap(self) -> None:
-        trained_on = {file.path.resolve() for file in self.files["train"]}
+        trained_on = {Path(file.address).resolve() for file in self.files["train"]}
         for split in self.files.keys() - {"train"}:
             for file in self.files[split]:
-                if file.path.resolve() in trained_on:
-                    raise InputError(f"{file.path} is in both data.train and data.{split}")
+                if Path(file.address).resolve() in trained_on:
+                    raise InputError(f"{file.address} is in both data.train and data.{split}")
 
-    def joined_for(self, schema: Schema, tables: Mapping[str, Patterns]) -> "Log":
+    def joined_for(self, schema: Schema, tables: Mapping[str, Source]) -> "Log":
         """The same rows, with another model's features."""
         other = copy(self)
         other.joiner = Joiner(schema, self.all_files, tables, schema.features)
@@ -84,21 +84,8 @@ class Log:
                     for split, keep in self.selection.assign(source, times, draws).items():
                         if split in splits and keep.any():
                             part = chunk.where(keep)
-                            clicks, weights = self._clicks(part, seen_labels), self._weights(part)
+                            clicks, weights = read_clicks(part, self.data.label, seen_labels), self._weights(part)
                             yield Impressions(split, self.joiner.join(part), clicks, weights, times[keep], draws[keep])
-
-    def _clicks(self, chunk: Chunk, seen: set[float]) -> NDArray[np.bool_]:
-        def label(value: object) -> float:
-            meaning = _LABELS.get((canonical_text(value) or "").lower())
-            if meaning is None:
-                found = "it is empty" if canonical_text(value) is None else f"got {quoted(value)}"
-                raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
-            seen.add(meaning)
-            if {0.0, -1.0} <= seen:
-                raise BadValue("the label holds both 0 and -1; use one of them for 'no click'")
-            return meaning
-
-        return chunk.floats(self.data.label, label) > 0
 
     def _weights(self, chunk: Chunk) -> NDArray[np.float64]:
         return chunk.floats(self.data.weight, _weight) if self.data.weight else np.ones(len(chunk))
@@ -109,3 +96,19 @@ def _weight(value: object) -> float:
     if weight is None or not 0 <= weight < 1e30:
         raise BadValue(f"a weight is a number, 0 or more; got {quoted(value)}")
     return weight
+
+
+def read_clicks(chunk: Chunk, name: str, seen: set[float]) -> NDArray[np.bool_]:
+    """`seen` gathers the label's values from chunk to chunk."""
+
+    def label(value: object) -> float:
+        meaning = _LABELS.get((canonical_text(value) or "").lower())
+        if meaning is None:
+            found = "it is empty" if canonical_text(value) is None else f"got {quoted(value)}"
+            raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
+        seen.add(meaning)
+        if {0.0, -1.0} <= seen:
+            raise BadValue("the label holds both 0 and -1; use one of them for 'no click'")
+        return meaning
+
+    return chunk.floats(name, label) > 0

@@ -51,7 +51,7 @@ def prepare(
                     sample = rows.chunk.take(np.argsort(rows.draws)[-_SAMPLE_ROWS:])
             advance(len(rows.clicks))
     if sample is None:
-        raise InputError(f"{log.files['train'][0].path} has no rows to train on")
+        raise InputError(f"{log.files['train'][0].address} has no rows to train on")
     if clicks in (0, counted):
         raise InputError(f"'{log.data.label}' has one class only: {clicks:,} clicks in {counted:,} training rows")
     _report_joins(matches, check_joins)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 
 def default_work_root() -> Path:
+    if chosen := os.environ.get("CLICKSCORE_WORK"):
+        return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "clickscore"
 
 

@@ -81,7 +81,7 @@ class PooledConvolution(Folding):
             means = torch.einsum("i,iom->om", centre, band)
             variances = ((covariance @ band.flatten(1)).view_as(band) * band).sum(dim=0)
             measured = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
-        self.norm.num_batches_tracked += 1  # type: ignore[operator]
+        self.norm.num_batches_tracked.add_(1)  # type: ignore[union-attr]
         share = self.norm.momentum or 1 / float(self.norm.num_batches_tracked)  # type: ignore[arg-type]
         for running, now in zip((self.norm.running_mean, self.norm.running_var), measured, strict=True):
             running.lerp_(now.detach(), share)  # type: ignore[union-attr]
@@ -166,4 +166,4 @@ class DenseGeneration(nn.Module):
         generated = [candidate]
         for layer in self.layers:
             generated.append(layer(context, generated[-1]))
-        return torch.cat(generated[1:], dim=1).unflatten(1, (-1, candidate.shape[2]))
+        return torch.cat(generated[1:], dim=1).view(-1, self.new_fields, candidate.shape[2])

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from clickscore_training.layers.products import product
 
+_NORM_SCALE = 0.1  # from the usual 1, the network memorises rare ids within its first epoch
+
 
 class Dense(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
@@ -55,7 +57,8 @@ class MLP(nn.Module):
         self.rest = nn.Sequential()
         for width, following in pairwise([*hidden, 1]):
             if batch_norm:
-                self.rest.append(nn.BatchNorm1d(width))
+                self.rest.append(norm := nn.BatchNorm1d(width))
+                nn.init.constant_(norm.weight, _NORM_SCALE)
             self.rest.append(activation())
             if dropout:
                 self.rest.append(nn.Dropout(dropout))

@@ -27,7 +27,6 @@ Matrix = NDArray[np.float32]
 MOST_AUC_LOST, MOST_CLICKS_CHANGED = 0.001, 0.01
 _LEAST_WEIGHTS = 1 << 14
 _BATCH_ROWS, _CALIBRATION_ROWS, _CHECKED_ROWS = 256, 4096, 100_000
-_WEIGHT_LEVELS = 63  # seven bits: without VNNI, a CPU's sum of two eight-bit products can overflow
 
 
 @dataclass(frozen=True)
@@ -128,9 +127,9 @@ def _replace(graph: ir.Graph, layer: _Layer, ranges: Matrix | None) -> None:
         result = step("Cast", step("MatMul", halved, layer.weights.astype(np.float16)), to=ir.DataType.FLOAT)
     else:  # each input has its own scale, which goes into the weights
         weights = layer.weights * (ranges / 127)[:, None]
-        scales = np.maximum(np.abs(weights).max(axis=0), 1e-20) / _WEIGHT_LEVELS
+        scales = np.maximum(np.abs(weights).max(axis=0), 1e-20) / 127
         levels = step("QuantizeLinear", step("Mul", node.inputs[0], 127 / ranges), np.float32(1), np.uint8(128))
-        sums = step("MatMulInteger", levels, np.rint(weights / scales).astype(np.int8), np.uint8(128))
+        sums = step("MatMulInteger", levels, np.rint(weights / scales).astype(np.int8), np.uint8(128), np.int8(0))
         result = step("Mul", step("Cast", sums, to=ir.DataType.FLOAT), scales)
     if len(node.inputs) > 2:
         result = step("Add", result, node.inputs[2])

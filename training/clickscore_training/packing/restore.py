@@ -34,13 +34,14 @@ class Restored:
 
 
 def restore(repository: Repository, name: str, version: int) -> Restored:
-    folder, manifest = repository.folder(name, version), repository.manifest(name, version)
-    try:
-        manifest.verify(folder, [PARAMETERS_FILE])
-    except BundleError as error:
-        raise BundleError(f"version {version} of '{name}' cannot be learned from or compared with: {error}") from None
-    experiment = Experiment.parse(manifest.config, f"version {version} of '{name}'")
-    encoder = Encoder.load(manifest.features, folder)
-    model = ClickModel(experiment.model, encoder)
-    model.load_state_dict(load_file(folder / PARAMETERS_FILE))
+    described = f"version {version} of '{name}'"
+    with repository.copied(name, version, also=[PARAMETERS_FILE]) as folder:
+        manifest = Manifest.read(folder)
+        try:
+            manifest.verify(folder, [*manifest.serving_files, PARAMETERS_FILE])
+        except BundleError as error:
+            raise BundleError(f"{described} cannot be learned from or compared with: {error}") from None
+        experiment, encoder = Experiment.parse(manifest.config, described), Encoder.load(manifest.features, folder)
+        model = ClickModel(experiment.model, encoder)
+        model.load_state_dict(load_file(folder / PARAMETERS_FILE))
     return Restored(version, manifest, experiment, encoder, model.eval())

@@ -4,15 +4,18 @@ import json
 import re
 from datetime import UTC, datetime
 from itertools import islice
+from typing import Any
 
-from redis import Redis, RedisError
+from redis import Redis, RedisCluster, RedisError, Sentinel
+from redis.cluster import ClusterNode
+from redis.exceptions import RedisClusterException
 
 from clickscore.data.names import Names
 from clickscore.data.tables import open_table
 from clickscore.errors import InputError, StoreDown, quoted
 from clickscore.progress import progress
 from clickscore.schema import ENTITY_NAME
-from clickscore_service.stores.redis_address import RedisAddress
+from clickscore_service.stores.redis.address import RedisAddress
 from clickscore_service.stores.table_records import TableRecords
 
 _KEYS_PER_WRITE = 1000  # Redis answers nobody else during one
@@ -25,7 +28,7 @@ def load_table(
         raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
     files = open_table(path, [key])
     try:
-        with Redis.from_url(address.url, socket_timeout=60, socket_connect_timeout=5, protocol=2) as redis:
+        with _client(address) as redis:
             if not replace:
                 _keep_columns(redis.get(address.marker(entity)), files[0].names, entity)
             records = TableRecords(files, key, time) if time else TableRecords.with_any_time(files, key)
@@ -38,10 +41,22 @@ def load_table(
                 "loaded": datetime.now(UTC).isoformat(),
             }
             redis.set(address.marker(entity), json.dumps(marker))
-    except RedisError as error:
+    except (RedisError, RedisClusterException) as error:
         raise StoreDown(f"Redis: {address.describe(error)}") from None
     latest = f", each key's latest by '{records.time}'" if records.time else ""
     return f"loaded {records.count:,} {entity} records of {len(records.columns)} columns{latest}"
+
+
+def _client(address: RedisAddress) -> Any:
+    timeouts: dict[str, Any] = {"socket_timeout": 60, "socket_connect_timeout": 5}
+    if address.kind == "cluster":
+        return RedisCluster(
+            startup_nodes=[ClusterNode(*node) for node in address.nodes], **address.client_options | timeouts
+        )
+    if address.kind == "sentinel":
+        sentinels = Sentinel(address.nodes, sentinel_kwargs=address.sentinel_options)
+        return sentinels.master_for(address.service, **address.client_options | timeouts)
+    return Redis.from_url(address.url, protocol=2, **timeouts)
 
 
 def _keep_columns(marker: object, names: Names, entity: str) -> None:
@@ -56,12 +71,12 @@ def _keep_columns(marker: object, names: Names, entity: str) -> None:
         )
 
 
-def _write(redis: Redis, prefix: str, records: TableRecords, ttl: int | None) -> None:
+def _write(redis: Any, prefix: str, records: TableRecords, ttl: int | None) -> None:
     with progress("loading", records.count) as advance:
         for batch in records.batches():
             items = ((prefix + key, record) for key, record in batch.items())
             while part := dict(islice(items, _KEYS_PER_WRITE)):
-                if ttl is None:
+                if ttl is None and not isinstance(redis, RedisCluster):
                     redis.mset(part)
                 else:
                     pipeline = redis.pipeline(transaction=False)

@@ -2,15 +2,15 @@
 
 import asyncio
 import math
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from weakref import WeakSet
 
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ResponseError
 
 from clickscore_service import logs, metrics
 from clickscore_service.stores.base import Watcher
-from clickscore_service.stores.redis_address import RedisAddress
+from clickscore_service.stores.redis.topologies import REDIS_ERRORS, Primaries, Single
 
 UNTRACKED_SECONDS = 1.0
 
@@ -21,8 +21,8 @@ _SECONDS_BEFORE_RETRY = {"lost": 0.2, "not allowed": 30.0}
 class Tracker:
     """Missed messages are not replayed, so while the connection is lost nothing is cached."""
 
-    def __init__(self, address: RedisAddress, entity: str) -> None:
-        self._address, self._entity = address, entity
+    def __init__(self, topology: Single, entity: str) -> None:
+        self._topology, self._address, self._entity = topology, topology.address, entity
         self._watchers: WeakSet[Watcher] = WeakSet()
         self._state, self._trusted_seconds = "", 0.0
         self._tried = asyncio.Event()
@@ -40,19 +40,33 @@ class Tracker:
 
     async def _run(self) -> None:
         while True:
-            connection = self._address.connection()
             try:
-                async with asyncio.timeout(2):
-                    await self._subscribe(connection)
-                self._enter("on", math.inf)
-                await self._listen(connection)
-            except ResponseError as error:
-                self._enter("not allowed", UNTRACKED_SECONDS, error)
-            except (RedisError, OSError) as error:
-                self._enter("lost", 0, error)
-            finally:
-                await connection.disconnect(nowait=True)
+                await self._track()
+            except* ResponseError as refusals:
+                self._enter("not allowed", UNTRACKED_SECONDS, refusals.exceptions[0])
+            except* REDIS_ERRORS as failures:
+                self._enter("lost", 0, failures.exceptions[0])
             await asyncio.sleep(_SECONDS_BEFORE_RETRY[self._state])
+
+    async def _track(self) -> None:
+        """Each primary reports only its own keys. Ends by raising."""
+        async with AsyncExitStack() as connected:
+            async with asyncio.timeout(3):
+                primaries = await self._topology.primaries()
+                connections = list(map(self._address.connection, primaries))
+                for connection in connections:
+                    connected.push_async_callback(connection.disconnect, nowait=True)
+                    await self._subscribe(connection)
+            self._enter("on", math.inf)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._notice_change_from(primaries))
+                for connection in connections:
+                    tasks.create_task(self._listen(connection))
+
+    async def _notice_change_from(self, primaries: Primaries) -> None:
+        while await self._topology.primaries() == primaries:
+            await asyncio.sleep(_PING_SECONDS)
+        raise ConnectionError("the primaries have changed")
 
     async def _subscribe(self, connection: AbstractConnection) -> None:
         async def ask(*command: object) -> object:

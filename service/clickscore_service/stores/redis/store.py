@@ -2,15 +2,12 @@
 
 import asyncio
 
-from hiredis import pack_command
-from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisError
-
 from clickscore.errors import StoreDown
 from clickscore_service import logs, metrics
 from clickscore_service.stores.base import FeatureStore, Found, Wanted, Watcher
-from clickscore_service.stores.redis_address import RedisAddress
-from clickscore_service.stores.redis_tracking import Tracker
+from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.topologies import topology_of
+from clickscore_service.stores.redis.tracking import Tracker
 
 Read = tuple[Wanted, "asyncio.Future[Found]"]
 
@@ -22,7 +19,7 @@ class RedisStore(FeatureStore):
 
     def __init__(self, address: RedisAddress, timeout_ms: float) -> None:
         self._address, self._timeout = address, timeout_ms / 1000
-        self._connection = address.connection()
+        self._topology = topology_of(address)
         self._waiting: list[Read] = []
         self._reader: asyncio.Task[None] | None = None
         self._trackers: dict[str, Tracker] = {}
@@ -65,9 +62,9 @@ class RedisStore(FeatureStore):
     async def _answer(self, keys: list[str], reads: list[Read]) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                values = await self._mget(keys)
+                values = await self._topology.mget(keys)
         except Exception as error:  # whatever went wrong, nobody may be left waiting
-            await self._connection.disconnect(nowait=True)
+            await self._topology.drop()
             self._fail(reads, error)
             return
         if not self._is_up:
@@ -84,22 +81,6 @@ class RedisStore(FeatureStore):
                 future.set_exception(self._no_marker(unmarked))
             elif not future.cancelled():
                 future.set_result(found)
-
-    async def _mget(self, keys: list[str]) -> list[bytes | None]:
-        command = pack_command(("MGET", *keys))  # type: ignore[arg-type]
-        if self._connection.is_connected:
-            try:
-                return await self._exchange(command)
-            except RedisConnectionError:  # Redis may have closed it while it was idle
-                await self._connection.disconnect(nowait=True)
-        return await self._exchange(command)
-
-    async def _exchange(self, command: bytes) -> list[bytes | None]:
-        await self._connection.send_packed_command(command, check_health=False)
-        values: list[bytes | None] = await self._connection.read_response()
-        if not isinstance(values, list):
-            raise RedisError("unexpected reply to MGET")
-        return values
 
     def _fail(self, reads: list[Read], error: Exception) -> None:
         cause = self._address.describe(error)
@@ -121,10 +102,10 @@ class RedisStore(FeatureStore):
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
         if entity not in self._trackers:
-            self._trackers[entity] = Tracker(self._address, entity)
+            self._trackers[entity] = Tracker(self._topology, entity)
         await self._trackers[entity].add(watcher)
 
     async def close(self) -> None:
         for tracker in self._trackers.values():
             await tracker.close()
-        await self._connection.disconnect(nowait=True)
+        await self._topology.drop()

@@ -1,0 +1,72 @@
+"""Storage in a folder. Servers poll it, so listing uses plain strings: a Path costs more than the call."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from clickscore.storage.base import Stamp
+
+
+class LocalStorage:
+    poll_seconds = 0.25
+
+    def __init__(self, root: Path) -> None:
+        self._root, self.address = root, str(root.resolve())
+
+    def exists(self) -> bool:
+        return self._root.is_dir()
+
+    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(f"{self._root}/{folder}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def children(self, folder: str, holding: str | None = None) -> list[str]:
+        return [
+            entry.name for entry in self._scan(folder) if not holding or os.access(f"{entry.path}/{holding}", os.F_OK)
+        ]
+
+    def files(self, folder: str) -> dict[str, Stamp]:
+        stamps = {}
+        for entry in self._scan(folder):
+            with suppress(FileNotFoundError):
+                if entry.is_file():
+                    stamps[entry.name] = Stamp(entry.stat().st_size, entry.stat().st_ctime)
+        return stamps
+
+    def read(self, path: str) -> bytes:
+        return (self._root / path).read_bytes()
+
+    def download(self, path: str, destination: Path) -> None:
+        shutil.copyfile(self._root / path, destination)
+
+    def write(self, path: str, content: bytes | Path) -> None:
+        target = self._in_made_folder(path)
+        unfinished = target.with_name(f".{target.name}.partial")
+        if isinstance(content, bytes):
+            unfinished.write_bytes(content)
+        else:
+            shutil.copyfile(content, unfinished)
+        with unfinished.open("rb") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(target)
+
+    def create(self, path: str) -> bool:
+        target = self._in_made_folder(path)
+        try:
+            target.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def _in_made_folder(self, path: str) -> Path:
+        (self._root / path).parent.mkdir(parents=True, exist_ok=True)
+        return self._root / path
+
+    def delete(self, path: str) -> None:
+        if (self._root / path).is_dir():
+            shutil.rmtree(self._root / path)
+        else:
+            (self._root / path).unlink(missing_ok=True)

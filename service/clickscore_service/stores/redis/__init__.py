@@ -1,0 +1,1 @@
+"""The feature store in Redis: one server, a Sentinel group or a cluster."""

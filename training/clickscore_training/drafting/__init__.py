@@ -1,0 +1,1 @@
+"""`clickscore init`: from a team's own files to an experiment file."""

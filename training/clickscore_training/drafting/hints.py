@@ -1,0 +1,32 @@
+"""What a column's name suggests."""
+
+import re
+
+ID = {"id", "ids", "uid", "uuid", "key", "code", "hash", "ip", "zip", "postcode", "sku", "type", "category", "cate"}
+QUANTITY = {
+    *("num", "number", "count", "cnt", "total", "sum", "avg", "mean", "rate", "ratio", "ctr", "score", "rating"),
+    *("price", "cost", "bid", "amount", "budget", "income", "age", "duration", "length", "size", "distance"),
+    *("days", "hours", "minutes", "seconds", "ms", "views", "clicks", "impressions", "width", "height"),
+}
+LIST = {"tag", "tags", "ids", "list", "seq", "sequence", "history", "genres", "keywords", "categories", "interests"}
+TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "updated", "when", "epoch"}
+POSITION = {"position", "pos", "slot", "rank"}
+CONTEXT = {
+    *("user", "userid", "uid", "visitor", "customer", "member", "session", "device", "os", "browser", "platform", "ip"),
+    *("site", "app", "page", "publisher", "placement", "tab", "query", "country", "region", "city", "geo"),
+    *("hour", "hourmin", "weekday", "day", "date", "age", "gender"),
+}
+CANDIDATE = {
+    *("ad", "adid", "adgroup", "creative", "campaign", "advertiser", "item", "product", "offer"),
+    *("video", "movie", "article", "brand", "author"),
+}
+OUTCOME = {
+    *("like", "liked", "follow", "followed", "comment", "forward", "shared", "hate", "enter", "clicked"),
+    *("conversion", "converted", "purchase", "purchased", "bought", "installed", "revenue"),
+    *("dwell", "stay", "play", "watched", "nonclk"),
+}
+
+
+def suggests(name: str, words: set[str]) -> bool:
+    own = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return not words.isdisjoint(word.lower() for word in own)
