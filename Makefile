@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test check benchmark redis
+.PHONY: demo test check benchmark redis tools
 
 demo: .venv/with-train
 	$(BIN)/clickscore demo --port $(PORT)
@@ -22,7 +22,11 @@ benchmark: .venv/with-dev redis
 	$(BIN)/python -m load_tests.benchmark $(PARTS)
 
 redis:
-	@deploy/get-redis.sh .tools
+	@scripts/get-redis.sh .tools
+
+# Optional: without them the tests of S3, Prometheus, nginx, Compose, Kustomize and k6 are skipped.
+tools:
+	@scripts/get-tools.sh .tools
 
 .venv/with-%: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tempfile import mkdtemp
+from clickscore.bundles.repository import Repository
 from load_tests.generator import closed_loop
 from load_tests.processes import ROOT, Http, Redis, Server, free_port
 from load_tests.workloads import PAPER_XDEEPFM, Workload
@@ -31,7 +33,9 @@ class Bench:
     folder: Path
     redis: Redis
     seconds: float
-    peers: Path | None = None  # the environment that has them
+    plot: Path
+    peers: Path | None  # the environment that has them
+    criteo: Path | None  # a file of real rows to train on
     _workloads: dict = field(default_factory=dict)
     _loaded: dict | None = None
 
@@ -40,13 +44,27 @@ class Bench:
         key = json.dumps([model, shape])
         if key not in self._workloads:
             self._workloads[key] = Workload(self.folder / f"workload-{len(self._workloads)}", model, **shape)
-        if self._loaded != shape:
+        stored = {name: value for name, value in shape.items() if name != "int8"}
+        if self._loaded != stored:
             self._workloads[key].load_into(self.redis)
-            self._loaded = shape
+            self._loaded = stored
         return self._workloads[key]
 
-    def server(self, repository, *options):
-        return Server(repository, "--redis", self.redis.url, "--timeout-ms", 60_000, *options, core=SERVER_CORE)
+    def server(self, repository, *options, pinned=True):
+        return Server(
+            repository,
+            "--redis",
+            self.redis.url,
+            "--timeout-ms",
+            60_000,
+            *options,
+            core=SERVER_CORE if pinned else None,
+        )
+
+    def fresh_repository(self, workload):
+        folder = Path(mkdtemp(dir=self.folder))
+        Repository(folder).publish("bench", workload.bundle())
+        return folder
 
     def usual(self, workload):
         port = free_port()
@@ -81,3 +99,7 @@ def check_agreement(ours, theirs, tolerance=1e-4):
 
 def row(work, beside, ours, theirs, unit="requests/s"):
     print(f"| {work} | {beside} | {ours:,.1f} | {theirs:,.1f} | {unit} | {ours / theirs:.1f}x |", flush=True)
+
+
+def figure(what, measured):
+    print(f"| {what} | {measured} |", flush=True)

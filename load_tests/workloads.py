@@ -41,7 +41,7 @@ _EDGES = [round(float(edge), 3) + 0.0005 for edge in np.exp(np.linspace(0, 6, 15
 
 
 @dataclass
-class _Rows:
+class EncodedRows:
     encoded: dict
 
     def __len__(self):
@@ -65,6 +65,7 @@ class Workload:
     user_x_ad: int = 0
     lists: int = 0  # of the ad's columns
     int8: bool = False
+    extra_ids: int = 0  # in the vocabulary, beside the users
 
     def _columns(self, entity):
         """A third are numbers; the categories have from 3 to 10,000 values."""
@@ -127,6 +128,8 @@ class Workload:
         hashes = {
             name: np.sort(np.fromiter(map(value_hash, own), np.uint64)) for name, own in self._known_values().items()
         }
+        extra = np.random.default_rng(0).integers(2**64, size=self.extra_ids, dtype=np.uint64)
+        hashes["user_id"] = np.sort(np.concatenate([hashes["user_id"], extra]))
         return Encoder(schema, hashes, dict.fromkeys(schema.features, _EDGES))
 
     def random_model(self, seed):
@@ -143,17 +146,26 @@ class Workload:
         model.intercept.data.fill_(-2)
         return model
 
+    def columns_at(self, rows):
+        """The features of the given rows of each entity's table."""
+        return {
+            column.name if column.name.endswith("_id") else f"{entity}.{column.name}": column.gather(rows[entity])
+            for entity, table in self.tables.items()
+            for column in table
+        }
+
     def sample(self, rows=512, seed=0):
-        columns = {f"seen{at}": pl.Series(np.arange(rows) % 9) for at in range(self.user_x_ad)}
-        for entity, table in self.tables.items():
-            for column in table.sample(rows, with_replacement=True, seed=seed):
-                columns[column.name if column.name.endswith("_id") else f"{entity}.{column.name}"] = column
+        random = np.random.default_rng(seed)
+        columns = self.columns_at(
+            {entity: random.integers(len(table), size=rows) for entity, table in self.tables.items()}
+        )
+        columns |= {f"seen{at}": pl.Series(np.arange(rows) % 9) for at in range(self.user_x_ad)}
         return Chunk(columns, "synthetic", np.arange(rows))
 
     def _reduction(self, model):
         """Validation rows whose clicks are drawn from the model's own scores."""
         calibration, valid = (
-            _Rows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (8000, 2)]
+            EncodedRows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (8000, 2)]
         )
         clicks = np.random.default_rng(0).random(len(valid)) < probabilities(predict(model, valid))
         return Reduction("int8", calibration, valid, Outcomes(clicks, np.ones(len(valid))))

@@ -76,6 +76,10 @@ feature_values = _counter(
 )
 
 
+for kind in ("connection", "timeout", "no_marker"):
+    store_errors.labels(kind)  # at zero, so that the first error shows as a rise
+
+
 def collect() -> Iterable[Metric]:
     if not SHARED_FOLDER:
         return _registry.collect()

@@ -37,6 +37,7 @@ def _facts(manager: Manager) -> Iterator[Metric]:
     states = gauge(
         "version_state", "1 for each version that is not on standby, with why.", "version", "state", "reason"
     )
+    newest = gauge("version_number", "The newest version in each state.", "state")
     until = gauge("trained_until_timestamp_seconds", "The time of the last row that the served version learned from.")
     rate = gauge("training_click_rate", "The click rate of the served version's training rows.")
     shares = gauge(
@@ -46,11 +47,13 @@ def _facts(manager: Manager) -> Iterator[Metric]:
         for status in model.statuses:
             if status.state != "standby":
                 states.add_metric([name, str(status.version), status.state, (status.reason or "")[:200]], 1)
+        for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
+            newest.add_metric([name, state], version)
         if served := model.lineup.served:
             rate.add_metric([name], served.manifest.metrics["click_rate"]["mean"])
             if served.manifest.trained_until:
                 until.add_metric([name], served.manifest.trained_until.timestamp())
             for feature, coverage in served.manifest.coverage.items():
-                for state, share in coverage:
-                    shares.add_metric([name, feature, state], share)
-    yield from (states, until, rate, shares)
+                for gap, share in coverage:
+                    shares.add_metric([name, feature, gap], share)
+    yield from (states, newest, until, rate, shares)

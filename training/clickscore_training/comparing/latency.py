@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import thread_time
 
 import numpy as np
 
@@ -19,11 +19,12 @@ _SECONDS, _LEAST_RUNS = 0.5, 7
 
 
 def median_ms(run: Callable[[], object]) -> float:
+    """Of this thread's CPU time, which other work on the machine hardly stretches."""
     times: list[float] = []
     while sum(times) < _SECONDS or len(times) < _LEAST_RUNS:
-        started = perf_counter()
+        started = thread_time()
         run()
-        times.append(perf_counter() - started)
+        times.append(thread_time() - started)
     return 1000 * median(times)
 
 

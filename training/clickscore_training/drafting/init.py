@@ -184,7 +184,7 @@ def _next_steps(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
     return "\n".join(
         [
             f"wrote {out}: {counts[0]} context and {counts[1]} candidate features, "
-f"and {len(draft.lines) - sum(counts)} columns left out",
+            f"and {len(draft.lines) - sum(counts)} columns left out",
             *notes,
             "Read it, then:",
             f"  clickscore train {shlex.quote(str(out))}",

@@ -15,6 +15,8 @@ from clickscore_training.models.networks import NETWORKS, settings_of
 
 PerRound = PositiveInt | SomeWidths
 
+_CLASSIFIER_DEFAULTS = {"mlp": [128, 128], "batch_norm": True, "dropout": 0.3}
+
 
 class AugmentedFields(nn.Module):
     """One table feeds generation and another the classifier, so that they do not pull against each other."""
@@ -74,11 +76,11 @@ class FGCNN(ModelSettings):
         kind = NETWORKS.get(str(classifier.get("type")))
         its_keys = kind.model_fields.keys() - {"type", "dim", "l1", "l2", *cls.model_fields} if kind else set()
         cls.refuse_unknown_keys(given, [*cls.model_fields, *its_keys] if kind else given)
-        paper = {"batch_norm": True} if "batch_norm" in its_keys else {}
+        defaults = {key: value for key, value in _CLASSIFIER_DEFAULTS.items() if key in its_keys}
         passed_on = {key: value for key, value in given.items() if key in its_keys}
         dim = {"dim": given["dim"]} if "dim" in given else {}
         own = {key: value for key, value in given.items() if key not in its_keys}
-        return handler(own | {"classifier": settings_of(paper | passed_on | classifier | dim, NETWORKS)})
+        return handler(own | {"classifier": settings_of(defaults | passed_on | classifier | dim, NETWORKS)})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

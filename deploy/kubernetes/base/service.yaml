@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: Service
+metadata: {name: clickscore}
+spec:
+  ports: [{name: http, port: 8000, targetPort: http}]

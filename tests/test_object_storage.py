@@ -1,0 +1,120 @@
+"""A repository, logs and tables on a real S3-compatible server."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+import torch
+
+from clickscore.bundles.repository import Repository
+from clickscore.storage import open_storage
+from clickscore_training.packing.restore import restore
+from load_tests.processes import Process, Server, eventually, free_port
+from tests import shop
+from tests.helpers import mistake, ok, train
+from tests.test_predict import close
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS; `make tools` installs it"),
+    pytest.mark.xdist_group("s3"),
+]
+
+
+class SeaweedFS(Process):
+    def __init__(self, folder):
+        ports = {
+            f"-{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        }
+        self.url, self._filer = (f"http://127.0.0.1:{ports[f'-{part}.port']}" for part in ("s3", "filer"))
+        options = [
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            f"-dir={folder}",
+            "-master.volumeSizeLimitMB=16",
+            "-volume.max=100",
+        ]
+        options += [
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+            "-volume.preStopSeconds=0",
+            "-master.raftHashicorp",
+        ]
+        super().__init__(
+            ["weed", "server", "-s3", *options, *(f"{name}={port}" for name, port in ports.items())], cwd=folder
+        )
+
+    def answers(self):
+        with suppress(httpx.TransportError):
+            made = httpx.post(f"{self._filer}/buckets/ads/ready", files={"file": b"x" * 5000}, trust_env=False)
+            return made.is_success and httpx.get(self.url, trust_env=False)
+
+    def stop(self):
+        self.process.kill()
+        super().stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def s3(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")
+        with SeaweedFS(tmp_path_factory.mktemp("s3")) as server:
+            patch.setenv("AWS_ENDPOINT_URL", server.url)
+            yield server
+
+
+def test_training_publishing_serving_and_rollouts(running, trained, bundles, expected, tmp_path):
+    bucket, repository = open_storage("s3://ads"), "s3://ads/models"
+    for entity in shop.KEYS:
+        bucket.write(f"tables/{entity}.csv", trained / f"{entity}.csv")
+    for at, part in enumerate(shop.tables()["log"].iter_slices(1000)):
+        bucket.write(f"logs/day={at}/part.csv", part.write_csv().encode())
+    bucket.write("logs/_SUCCESS", b"")
+    tables = {entity: f"s3://ads/tables/{entity}.csv" for entity in shop.KEYS}
+    sources = [f"entities.{entity}.table={table}" for entity, table in tables.items()]
+    train(shop.write(tmp_path), repository, *(f"--set={each}" for each in [*sources, "data.train=s3://ads/logs/day=*"]))
+    weights = [restore(Repository(own), "shop", 1).model.state_dict() for own in (repository, trained / "models")]
+    torch.testing.assert_close(*weights)
+
+    server = running(Server(repository, *(f"--table={entity}={table}" for entity, table in tables.items())))
+    close(server.predict(shop.request())["scores"], expected[1][7, :6])
+    with ThreadPoolExecutor(6) as threads:
+        assert sorted(threads.map(lambda _: Repository(repository).publish("shop", bundles[2]), range(6))) == [
+            2,
+            3,
+            4,
+            5,
+            6,
+            7,
+        ]
+    server.wait_for("shop", 7)
+    close(server.predict(shop.request())["scores"], expected[2][7, :6])
+    ok("models", "rollback", "shop", "--repository", repository)
+    server.wait_for("shop", 6)
+    ok("models", "prune", "shop", "--keep", 1, "--repository", repository)
+    listed = json.loads(ok("models", "list", "--json", "--repository", repository).out)
+    assert [(row["version"], row["state"]) for row in listed] == [(7, "withdrawn"), (6, "served"), (5, "standby")]
+    eventually(lambda: 2 not in server.states("shop"))
+    assert not bucket.walk("models/shop/1")
+    ok(
+        "score",
+        "shop",
+        "s3://ads/logs",
+        "--out",
+        tmp_path / "s.csv",
+        "--repository",
+        repository,
+        *shop.table_options(trained),
+    )
+    assert len((tmp_path / "s.csv").read_text().splitlines()) == 1 + shop.ROWS
+
+
+def test_mistakes_are_one_line_without_the_secret(monkeypatch):
+    assert "no file matches" in mistake("init", "s3://ads/nothing.csv", "--label", "y")
+    assert "gs:// is not supported" in mistake("models", "list", "--repository", "gs://ads")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    line = mistake("models", "list", "--repository", "s3://ads/models")
+    assert "s3://ads/models" in line and "wrong-secret" not in line
