@@ -6,10 +6,10 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 
-from tempfile import mkdtemp
 from clickscore.bundles.repository import Repository
 from load_tests.generator import closed_loop
 from load_tests.processes import ROOT, Http, Redis, Server, free_port

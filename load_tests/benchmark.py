@@ -8,13 +8,12 @@ import platform
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from load_tests import serving_speed
+from load_tests import peer_speed, serving_speed, timeliness
 from load_tests.bench import CORES, LOAD_CORE, Bench
 from load_tests.processes import Redis
 
-PARTS = {
-    part.__name__: part
-    for part in [
+TABLES = {
+    "| Work | Beside | clickscore | The other | Unit | Ratio |\n| --- | --- | --: | --: | --- | --: |": [
         serving_speed.reference,
         serving_speed.single,
         serving_speed.inline,
@@ -24,26 +23,44 @@ PARTS = {
         serving_speed.wide,
         serving_speed.updates,
         serving_speed.cold,
-    ]
+        peer_speed.servers,
+        peer_speed.training,
+        peer_speed.encoding,
+    ],
+    "| What | Measured |\n| --- | --- |": [
+        timeliness.latency,
+        timeliness.overload,
+        timeliness.freshness,
+        timeliness.scaling,
+        timeliness.large,
+        timeliness.commands,
+        peer_speed.long_log,
+    ],
 }
+NAMES = [part.__name__ for parts in TABLES.values() for part in parts]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(NAMES)}; default: all")
     parser.add_argument("--seconds", type=float, default=8, help="of load for each figure")
+    parser.add_argument("--plot", type=Path, default=Path("latency.png"), help="where `latency` draws")
+    parser.add_argument("--peers", type=Path, help="keep the peers' environment here; default: a temporary one")
+    parser.add_argument("--criteo", type=Path, help="rows in Criteo's format for `training`; default: synthetic ones")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - PARTS.keys():
+    if unknown := set(arguments.parts) - set(NAMES):
         parser.error(f"no part {unknown.pop()}")
     if len(CORES) < 2:
         parser.error("this needs two cores: one for the server, one for the load")
     processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
-    print(f"{processor.partition(': ')[2]}, {len(CORES)} cores, Python {platform.python_version()}\n")
-    print("| Work | Beside | clickscore | The other | Unit | Ratio |\n| --- | --- | --: | --: | --- | --: |")
+    print(f"{processor.partition(': ')[2]}, {len(CORES)} cores, Python {platform.python_version()}")
     with TemporaryDirectory() as folder, Redis(Path(folder) / "redis", core=LOAD_CORE) as redis:
-        bench = Bench(Path(folder), redis, arguments.seconds)
-        for name in arguments.parts or PARTS:
-            PARTS[name](bench)
+        bench = Bench(Path(folder), redis, arguments.seconds, arguments.plot, arguments.peers, arguments.criteo)
+        for headings, parts in TABLES.items():
+            if chosen := [part for part in parts if part.__name__ in (arguments.parts or NAMES)]:
+                print(f"\n{headings}")
+            for part in chosen:
+                part(bench)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ import uvloop
 MOST_SECONDS, MOST_CONNECTIONS = 3600, 2000
 
 
-def wire(body, path="/predict"):
+def wire(body, path="/predict", headers=""):
     """A request as bytes on the wire."""
     body = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
-    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-    return head.encode() + b"\r\n\r\n" + body
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\n{headers}content-type: application/json\r\n"
+    return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
 
 
 @dataclass(slots=True)

@@ -51,7 +51,8 @@ def test_compare_ranks_models_on_rows_that_are_encoded_once_and_publishes_nothin
     ).out
 
     found = json.loads((tmp_path / "pairs-comparison.json").read_text())
-    best, _, lr = found["models"]
+    best, (lr,) = found["models"][0], [each for each in found["models"] if each["name"] == "lr"]
+    assert len(found["models"]) == 3
     assert (found["best"], lr["name"], found["split"], len(prepared)) == (best["name"], "lr", "test", 1)
     assert best["auc"]["mean"] > 0.8 > 0.56 > lr["auc"]["mean"] and best["user_auc"]["mean"] > 0.8
     differences = np.subtract(lr["auc"]["by_seed"], best["auc"]["by_seed"])

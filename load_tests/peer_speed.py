@@ -1,0 +1,185 @@
+"""Beside Triton, mosec, FuxiCTR and pandas, which live in a throwaway environment."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from clickscore.data.chunks import Chunk
+from clickscore_training.config import read_experiment
+from clickscore_training.dataset.log import Log
+from clickscore_training.dataset.prepare import prepare
+from load_tests.bench import SERVER_CORE, check_agreement, figure, row
+from load_tests.generator import closed_loop, wire
+from load_tests.processes import ROOT, Http, clickscore, free_port
+from load_tests.workloads import PAPER_XDEEPFM, SMALL_XDEEPFM
+
+SCRIPTS, CRITEO = Path(__file__).with_name("peers"), ROOT / "training/configs/criteo_xdeepfm.yaml"
+SMALL_FGCNN = {"type": "fgcnn", "dim": 10, "channels": [6, 8, 10, 12], "kernel": 7, "new_maps": 2, "mlp": [400, 400]}
+_ALLOCATOR = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], "4000000000")
+
+
+def peer_python(bench):
+    folder = bench.peers or bench.folder / "peers"
+    if not (folder / "bin/python").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in (
+            ["torch==2.13.0"],
+            ["nvidia-pytriton", "mosec", "onnxruntime", "fuxictr", "pandas", "scikit-learn"],
+        ):
+            subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+    return folder / "bin/python"
+
+
+def _printed(*command, **environment):
+    return float(
+        subprocess.run(
+            list(map(str, command)), env=os.environ | environment, stdout=subprocess.PIPE, check=True
+        ).stdout.split()[-1]
+    )
+
+
+def _peer_request(kind, ids):
+    if kind == "mosec":
+        return wire(ids.tobytes(), "/inference")
+    tensor = {"name": "ids", "shape": ids.shape, "datatype": "INT32", "parameters": {"binary_data_size": ids.nbytes}}
+    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    return wire(head + ids.tobytes(), "/v2/models/bench/infer", f"Inference-Header-Content-Length: {len(head)}\r\n")
+
+
+def _encoded(workload, body):
+    ads = np.array(body["candidates"])
+    columns = workload.columns_at({"user": np.full(len(ads), body["context"]["user_id"]), "ad": ads})
+    return np.hstack(list(workload.encoder.encode_chunk(Chunk(columns, "requests", ads)).values()))
+
+
+def servers(bench):
+    """Each peer gets the better of two batch sizes, binary tensors, and no features to look up."""
+    workload, python = bench.workload(), peer_python(bench)
+    graphs = {
+        "the by-the-definition export": workload.usual_build / "model.onnx",
+        "our model.onnx": workload.bundle() / "model.onnx",
+    }
+    # Triton's Python backend needs the interpreter's shared library.
+    environment = _ALLOCATOR | {
+        "LD_LIBRARY_PATH": str(Path(sys.base_prefix) / "lib"),
+        "PATH": f"{python.parent}:{os.environ['PATH']}",
+    }
+    with bench.server(workload.repository) as ours:
+        for size, connections, limits in [(100, 4, [2]), (1, 64, [16, 64])]:
+            bodies = workload.bodies(100, candidates=size)
+            ids, own_rate = [_encoded(workload, body) for body in bodies], None
+            for (exported, graph), kind in [(each, kind) for each in graphs.items() for kind in ("triton", "mosec")]:
+                rates, requests = [], [_peer_request(kind, own) for own in ids]
+                for limit in limits:
+                    port, most = free_port(), limit * size if kind == "triton" else limit
+                    command = [python, SCRIPTS / "servers.py", kind, graph, port, ids[0].shape[1], most]
+                    probe = "/v2/models/bench/ready" if kind == "triton" else "/"
+                    with Http(command, port, probe, core=SERVER_CORE, env=environment):
+                        replies = closed_loop(port, requests, 1, 1).exchanges[:10]
+                        theirs = np.concatenate([np.frombuffer(each.body[-4 * size :], np.float32) for each in replies])
+                        check_agreement(
+                            np.ravel([ours.predict(bodies[each.request])["scores"] for each in replies]),
+                            theirs.astype(float),
+                        )
+                        rates.append(bench.rates((port, requests, connections))[0])
+                own_rate = (
+                    own_rate
+                    or bench.rates((ours.port, workload.requests(20_000, candidates=size), max(16, connections)))[0]
+                )
+                row(
+                    f"Reference model, {size} candidate{'s' * (size > 1)}",
+                    f"{kind.title() if kind == 'triton' else kind}, {exported}",
+                    own_rate,
+                    max(rates),
+                )
+
+
+def write_criteo_shaped(path, rows):
+    """Synthetic: skewed counts, and hashed categories with from 3 to 10,000,000 values."""
+    random = np.random.default_rng(0)
+    sizes = np.geomspace(3, 10_000_000, 26).astype(int)
+    digits = np.frombuffer(b"0123456789abcdef", np.uint8)
+    with path.open("wb") as file:
+        for start in range(0, rows, 500_000):
+            count = min(500_000, rows - start)
+            columns = [pl.Series((random.random(count) < 0.03).astype(np.int8))]
+            columns += [pl.Series(random.lognormal(1 + at / 3, 1.5, count).astype(np.int64)) for at in range(13)]
+            for at, size in enumerate(sizes):
+                codes = (size ** random.random(count)).astype(np.int64) * 2_654_435_761 + at
+                letters = digits[codes[:, None] >> np.arange(0, 32, 4) & 15]
+                columns.append(pl.Series(letters.view("S8")[:, 0]).cast(pl.String))
+            table = pl.DataFrame({str(at): column for at, column in enumerate(columns)})
+            gaps = [pl.when(pl.Series(random.random(count) > 0.2)).then(pl.col(str(at))) for at in range(1, 40, 3)]
+            table.with_columns(gaps).write_csv(file, separator="\t", include_header=False)
+    return path
+
+
+def training(bench):
+    log = bench.criteo or write_criteo_shaped(bench.folder / "small.tsv", 10_000)
+    settings = [f"data.train={log.resolve()}", "training.batch_size=1024"]
+    experiment = read_experiment(CRITEO, settings)
+    shard = prepare(experiment, Log(experiment, CRITEO.parent), bench.folder / "shards", {}).shards["train"]
+    ids = np.hstack(list(shard.inputs(np.arange(len(shard))).values()))
+    np.savez(bench.folder / "ids.npz", ids=ids, clicks=shard.labels.clicks)
+    for name, model in [
+        ("the paper's xDeepFM", PAPER_XDEEPFM),
+        ("a small xDeepFM", SMALL_XDEEPFM),
+        ("a small FGCNN", SMALL_FGCNN),
+    ]:
+        options = [
+            f"--set={each}"
+            for each in [*settings, f"model={json.dumps(model)}", "training.epochs=6", "training.patience=6"]
+        ]
+        two_threads = {"OMP_NUM_THREADS": "2"}
+        done = clickscore(
+            "train",
+            CRITEO,
+            *options,
+            "--json",
+            "--force",
+            "--repository",
+            bench.folder / "trained",
+            env=os.environ | two_threads,
+        )
+        script = [SCRIPTS / "fuxictr_speed.py", bench.folder / "ids.npz", json.dumps(model), bench.seconds]
+        theirs = _printed(peer_python(bench), *script, **_ALLOCATOR, **two_threads)
+        row(f"Training {name}, two threads", "FuxiCTR", json.loads(done.stdout)["rows_per_second"], theirs, "rows/s")
+
+
+def _encode(bench, log):
+    """In a process of its own: seconds, and the most memory that it held."""
+    command = [sys.executable, "-m", "load_tests.encode", CRITEO, log, bench.folder / "encoded"]
+    seconds, megabytes = map(
+        float, subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=ROOT).stdout.split()
+    )
+    shutil.rmtree(bench.folder / "encoded")
+    return seconds, megabytes
+
+
+def encoding(bench, rows=5_000_000):
+    log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
+    ours, theirs = _encode(bench, log)[0], _printed(peer_python(bench), SCRIPTS / "pandas_speed.py", log)
+    row(
+        f"Reading and encoding {rows:,} Criteo-shaped rows",
+        "pandas and scikit-learn",
+        rows / ours,
+        rows / theirs,
+        "rows/s",
+    )
+    log.unlink()
+
+
+def long_log(bench, rows=50_000_000):
+    """The file takes 13 GB of disk, and its encoded rows 9 GB."""
+    log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
+    seconds, megabytes = _encode(bench, log)
+    figure(
+        f"Reading and encoding {rows:,} Criteo-shaped rows", f"{seconds:.0f} s, at most {megabytes:,.0f} MB resident"
+    )
+    log.unlink()
