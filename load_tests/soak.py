@@ -117,7 +117,8 @@ def main():
         print(f"{count:9,} {outcome}")
     print(f"{len(soak.versions) - 1} swaps, {len(soak.outages)} Redis restarts")
     print(
-        f"memory: {warm:.0f} MB after warm-up; then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end"
+        f"memory: {warm:.0f} MB after warm-up; "
+        f"then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end"
     )
     failed = (
         any("WRONG" in outcome for outcome in soak.counts)

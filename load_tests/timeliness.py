@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -37,7 +38,7 @@ def latency(bench):
             with subprocess.Popen(["nice", "-n", "19", sys.executable, "-c", publishing]):
                 swapped = open_loop(server.port, requests, bench.seconds + 1, peak / 2)
         versions = [(each.ended, json.loads(each.body)["version"]) for each in swapped.exchanges]
-        swaps = [ended for (_, before), (ended, after) in zip(versions, versions[1:], strict=False) if after > before]
+        swaps = [ended for (_, before), (ended, after) in pairwise(versions) if after > before]
         near = Run(exchanges=[each for each in swapped.exchanges if any(-0.75 < each.due - at < 0.25 for at in swaps)])
         figure(
             f"p50 and p99 at half of peak ({peak / 2:,.0f} requests/s)",
@@ -64,7 +65,8 @@ def overload(bench, deadline_ms=50):
             figure(
                 f"Twice the peak, {deadline_ms} ms deadline",
                 f"answers {run.rate() / peak:.0%} of peak with p99 {run.milliseconds(99):.0f} ms; "
-                f"refusals' p99 {run.milliseconds(99, 503):.0f} ms; {run.statuses()[504] + run.statuses()[0]} timed out or lost; "
+                f"refusals' p99 {run.milliseconds(99, 503):.0f} ms; "
+                f"{run.statuses()[504] + run.statuses()[0]} timed out or lost; "
                 f"{probes.count(200)} of {len(probes)} probes answered",
             )
             figure(
@@ -84,7 +86,8 @@ def overload(bench, deadline_ms=50):
             run = small.result()
             figure(
                 "Beside requests of 10,000 uncached candidates",
-                f"{len(run.exchanges) - run.statuses()[200]} of {len(run.exchanges):,} small requests failed; the slowest took {run.milliseconds(100):.0f} ms",
+                f"{len(run.exchanges) - run.statuses()[200]} of {len(run.exchanges):,} small requests failed; "
+                f"the slowest took {run.milliseconds(100):.0f} ms",
             )
 
 

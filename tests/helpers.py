@@ -41,7 +41,7 @@ def mistake(*arguments):
     """The last line of a command that must fail as a user's mistake."""
     outcome = run(*arguments)
     assert outcome.status == 2, outcome
-    assert outcome.err.count("error: ") == 1 and "Traceback" not in outcome.err
+    assert outcome.err.splitlines()[-1].startswith("error: ") and "Traceback" not in outcome.err
     return outcome.err.splitlines()[-1]
 
 

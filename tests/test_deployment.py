@@ -1,6 +1,9 @@
 """The files under deploy/, against the real programs wherever they run without a container engine."""
 
+import getpass
+import grp
 import json
+import os
 import re
 import shlex
 import shutil
@@ -140,8 +143,10 @@ def test_two_replicas_behind_nginx_lose_no_request_through_a_rolling_restart_and
     for usual, own in {8000: port, 8001: replicas[0].port, 8002: replicas[1].port}.items():
         site = site.replace(f":{usual}", f":{own}")
     scratch = "".join(f"{kind}_temp_path {tmp_path};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    user = f"user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};"
     main = (
-        f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{ access_log off; {scratch} {site} }}"
+        f"{user} daemon off; master_process off; pid {tmp_path}/pid; "
+        f"events {{}} http {{ access_log off; {scratch} {site} }}"
     )
     (tmp_path / "nginx.conf").write_text(main)
     running(Http(["nginx", "-p", tmp_path, "-e", "stderr", "-c", tmp_path / "nginx.conf"], port))

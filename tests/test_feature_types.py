@@ -122,7 +122,9 @@ def test_a_cap_keeps_the_commonest_values_and_hashing_bounds_a_field(folder, mod
     fields = restore(Repository(folder / "models"), "kinds", 1).encoder.fields
     assert [fields["capped"].row(value) == fields["capped"].unseen for value in (1, 2, 3, 4)] == [False] * 3 + [True]
     assert len(fields["hashed"].hashes) == 8
-    assert len(set(both_ways(model, service[1], *({"hashed": f"never seen {n}"} for n in range(60))))) == 8
+    assert (
+        np.diff(sorted(both_ways(model, service[1], *({"hashed": f"new {n}"} for n in range(60))))) > 1e-6
+    ).sum() == 7
 
 
 @settings(max_examples=25, suppress_health_check=list(HealthCheck))

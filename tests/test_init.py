@@ -127,7 +127,7 @@ def test_criteos_format_is_recognised_without_a_header(tmp_path):
         ("", None, "is empty"),
         ("ad_id,click\n1,0\n2,1\n", "ad_id,x\n1,a\n1,b\n", "row 2 and table.csv, row 3 have the same ad_id"),
         ("ad_id,click\n1,0\n2,1\n", "ad_id,x\n01,a\n02,b\n", "only 0.0% of the rows"),
-        ("ad_id,click\n1,0\n2,1\n", "sku,x\n1,a\n2,b\n", "shares no column"),
+        ("ad_id,click\n1,0\n2,1\n", "colour,x\n1,a\n2,b\n", "shares no column"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(tmp_path, log, table, words):

@@ -60,7 +60,7 @@ class Learner:
         if self._start:
             self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, self._start.encoder)
         self._stage = self._stage_of(("train",))
-        self._recipe = Recipe.of(experiment.training, self._stage.rows, experiment.data.negative_rate)
+        self._recipe = Recipe(experiment.training, self._stage.rows, experiment.data.negative_rate)
         self._valid = self._outcomes("valid")
         self._pretrained: ClickModel | None = None
 

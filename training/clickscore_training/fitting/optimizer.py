@@ -29,13 +29,13 @@ class Optimizer:
         tables = [layer for layer in model.body.modules() if isinstance(layer, Weights)]
         looked_up = [table.weight for table in tables]
         dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(looked_up)]
-        self._penalties = [TablePenalty(table, recipe, stage) for table in tables]
+        self._penalties = [TablePenalty(table, settings, recipe, stage) for table in tables]
         self._plainly_penalised = [
             weight for name, weight in model.body.named_parameters() if _is_matrix(name, weight, dense)
         ]
         self._parts: list[torch.optim.Optimizer] = [torch.optim.Adam([{"params": dense, "pace": 1}], fused=True)]
         if isinstance(settings, LR) and settings.optimizer == "ftrl":
-            l1, l2 = settings.l1 * stage.rows, (settings.l2 + recipe.first_order_l2) * stage.rows
+            l1, l2 = settings.l1 * stage.rows, (settings.l2 + recipe.first_order_l2(settings)) * stage.rows
             self._parts.append(FTRL([{"params": looked_up, "pace": _FTRL_PACE}], l1, l2, recipe.batch_size))
             self._penalties, is_averaged = [], False
         elif training.sparse:
@@ -68,7 +68,7 @@ class Optimizer:
         with torch.no_grad():
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:
-                penalty.add(self.model.settings)
+                penalty.add()
             for weight in self._plainly_penalised if self.model.settings.l1 or self.model.settings.l2 else ():
                 if weight.grad is not None:
                     weight.grad += self.model.settings.l1 * weight.sign() + self.model.settings.l2 * weight

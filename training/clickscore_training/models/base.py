@@ -21,6 +21,8 @@ Dim = Annotated[int, Field(ge=1, le=1024)]
 
 class ModelSettings(Settings):
     least_fields: ClassVar[int] = 1
+    # Whether embeddings can carry a value's own effect. If not, the first-order weights need more freedom.
+    embeds_effects: ClassVar[bool] = False
 
     type: str
     l1: NonNegativeFloat = 0.0  # on all but the embeddings
@@ -62,6 +64,8 @@ class WithFirstOrder(NetworkSettings):
 
 
 class DeepSettings(NetworkSettings):
+    embeds_effects = True
+
     mlp: SomeWidths = (256, 128)
     dropout: Share = 0.0
     batch_norm: bool = False

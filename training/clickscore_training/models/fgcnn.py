@@ -51,6 +51,8 @@ class AugmentedFields(nn.Module):
 
 
 class FGCNN(ModelSettings):
+    embeds_effects = True
+
     dim: Dim = 10
     channels: SomeWidths = (6, 8, 10, 12)
     kernel: PerRound = 7

@@ -74,7 +74,7 @@ class WeightedPairs(Network):
 
 
 class FwFM(WithFirstOrder):
-    least_fields = 2
+    least_fields, embeds_effects = 2, True
 
     def network(self, shape: Shape) -> nn.Module:
         return WeightedPairs(shape)
@@ -115,7 +115,7 @@ class PooledPairs(Network):
 
 
 class NFM(DeepSettings, WithFirstOrder):
-    least_fields = 2
+    least_fields, embeds_effects = 2, False
 
     def network(self, shape: Shape) -> nn.Module:
         return PooledPairs(self.build_mlp((0, shape.dim)))

@@ -11,8 +11,8 @@ from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
+from redis.exceptions import AskError, RedisClusterException, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisClusterException, RedisError
 
 from clickscore_service.stores.redis.address import Node, RedisAddress
 
@@ -130,11 +130,29 @@ class Cluster(Single):
             self._client = RedisCluster(startup_nodes=nodes, **self.address.client_options | options)
         values: Values = []
         for start in range(0, len(keys), _CLUSTER_KEYS_PER_TURN):
-            pipeline = self._client.pipeline()
-            for key in keys[start : start + _CLUSTER_KEYS_PER_TURN]:
-                pipeline.execute_command("MGET", key)  # one key each: a slot may be moving
-            values += [found[0] for found in await pipeline.execute()]
+            part, pipeline = keys[start : start + _CLUSTER_KEYS_PER_TURN], self._client.pipeline()
+            for key in part:
+                pipeline.execute_command("MGET", key)  # one key each: several fail while their slot is moving
+            for key, found in zip(part, await pipeline.execute(raise_on_error=False), strict=True):
+                if isinstance(found, AttributeError):  # redis-py cannot follow ASK to a node that has no slot yet
+                    found = await self._follow(key, self._known[0])
+                if isinstance(found, Exception):
+                    raise found
+                values += found
         return values
+
+    async def _follow(self, key: str, node: Node, hops: int = 3) -> Values:
+        connection = self.address.connection(node)
+        try:
+            await connection.send_command("ASKING")
+            await connection.read_response()
+            return await _exchange(connection, pack_command(("MGET", key)))  # type: ignore[arg-type]
+        except AskError as redirect:  # MOVED is one too
+            if not hops:
+                raise
+            return await self._follow(key, (redirect.host, redirect.port), hops - 1)
+        finally:
+            await connection.disconnect(nowait=True)
 
     async def drop(self) -> None:
         client, self._client = self._client, None

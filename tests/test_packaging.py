@@ -1,0 +1,100 @@
+"""What users install and start: the Dockerfile's serving image, the demo, and a bundle stored by format 1."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+import yaml
+
+import clickscore
+from clickscore.bundles.repository import Repository
+from clickscore_training.packing.restore import restore
+from load_tests.processes import CLICKSCORE, ROOT, Http, Redis, eventually, free_port
+
+
+def instructions(*stages):
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    chosen = [
+        part
+        for part in re.split(r"^(?=FROM )", text, flags=re.MULTILINE)
+        if re.match(rf"FROM \S+ AS ({'|'.join(stages)})\n", part)
+    ]
+    return re.findall(r"^([A-Z]+) (.*)", "".join(chosen), re.MULTILINE)
+
+
+def test_the_serving_images_commands_work_on_just_the_files_that_it_copies(tmp_path, running):
+    source, venv, port = tmp_path / "src", tmp_path / "venv", free_port()
+    source.mkdir()
+    for keyword, rest in instructions("source", "build-serve"):
+        if keyword == "COPY":
+            *paths, target = rest.split()
+            for path in paths:
+                (shutil.copytree if (ROOT / path).is_dir() else shutil.copy)(ROOT / path, source / target)
+        if keyword == "RUN":
+            command = rest.replace("/opt/venv", str(venv)).replace("python -m", f"{sys.executable} -m")
+            subprocess.run(
+                command.replace("pip install", "pip install --no-compile"),
+                shell=True,
+                cwd=source,
+                check=True,
+                capture_output=True,
+            )
+    shutil.rmtree(source)
+    assert list(venv.glob("lib/*/site-packages/clickscore_training/pages/page.html")) and not list(
+        venv.glob("lib/*/site-packages/torch")
+    )
+
+    redis, serving = running(Redis(tmp_path / "redis")), dict(instructions("base", "serving"))
+    environment = {
+        "PATH": f"{venv}/bin:/usr/bin:/bin",
+        "PYTHONPATH": "",
+        "CLICKSCORE_PORT": str(port),
+        "CLICKSCORE_REDIS": redis.url,
+    }
+    environment |= {"CLICKSCORE_REPOSITORY": str(ROOT / "models"), "CLICKSCORE_DRAIN_SECONDS": "0"}
+
+    def in_image(*command):
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    for name in ("load-users", "load-ads"):
+        arguments = [each.replace("/demo/", f"{ROOT}/deploy/demo/") for each in services[name]["command"]]
+        assert in_image(*json.loads(serving["ENTRYPOINT"]), *arguments).returncode == 0
+    health = json.loads(serving["HEALTHCHECK"].partition("CMD ")[2])
+    assert in_image(*health).returncode != 0
+    server = running(
+        Http(json.loads(serving["ENTRYPOINT"]) + json.loads(serving["CMD"]), port, env=environment, cwd=tmp_path)
+    )
+    assert in_image(*health).returncode == 0
+    body = json.loads(re.search(r"-d '(.*)'", (ROOT / "docs/deployment.md").read_text())[1])
+    assert server.http.post("/predict", json=body).json().keys() == {"model", "version", "scores"}
+    refusal = in_image("clickscore", "train", "x.yaml")
+    assert refusal.returncode == 2 and "pip install '.[train]'" in refusal.stderr
+
+
+def test_the_demo_prints_a_request_that_works_and_leaves_nothing_behind(tmp_path, running):
+    port, folders = free_port(), [tmp_path / "here", tmp_path / "scratch"]
+    for folder in folders:
+        folder.mkdir()
+    settings = {"TMPDIR": str(folders[1]), "CLICKSCORE_REPOSITORY": "a-real-one"}
+    demo = running(Http([*CLICKSCORE, "demo", "--port", port], port, cwd=folders[0], env=settings))
+    curl = shlex.split(eventually(lambda: re.search(r"^curl .*", demo.log, re.MULTILINE))[0])
+    assert len(demo.http.post(curl[2], content=curl[-1]).json()["scores"]) == 3
+    assert demo.http.get("/models/demo").json()["metrics"]["valid"]["auc"] > 0.74
+    demo.stop()
+    assert not [path for folder in folders for path in folder.glob("*") if not path.name.startswith("torchinductor")]
+
+
+def test_a_bundle_of_format_1_opens_whole():
+    """Never regenerate models/demo/1: it stands for what users have stored."""
+    rows = ROOT / "deploy/demo"
+    tables = {"user": rows / "users.csv", "ad": rows / "ads.csv"}
+    frame = pl.DataFrame({"user_id": 17, "device": "phone", "ad_id": [5, 9, 12]})
+    scores = clickscore.load("demo", 1, ROOT / "models").score(frame, tables)
+    assert scores.tolist() == pytest.approx([0.058187, 0.132497, 0.031534], abs=1e-5)
+    assert restore(Repository(ROOT / "models"), "demo", 1).experiment.model.type == "xdeepfm"
