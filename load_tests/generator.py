@@ -6,13 +6,14 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
-from time import perf_counter
+from time import perf_counter, sleep
 
 import httptools
 import numpy as np
 import uvloop
 
 MOST_SECONDS, MOST_CONNECTIONS = 3600, 2000
+_WAKING_SECONDS = 0.0001
 
 
 def wire(body, path="/predict", headers=""):
@@ -160,6 +161,7 @@ def open_loop(port, requests, seconds, rate, connections=64, until=None, sink=No
             while due <= perf_counter():
                 load.send(due)
                 due += arrivals.expovariate(rate)
-            await asyncio.sleep(0.001 if due - perf_counter() > 0.002 else 0)  # timers are good to 1 ms only
+            # The loop's timers are good to 1 ms only, and spinning would keep the core from Redis.
+            await asyncio.to_thread(sleep, max(0, due - perf_counter() - _WAKING_SECONDS))
 
     return uvloop.run(load.drive(connections, pace))

@@ -14,7 +14,7 @@ from clickscore_service.stores.opening import open_store
 from clickscore_service.versions.loaded import Resources
 from clickscore_service.versions.manager import Manager
 
-_UPKEEP_SECONDS = 0.25
+_UPKEEP_SECONDS = 1
 
 
 class Service:

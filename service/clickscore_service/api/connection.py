@@ -14,6 +14,22 @@ SECONDS_TO_SEND = 10
 MAX_HEAD_BYTES = 64 * 2**10
 
 
+class _OneWrite:
+    """uvicorn sends a reply's head and its body apart. This sends them as one packet."""
+
+    __slots__ = ("_head", "_transport", "close", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+
+
 class Connection(HttpToolsProtocol):
     """Puts a Caller in each request's scope. Its clock starts when the last byte is read, not when its task runs."""
 
@@ -45,6 +61,8 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
+        if self.scope.get("path") == "/predict":  # whose 200 always has a body
+            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
 
     def on_message_complete(self) -> None:
         cast(dict[str, Any], self.scope)["caller"] = Caller(monotonic(), self.transport.is_closing)

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterable
-from itertools import chain
+from itertools import islice
 from random import random
 from sys import getsizeof
 from time import monotonic
@@ -11,6 +11,7 @@ from clickscore_service.features.records import Record
 
 _ENTRY_BYTES = 380  # Python's own cost for a key, a record and their places in two dicts
 _RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
+_SHED_ENTRIES, _SHED_SLATES = 400, 16
 
 
 class RecordCache:
@@ -75,9 +76,20 @@ class RecordCache:
         self._lifetime = min(self._longest_lifetime, trusted_seconds)
         self._records, self._entries, self._reads, self.bytes = {}, OrderedDict(), {}, 0
 
+    def shed(self) -> bool:
+        """Free a little of a cache that is no longer used. Returns whether more is left."""
+        for key in list(islice(self._entries, _SHED_ENTRIES)):
+            self._remove(key)
+        for _ in range(min(len(self._recent), _SHED_SLATES)):
+            self._recent.pop()
+        return bool(self._entries or self._recent)
+
     def recent_slates(self) -> Collection[list[str | None]]:
         return list(self._recent)
 
 
 def hottest(slates: Iterable[list[str | None]]) -> list[str]:
-    return [key for key, _ in Counter(chain.from_iterable(slates)).most_common() if key is not None]
+    counts: Counter[str | None] = Counter()
+    for keys in slates:  # one call for all would keep the interpreter from the event loop for milliseconds
+        counts.update(keys)
+    return [key for key in sorted(counts, key=counts.__getitem__, reverse=True) if key is not None]

@@ -16,7 +16,9 @@ from clickscore_service.versions.engine import Engine
 
 PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
-_LOOP_SECONDS = 0.001  # of model work, before the event loop may read and write again
+# Model work before the event loop may read and write again. With a short queue each reply should leave at once;
+# with a long one, runs back to back find their weights still in the CPU's cache.
+_LOOP_SECONDS_PER_JOB, _MOST_LOOP_SECONDS = 0.00025, 0.002
 _MEMORY = 0.98  # of the measured pace, from one run to the next
 
 
@@ -59,7 +61,8 @@ class Lane:
             asyncio.get_running_loop().call_soon(self._run)
 
     def _run(self) -> None:
-        loop, until = asyncio.get_running_loop(), monotonic() + _LOOP_SECONDS
+        loop = asyncio.get_running_loop()
+        until = monotonic() + min(_MOST_LOOP_SECONDS, _LOOP_SECONDS_PER_JOB * (len(self._short) - 1))
         while jobs := self._next_jobs():
             first, now = jobs[0], monotonic()
             for job in jobs:

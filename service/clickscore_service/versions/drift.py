@@ -5,75 +5,82 @@ from contextlib import suppress
 import numpy as np
 
 from clickscore.bundles.runtime import Scores
-from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.encoder import Block, Encoder
+from clickscore.encoding.fields import PADDING, Rows
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
 
-_SCORE_BOUNDS = (
-    0.0001,
-    0.0003,
-    0.001,
-    0.002,
-    0.005,
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.35,
-    0.5,
-    0.75,
-    float("inf"),
-)
+_SCORE_BOUNDS = np.array([0.0001, 0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, np.inf])
 _BOUND_LABELS = [f"{bound:g}" for bound in _SCORE_BOUNDS[:-1]] + ["+Inf"]
-_MOST_WAITING_ROWS = 50_000
+_MOST_WAITING_ROWS, _ROWS_A_REQUEST_WEIGHS = 8000, 20  # so that counting them delays nobody by much
+
+
+class _States:
+    """Counts for the fields of one block."""
+
+    def __init__(self, model: str, block: Block) -> None:
+        self.block = block
+        self._counters = [
+            metrics.feature_values.labels(model, field.name, state)
+            for state in ("known", "missing", "unseen")
+            for field in block.fields
+        ]
+        self._special = np.array([[field.missing, field.unseen] for field in block.fields], np.int32).T[..., None]
+        self._counts = np.zeros((3, len(block.fields)), np.int64)
+
+    def add(self, parts: list[Rows]) -> None:
+        columns = np.concatenate(parts, axis=None)[None] if self.block.is_list else np.concatenate(parts).T.copy()
+        special = np.bitwise_count(np.packbits(columns == self._special, axis=2)).sum(axis=2, dtype=np.int64)
+        given = np.count_nonzero(columns != PADDING) if self.block.is_list else columns.shape[1]
+        self._counts[0] += given - special.sum(axis=0)
+        self._counts[1:] += special
+
+    def publish(self) -> None:
+        for counter, count in zip(self._counters, self._counts.ravel().tolist(), strict=True):
+            if count:
+                counter.inc(count)
+        self._counts[:] = 0
 
 
 class Drift:
     def __init__(self, name: str, version: int, encoder: Encoder) -> None:
-        self._name, self._version, self._blocks = name, str(version), encoder.blocks()
-        self._waiting: list[tuple[Encoded | None, Scores]] = []
+        self._labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.blocks()]
+        self._buckets = [metrics.scores.labels(*self._labels, label) for label in _BOUND_LABELS]
+        self._sum = metrics.score_sum.labels(*self._labels)
+        self._requests: list[Encoded] = []
+        self._scores: list[Scores] = []
         self._rows = 0
 
     def note(self, request: Encoded | None, scores: Scores) -> None:
         """Without `request`, as for a shadow, only the scores are counted."""
-        self._waiting.append((request, scores))
-        self._rows += len(scores)
+        if request:
+            self._requests.append(request)
+        self._scores.append(scores)
+        self._rows += len(scores) + _ROWS_A_REQUEST_WEIGHS
         if self._rows > _MOST_WAITING_ROWS:
-            self.flush()
+            self._count()
+
+    def _count(self) -> None:
+        if self._scores:
+            scores = np.sort(np.concatenate(self._scores))
+            self._sum.inc(float(scores.sum()))
+            for bucket, count in zip(self._buckets, scores.searchsorted(_SCORE_BOUNDS, "right").tolist(), strict=True):
+                bucket.inc(count)
+        for states in self._states if self._requests else ():
+            side, name = states.block.side, states.block.name
+            states.add([(each.context if side == "context" else each.candidates)[name] for each in self._requests])
+        self._requests, self._scores, self._rows = [], [], 0
 
     def flush(self) -> None:
-        waiting, self._waiting, self._rows = self._waiting, [], 0
-        if not waiting:
-            return
-        scores = np.concatenate([own for _, own in waiting])
-        metrics.score_sum.labels(self._name, self._version).inc(scores.sum())
-        for bound, label in zip(_SCORE_BOUNDS, _BOUND_LABELS, strict=True):
-            metrics.scores.labels(self._name, self._version, label).inc(int(np.count_nonzero(scores <= bound)))
-        requests = [request for request, _ in waiting if request]
-        for block in self._blocks if requests else ():
-            parts = [
-                (request.context if block.side == "context" else request.candidates)[block.name] for request in requests
-            ]
-            columns = np.concatenate(parts, axis=None)[None] if block.is_list else np.concatenate(parts).T.copy()
-            for field, ids in zip(block.fields, columns, strict=True):
-                missing, unseen, padding = (
-                    np.count_nonzero(ids == row) for row in (field.missing, field.unseen, PADDING)
-                )
-                counts = {
-                    "missing": missing,
-                    "unseen": unseen,
-                    "known": len(ids) - missing - unseen - padding,
-                }
-                for state, count in counts.items():
-                    metrics.feature_values.labels(self._name, field.name, state).inc(int(count))
+        self._count()
+        for states in self._states:
+            states.publish()
 
     def retire(self) -> None:
         """Shared files cannot forget a series, so with several workers a scrape leaves it out instead."""
         self.flush()
         if not metrics.SHARED_FOLDER:
             with suppress(KeyError):
-                metrics.score_sum.remove(self._name, self._version)
+                metrics.score_sum.remove(*self._labels)
                 for label in _BOUND_LABELS:
-                    metrics.scores.remove(self._name, self._version, label)
+                    metrics.scores.remove(*self._labels, label)

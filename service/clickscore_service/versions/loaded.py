@@ -20,7 +20,8 @@ from clickscore_service.versions.copies import Copies
 from clickscore_service.versions.drift import Drift
 from clickscore_service.versions.engine import Engine
 
-_PREFILL_SECONDS = 0.5
+_PREFILL_SECONDS = 0.7
+_PAUSE_SECONDS = 0.002  # between steps of work that can wait, so that requests need not
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,13 @@ class LoadedVersion:
                 for start in range(0, max(map(len, hot.values()), default=0), RECORDS_PER_TURN):
                     wanted = {entity: keys[start : start + RECORDS_PER_TURN] for entity, keys in hot.items()}
                     await self.lookup.fetcher.read(wanted)
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def empty_caches(self) -> None:
+        """Freed all at once, a large cache would stall every request."""
+        for cache in self.lookup.fetcher.caches.values():
+            while cache.shed():
+                await asyncio.sleep(_PAUSE_SECONDS)
 
     def example(self) -> dict[str, Any]:
         """A request that works on this server: by key where the store has the entity, else inline."""

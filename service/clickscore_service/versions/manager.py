@@ -1,6 +1,8 @@
 """All served models, following the repository."""
 
 import asyncio
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,10 +15,16 @@ from clickscore_service.versions.loaded import LoadedVersion, Resources
 from clickscore_service.versions.model import Model
 
 
+def _yield_to_requests() -> None:
+    """On Linux this lowers one thread's priority. ONNX Runtime's own threads, if any, would inherit it."""
+    if sys.platform == "linux":
+        os.nice(8)
+
+
 class Manager:
     def __init__(self, repository: Repository, private: Path, resources: Resources, only: Sequence[str]) -> None:
         self._repository, self._private, self._resources, self._only = repository, private, resources, only
-        self._threads = ThreadPoolExecutor(2, "loader")
+        self._threads = ThreadPoolExecutor(2, "loader", _yield_to_requests if resources.hardware.threads == 1 else None)
         self._tasks: list[asyncio.Task[None]] = []
         self.models: dict[str, Model] = {}
 

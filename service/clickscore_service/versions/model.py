@@ -40,6 +40,7 @@ class Model:
         self._copies = Copies(repository, private, name)
         self._scanner = Scanner(repository, self._copies.repository, name)
         self.lineup = Lineup()
+        self._emptying: set[asyncio.Task[None]] = set()
         self.statuses: list[VersionStatus] = []
         self.problem: str | None = None
         self._reported: tuple[Scan, int | None] | None = None
@@ -62,6 +63,8 @@ class Model:
             retired = ready.pop(version)
             retired.drift.retire()
             await self._in_thread(retired.release_files)
+            self._emptying.add(task := asyncio.create_task(retired.empty_caches()))
+            task.add_done_callback(self._emptying.discard)
 
     async def _first_good(
         self, versions: list[int], scan: Scan, ready: dict[int, LoadedVersion]
