@@ -71,7 +71,7 @@ class Bench:
         command = [sys.executable, "-m", "load_tests.usual", workload.usual_build, self.redis.url, port]
         return Http(command, port, core=SERVER_CORE, cwd=ROOT)
 
-    def rates(self, *contenders, connections=16):
+    def rates(self, *contenders, connections=32):
         """Requests a second for each (port, requests): after a warm-up, in alternating rounds."""
         totals = np.zeros((len(contenders), 2))
         with on_load_core():

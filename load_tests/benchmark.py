@@ -34,6 +34,7 @@ TABLES = {
         timeliness.scaling,
         timeliness.large,
         timeliness.commands,
+        peer_speed.sparse,
         peer_speed.long_log,
     ],
 }

@@ -90,7 +90,7 @@ def servers(bench):
                         rates.append(bench.rates((port, requests, connections))[0])
                 own_rate = (
                     own_rate
-                    or bench.rates((ours.port, workload.requests(20_000, candidates=size), max(16, connections)))[0]
+                    or bench.rates((ours.port, workload.requests(20_000, candidates=size), max(32, connections)))[0]
                 )
                 row(
                     f"Reference model, {size} candidate{'s' * (size > 1)}",
@@ -183,3 +183,28 @@ def long_log(bench, rows=50_000_000):
         f"Reading and encoding {rows:,} Criteo-shaped rows", f"{seconds:.0f} s, at most {megabytes:,.0f} MB resident"
     )
     log.unlink()
+
+
+def sparse(bench, rows=1_000_000):
+    """Training speed as the vocabulary grows. Each row has four ids."""
+    config, speeds = bench.folder / "ids.yaml", []
+    features = dict.fromkeys("abcd", "category")
+    content = {"name": "ids", "data": {"train": "ids.parquet", "label": "click"}, "candidate": features, "model": "dnn"}
+    config.write_text(json.dumps(content | {"training": {"epochs": 1, "min_count": 1, "batch_size": 4096}}))
+    for values, is_sparse in [(50_000, True), (10**12, True), (10**12, False)]:
+        random = np.random.default_rng(0)
+        columns = {name: random.integers(values, size=rows) for name in features}
+        pl.DataFrame(columns | {"click": random.random(rows) < 0.1}).write_parquet(bench.folder / "ids.parquet")
+        options = [
+            "--set",
+            f"training.sparse={is_sparse}",
+            "--json",
+            "--force",
+            "--repository",
+            bench.folder / "trained",
+        ]
+        speeds.append(f"{json.loads(clickscore('train', config, *options).stdout)['rows_per_second']:,.0f}")
+    figure(
+        "Training with sparse updates, at 200,000 and 3,600,000 table rows",
+        f"{speeds[0]} and {speeds[1]} rows/s; dense at the latter, {speeds[2]}",
+    )

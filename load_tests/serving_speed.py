@@ -12,7 +12,7 @@ from load_tests.workloads import PAPER_FGCNN, SMALL_XDEEPFM
 
 
 def compare(
-    bench, work, workload, *options, connections=16, requests=20_000, during=nullcontext, tolerance=1e-4, **shape
+    bench, work, workload, *options, connections=32, requests=20_000, during=nullcontext, tolerance=1e-4, **shape
 ):
     with bench.server(workload.repository, *options) as ours, bench.usual(workload) as usual:
         bodies = workload.bodies(10, seed=2, **shape)

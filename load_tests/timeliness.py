@@ -21,16 +21,23 @@ def _peak(bench, server, requests):
     return bench.rates((server.port, requests))[0]
 
 
+def _redis_seconds(bench):
+    used = bench.redis.client.info("cpu")
+    return used["used_cpu_sys"] + used["used_cpu_user"]
+
+
 def latency(bench):
     workload = bench.workload()
     requests, repository = workload.requests(20_000), bench.fresh_repository(workload)
     with bench.server(repository) as server:
         peak, shares = _peak(bench, server, requests), [0.1, 0.3, 0.5, 0.7, 0.85]
+        redis_seconds = _redis_seconds(bench)
         with on_load_core():
             runs = [
                 open_loop(server.port, requests, bench.seconds * (1 if share == 0.5 else 0.4), share * peak)
                 for share in shares
             ]
+            redis_seconds = (_redis_seconds(bench) - redis_seconds) / sum(len(run.exchanges) for run in runs)
             publishing = f"from clickscore.bundles.repository import *\nfor _ in range({int(bench.seconds // 4)}): "
             publishing += (
                 f"time.sleep(3); Repository({str(repository)!r}).publish('bench', Path({str(workload.bundle())!r}))"
@@ -47,6 +54,13 @@ def latency(bench):
         figure(f"p99 in the second around each of {len(swaps)} swaps", f"{near.milliseconds(99):.2f} ms")
         memory = psutil.Process(server.process.pid).memory_info().rss - server.metric("cache_bytes")
         figure("A worker's resident memory beside its cache", f"{memory / 1e6:.0f} MB")
+        cached = server.metric("cache_bytes")
+        figure("Its cache", f"{cached / 1e6:.0f} MB")
+    record_bytes = bench.redis.client.memory_usage("features:user:1"), bench.redis.client.memory_usage("features:ad:1")
+    figure(
+        "Redis",
+        f"{redis_seconds * 1e6:.0f} µs of CPU a request; {record_bytes[0]} bytes a user and {record_bytes[1]} an ad",
+    )
     percentiles = {f"p{level}": [run.milliseconds(level) for run in runs] for level in (50, 90, 99)}
     plot_latency([share * peak for share in shares], percentiles, "Reference workload on one core", bench.plot)
 

@@ -41,6 +41,8 @@ SAVED_AS = {
     "trailing-commas.csv": CLEAN.replace("\n", ",,\n"),
     "pandas.csv": ",tags,price,id\n0,\"['a', 'b']\",1.5,17.0\n1,['c'],nan,017\n2,[],2000.25,NA\n",
     "multiline.csv": 'id,note,price,tags\n17,"two\nlines",1.5,"a,b"\n017,,,c\nNA,,2000.25,\n',
+    "inches.tsv": 'id\tnote\tprice\ttags\n17\t5" tv\t1.5\ta,b\n017\t\t\tc\nNA\t7" tv\t2000.25\t\n',
+    "one-inch.csv": 'id,note,price,tags\n17,5" tv,1.5,"a,b"\n017,,,c\nNA,,2000.25,\n',
     "rows.jsonl": '{"id": 17, "price": 1.5, "tags": ["a", "b"]}\n\n{"id": "017", "price": NaN, "tags": "c"}\n'
     '{"id": "NA", "price": "2000.25"}\n',
 }
@@ -56,9 +58,11 @@ def meaning(path):
     return read
 
 
+@pytest.mark.parametrize("block_bytes", [11, 2**20])
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name, zipped):
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, monkeypatch, name, zipped, block_bytes):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", block_bytes)
     path = tmp_path / (name + ".gz" * zipped)
     path.write_bytes((gzip.compress if zipped else bytes)(SAVED_AS[name].encode()))
     assert meaning(path) == MEANING

@@ -100,7 +100,7 @@ def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened
             raise KeyboardInterrupt
         step(optimizer, loss)
 
-    monkeypatch.setattr(formats, "CHUNK_ROWS", 257)
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 9000)
     monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(fit.Optimizer, "step", interrupted)
     monkeypatch.setattr(socket, "socket", None)

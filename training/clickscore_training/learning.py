@@ -1,6 +1,5 @@
 """From encoded rows to a trained model and its figures."""
 
-import hashlib
 import math
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -112,7 +111,7 @@ class Learner:
             "joins": self._dataset.matches.shares(),
             "click_rate": asdict(self._click_rate()),
             "refitted": "valid" in self._dataset.final_splits,
-            "valid_rows_digest": self._digest("valid"),
+            "valid_rows_digest": shards["valid"].digest("clicks", "weights", "times"),
         }
         odds = stage.logged_odds * self._experiment.data.negative_rate
         return Learned(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
@@ -143,9 +142,7 @@ class Learner:
     def trained_until(self) -> datetime | None:
         if not self._experiment.data.time:
             return None
-        return to_datetime(
-            max(int(self._dataset.shards[split].labels.times.max()) for split in self._dataset.final_splits)
-        )
+        return to_datetime(max(self._dataset.shards[split].totals.last_time for split in self._dataset.final_splits))
 
     def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
         if self._experiment.training.recalibrate:
@@ -153,9 +150,11 @@ class Learner:
             model.intercept.data += self._valid.calibrating_shift(logits)
 
     def _click_rate(self) -> Estimate:
-        outcomes = self._outcomes("train")
-        return outcomes.estimate(outcomes.clicks)
-
-    def _digest(self, split: Split) -> str:
-        labels = self._dataset.shards[split].labels
-        return hashlib.sha256(b"".join([labels.clicks.data, labels.weights.data, labels.times.data])).hexdigest()
+        totals, stands_for = (
+            self._dataset.shards["train"].totals,
+            np.array([1 / self._experiment.data.negative_rate, 1]),
+        )
+        weights = totals.weights * stands_for
+        rate = weights[1] / weights.sum()
+        variance = totals.squared_weights * stands_for**2 @ np.array([rate, 1 - rate]) ** 2
+        return Estimate(float(rate), float(np.sqrt(variance) / weights.sum()))

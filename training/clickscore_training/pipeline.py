@@ -12,7 +12,7 @@ from clickscore.training import Published
 from clickscore_training.config import read_experiment
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import prepare
-from clickscore_training.fitting.device import reuse_freed_memory, set_up
+from clickscore_training.fitting.device import set_up
 from clickscore_training.fitting.team import assembled
 from clickscore_training.fitting.workspace import default_work_root, digest, workspace
 from clickscore_training.guidance import find_teacher, teacher_logits, warm_start
@@ -52,7 +52,6 @@ def train(
         fingerprint = digest(experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], sources)
         if not team.agrees_on(fingerprint):
             raise InputError("the processes read different data or settings; give every machine the same files")
-        reuse_freed_memory()
         guidance = Guidance(start, teacher_logits(teacher, dataset, log, folder, space.scratch, team))
         learner = Learner(experiment, dataset, guidance, team, space.checkpoints(fingerprint))
         learned = learner.learn()

@@ -43,7 +43,7 @@ class Chunk:
             return self.only([name]), rows
         numbered = pl.DataFrame({"value": column}).with_row_index("row")
         first_seen = numbered.select(pl.col("row").first().over("value")).to_series().to_numpy()
-        firsts, codes = np.flatnonzero(first_seen == rows), np.empty(len(self), np.intp)
+        firsts, codes = np.flatnonzero(first_seen == rows), np.empty(len(self), np.int32)
         codes[firsts] = rows[: len(firsts)]
         return self.only([name]).take(firsts), codes[first_seen]
 

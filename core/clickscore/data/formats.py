@@ -3,7 +3,10 @@
 import csv
 import gzip
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +19,7 @@ from clickscore.data.names import folded
 from clickscore.data.values import cell_text
 from clickscore.errors import InputError
 
-CHUNK_ROWS = 131_072
+CHUNK_ROWS, BLOCK_BYTES = 131_072, 2**25
 ROW = "\0row"  # the row number's name in a frame; no user's column has it
 
 _SEPARATORS = ",\t;|"
@@ -28,7 +31,7 @@ class Format(ABC):
 
     @abstractmethod
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """The named columns and ROW, at most CHUNK_ROWS rows at a time."""
+        """The named columns and ROW, about CHUNK_ROWS rows at a time."""
 
 
 def open_format(file: Located, expected: Collection[str], headerless: Sequence[str] | None) -> Format:
@@ -42,8 +45,12 @@ def open_format(file: Located, expected: Collection[str], headerless: Sequence[s
     return Delimited(file, expected, headerless)
 
 
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def _open_text(path: Path) -> IO[str]:
-    if path.suffix.lower() == ".gz":
+    if _is_gzipped(path):
         return gzip.open(path, "rt", encoding="utf-8-sig", newline="")
     return path.open(encoding="utf-8-sig", newline="")
 
@@ -78,41 +85,56 @@ class Delimited(Format):
                 readings, key=lambda reading: (len(wanted & set(map(folded, reading[2]))), len(reading[2]))
             )
             self._skipped = header + 1
+        self._skipped_bytes = len("".join(lines[: self._skipped]).encode())
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        rows = pl.scan_csv(
-            self._path,
-            has_header=False,
-            separator=self._separator,
-            eol_char=self._line_end,
-            skip_lines=self._skipped,
-            schema={str(position): pl.String for position in range(len(self.names))},
-            missing_columns="insert",
-            raise_if_empty=False,
-            glob=False,
-        ).with_row_index(ROW, self._skipped + 1)
         first_is_filled = pl.col("0").str.strip_chars(" \t") != "" if self.names[1:] else pl.col("0").is_not_null()
-        filled = rows.filter(pl.any_horizontal(first_is_filled, pl.exclude(ROW, "0").is_not_null()))
-        chosen = filled.select(ROW, *(pl.col(str(self.names.index(name))).alias(name) for name in names))
-        try:
-            yield from chosen.collect_batches(chunk_size=CHUNK_ROWS)
-        except pl.exceptions.PolarsError:
-            self._name_the_bad_row()
-            raise
+        is_filled = pl.any_horizontal(first_is_filled, pl.exclude(ROW, "0").is_not_null())
+        chosen, row = [pl.col(str(self.names.index(name))).alias(name) for name in names], self._skipped + 1
+        for block in self._blocks():
+            cells = self._parse(block, row).with_row_index(ROW, row)
+            row += len(cells)
+            yield from cells.lazy().filter(is_filled).select(ROW, *chosen).collect().iter_slices(2 * CHUNK_ROWS)
 
-    def _name_the_bad_row(self) -> None:
-        """Polars does not say where a file is malformed."""
-        with _open_text(self._path) as text:
-            rows = csv.reader(islice(text, self._skipped, None), delimiter=self._separator, strict=True)
-            try:
-                for cells in rows:
-                    if len(cells) > len(self.names):
-                        raise csv.Error(
-                            f"has {len(cells)} cells for {len(self.names)} columns; "
-                            f"quote any cell that holds {self._separator!r}"
-                        )
-            except csv.Error as error:
-                raise InputError(f"{self._address}, row {self._skipped + rows.line_num} {error}") from None
+    def _blocks(self) -> Iterator[bytes]:
+        """Whole rows. Polars would map the whole file, and all of it would count as this process's memory."""
+        line_end = self._line_end.encode()
+        with gzip.open(self._path) if _is_gzipped(self._path) else self._path.open("rb") as file:
+            file.seek(self._skipped_bytes + (len(BOM_UTF8) if file.read(len(BOM_UTF8)) == BOM_UTF8 else 0))
+            block = b""
+            while more := file.read(BLOCK_BYTES):
+                block += more
+                end = cut = block.rfind(line_end) + 1
+                quotes = block.count(b'"', 0, end) if b'"' in block else 0
+                while quotes % 2 and cut:  # that line end is inside a quoted cell
+                    cut, later = block.rfind(line_end, 0, cut - 1) + 1, cut
+                    quotes -= block.count(b'"', cut, later)
+                if cut := cut or (end if len(block) > 4 * BLOCK_BYTES else 0):
+                    yield block[:cut]
+                    block = block[cut:]
+            if block:
+                yield block
+
+    def _parse(self, block: bytes, first_row: int) -> pl.DataFrame:
+        schema = {str(position): pl.String for position in range(len(self.names))}
+        with suppress(pl.exceptions.PolarsError):
+            options: dict[str, Any] = {"separator": self._separator, "eol_char": self._line_end, "schema": schema}
+            return pl.scan_csv(
+                block, has_header=False, missing_columns="insert", raise_if_empty=False, **options
+            ).collect()
+        # Polars refuses a quote inside an unquoted cell, as in 5" screen, and never says which row is bad.
+        rows: list[list[str | None]] = []
+        try:
+            for cells in csv.reader(StringIO(block.decode(), newline=""), delimiter=self._separator, strict=True):
+                if any(cells[len(schema) :]):
+                    raise csv.Error(
+                        f"has {len(cells)} cells for {len(schema)} columns; "
+                        f"quote any cell that holds {self._separator!r}"
+                    )
+                rows.append([cell or None for cell in cells[: len(schema)]] + [None] * (len(schema) - len(cells)))
+        except csv.Error as error:
+            raise InputError(f"{self._address}, row {first_row + len(rows)} {error}") from None
+        return pl.DataFrame(rows, schema, orient="row")
 
 
 class Parquet(Format):

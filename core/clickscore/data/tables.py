@@ -53,11 +53,11 @@ class TableFile:
         stored = [name for name in dict.fromkeys(spelled.values()) if name not in self._partitions]
         with _explained(self.address):
             for frame in self._format.frames(stored):
-                columns = frame.to_dict()
+                columns = frame.rechunk().to_dict()
                 for name, value in self._partitions.items():
                     columns[name] = pl.repeat(value, len(frame), dtype=pl.String, eager=True)
                 if len(frame):
-                    named = {name: columns[own].rechunk() for name, own in spelled.items()}
+                    named = {name: columns[own] for name, own in spelled.items()}
                     yield Chunk(named, self.address, columns[ROW].to_numpy())
 
 

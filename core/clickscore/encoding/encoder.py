@@ -22,6 +22,7 @@ from clickscore.encoding.fields import (
     TimestampField,
     padded,
 )
+from clickscore.encoding.readings import Reading, read_features
 from clickscore.schema import SIDES, Schema, Side
 
 Inputs = dict[str, Rows]
@@ -86,11 +87,16 @@ class Encoder:
         names = [name for name, feature in self.schema.on(side).items() if feature.type == "category"]
         return max(names, key=lambda name: len(self.vocabularies[name].hashes), default=None)
 
-    def encode_chunk(self, chunk: Chunk, sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
-        return {
-            block.name: np.hstack(in_parallel(lambda field: field.column(chunk), block.fields))
-            for block in self.blocks(sides)
-        }
+    def encode_chunk(self, chunk: Chunk) -> Inputs:
+        return self.encode_readings(read_features(chunk, self.schema, [*self.schema.context, *self.schema.candidate]))
+
+    def encode_readings(self, readings: Mapping[str, Reading], sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
+        inputs = {}
+        for block in self.blocks(sides):
+            columns = in_parallel(lambda field: field.column(readings[field.name]), block.fields)
+            # Stacked as rows and then turned: writing a column at a time would stride through all of memory each time.
+            inputs[block.name] = columns[0] if block.is_list else np.stack([each[:, 0] for each in columns]).T.copy()
+        return inputs
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
         """Encode value by value, as the service does."""

@@ -12,16 +12,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.data.chunks import Chunk
-from clickscore.data.hashing import NO_HASH, Hashes, hash_column, hash_lists, hash_members, positions, value_hash
-from clickscore.data.times import SECOND, read_times, time_of, to_datetime
-from clickscore.data.values import canonical_text, number, read_numbers
+from clickscore.data.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
+from clickscore.data.times import time_of, to_datetime
+from clickscore.data.values import number
+from clickscore.encoding.readings import NO_TIME, Reading
 from clickscore.schema import Feature
 
 Rows = NDArray[np.int32]
 PADDING = 0
-
-_QUARTER_HOUR = 900 * SECOND  # every zone's offset is a multiple of it
 
 
 class Field(ABC):
@@ -39,7 +37,7 @@ class Field(ABC):
         """The rows of one raw value: one, unless they are to be summed."""
 
     @abstractmethod
-    def column(self, chunk: Chunk) -> Rows:
+    def column(self, reading: Reading) -> Rows:
         """The rows of a whole column: (rows, 1), or (rows, longest) with padding."""
 
 
@@ -57,8 +55,8 @@ class NumberField(Field):
     def rows(self, value: object) -> list[int]:
         return [self.row(value)]
 
-    def column(self, chunk: Chunk) -> Rows:
-        numbers = read_numbers(chunk, self.name)
+    def column(self, reading: Reading) -> Rows:
+        numbers = reading.values
         buckets = self.first_known + np.searchsorted(self.edges, numbers, side="right")
         return np.where(np.isnan(numbers), self.missing, buckets).astype(np.int32)[:, None]
 
@@ -78,17 +76,9 @@ class TimestampField(Field):
         moment = time_of(value)
         return [self.missing] if moment is None else self._rows_at(moment)
 
-    def column(self, chunk: Chunk) -> Rows:
-        is_given = chunk.columns[self.name].is_not_null().to_numpy()
-        if not chunk.columns[self.name].dtype.is_integer():
-            texts, codes = chunk.convert(self.name, canonical_text)
-            is_given = np.array([text is not None for text in texts])[codes]
-        block = np.tile(np.array([self.missing, PADDING], np.int32), (len(chunk), 1))
-        if not is_given.any():
-            return block[:, :1]
-        quarters, codes = np.unique(read_times(chunk.where(is_given), self.name) // _QUARTER_HOUR, return_inverse=True)
-        block[is_given] = np.array([self._rows_at(each * _QUARTER_HOUR) for each in quarters.tolist()])[codes]
-        return block
+    def column(self, reading: Reading) -> Rows:
+        rows = [[self.missing, PADDING] if each == NO_TIME else self._rows_at(each) for each in reading.values.tolist()]
+        return np.array(rows, np.int32)[reading.codes]
 
 
 def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
@@ -127,9 +117,8 @@ class CategoryField(Field):
     def rows(self, value: object) -> list[int]:
         return [self.row(value)]
 
-    def column(self, chunk: Chunk) -> Rows:
-        hashes, codes = hash_column(chunk, self.name)
-        return self.rows_of_hashes(hashes)[codes, None]
+    def column(self, reading: Reading) -> Rows:
+        return self.rows_of_hashes(reading.values)[reading.codes, None]
 
 
 class ListField(CategoryField):
@@ -138,9 +127,8 @@ class ListField(CategoryField):
     def rows(self, value: object) -> list[int]:
         return list(map(self._row_of, hash_members(value, self.feature)))
 
-    def column(self, chunk: Chunk) -> Rows:
-        hashes, lengths, codes = hash_lists(chunk, self.name, self.feature)
-        return padded(self.rows_of_hashes(hashes), lengths)[codes]
+    def column(self, reading: Reading) -> Rows:
+        return padded(self.rows_of_hashes(reading.values), reading.lengths)[reading.codes]
 
 
 def padded(members: Rows, lengths: NDArray[np.int64]) -> Rows:

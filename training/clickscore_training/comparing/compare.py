@@ -23,7 +23,7 @@ from clickscore_training.config import Experiment
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import Dataset, prepare
 from clickscore_training.dataset.selection import Split
-from clickscore_training.fitting.device import reuse_freed_memory, set_up
+from clickscore_training.fitting.device import set_up
 from clickscore_training.fitting.team import Team
 from clickscore_training.fitting.workspace import default_work_root, digest, workspace
 from clickscore_training.guidance import find_teacher, teacher_logits
@@ -121,7 +121,6 @@ def compare(
     with workspace(work or default_work_root(), f"compare-{first.name}") as space:
         arena = Arena(folder, repository, Team(set_up(device)), space.scratch, user)
         dataset = arena.prepared(first)[1]
-        reuse_freed_memory()
         results = [arena.result(name, experiment, seeds) for name, experiment in contestants.items()]
         labels = dataset.shards[_reported(dataset)].labels
         rows, clicks = len(labels.clicks), int(labels.clicks.sum())

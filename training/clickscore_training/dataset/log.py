@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from clickscore.data.chunks import Chunk
 from clickscore.data.joins import Joined, Joiner
 from clickscore.data.tables import Source, TableFile, open_table
-from clickscore.data.times import Times, read_times
+from clickscore.data.times import read_times
 from clickscore.data.values import canonical_text, number
 from clickscore.errors import BadValue, InputError, quoted
 from clickscore.schema import Schema
 from clickscore_training.config import Experiment, located
 from clickscore_training.dataset.selection import Split, lottery, select
+from clickscore_training.dataset.shards import Labels
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
@@ -27,9 +28,7 @@ _LABELS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0,
 class Impressions:
     split: Split
     chunk: Joined
-    clicks: NDArray[np.bool_]
-    weights: NDArray[np.float64]  # from data.weight
-    times: Times  # zeros without data.time
+    labels: Labels
     draws: NDArray[np.float64]  # uniform, and fixed for each row
 
 
@@ -85,7 +84,12 @@ class Log:
                         if split in splits and keep.any():
                             part = chunk.where(keep)
                             clicks, weights = read_clicks(part, self.data.label, seen_labels), self._weights(part)
-                            yield Impressions(split, self.joiner.join(part), clicks, weights, times[keep], draws[keep])
+                            yield Impressions(
+                                split,
+                                self.joiner.join(part),
+                                Labels(clicks, weights.astype(np.float32), times[keep]),
+                                draws[keep],
+                            )
 
     def _weights(self, chunk: Chunk) -> NDArray[np.float64]:
         return chunk.floats(self.data.weight, _weight) if self.data.weight else np.ones(len(chunk))

@@ -1,4 +1,4 @@
-"""Two passes over the log: one to learn the encoder, one to encode."""
+"""Two passes over the rows: one to read them and learn the encoder, and one to encode them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ from clickscore.data.joins import Matches
 from clickscore.data.times import to_datetime
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field
+from clickscore.encoding.readings import read_features
 from clickscore.errors import InputError
 from clickscore.progress import progress, say
 from clickscore_training.config import Experiment
 from clickscore_training.dataset.log import SPLITS, Log
 from clickscore_training.dataset.selection import Split
 from clickscore_training.dataset.shards import Shard
+from clickscore_training.dataset.spill import Part, Spill
 from clickscore_training.dataset.statistics import Statistics
 from clickscore_training.dataset.tallies import ClicksByKey
 
@@ -40,53 +42,59 @@ def prepare(
     refits = experiment.training.refit and log.selection.valid_from is not None
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
     statistics, matches = Statistics(experiment.features, experiment.training), Matches()
+    clicks_by_key, spill = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
     sample, clicks, counted = None, 0, 0
-    with progress("counting") as advance:
-        for rows in log.read(final_splits):
-            statistics.add(rows)
-            matches.add(rows.chunk)
+    with progress("reading") as advance:
+        for rows in log.read(SPLITS):
+            readings = read_features(rows.chunk, experiment.features, experiment.features.features)
+            spill.add(Part(rows.split, readings, rows.labels))
+            clicks_by_key.add(rows)
+            if rows.split in final_splits:
+                statistics.count(readings)
+                matches.add(rows.chunk)
             if rows.split == "train":
-                clicks, counted = clicks + int(rows.clicks.sum()), counted + len(rows.clicks)
+                statistics.sample(readings, rows.draws)
+                clicks, counted = clicks + int(rows.labels.clicks.sum()), counted + len(rows.chunk)
                 if sample is None or len(sample) < min(len(rows.chunk), _SAMPLE_ROWS):
                     sample = rows.chunk.take(np.argsort(rows.draws)[-_SAMPLE_ROWS:])
-            advance(len(rows.clicks))
+            advance(len(rows.chunk))
     if sample is None:
         raise InputError(f"{log.files['train'][0].address} has no rows to train on")
     if clicks in (0, counted):
         raise InputError(f"'{log.data.label}' has one class only: {clicks:,} clicks in {counted:,} training rows")
-    _report_joins(matches, check_joins)
+    if check_joins:
+        _check_joins(matches)
 
     encoder = statistics.encoder(inherited)
+    del statistics  # it holds every rare value too
     for name, feature in experiment.bias.items():
         if encoder.fields[name].rows(feature.default)[0] < encoder.fields[name].first_known:
             raise InputError(f"bias '{name}' is served at {feature.default!r}, which the log (almost) never has")
     shards = {split: Shard(folder / split, encoder) for split in SPLITS if split != "test" or log.data.test}
-    clicks_by_key = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate)
-    with progress("encoding") as advance:
-        for rows in log.read(shards):
-            shards[rows.split].append(rows)
-            clicks_by_key.add(rows)
-            advance(len(rows.clicks))
+    with progress("encoding", spill.rows) as advance:
+        for part in spill.drain():
+            shards[part.split].append(part.readings, part.labels)
+            advance(len(part.labels.clicks))
     for split, shard in shards.items():
-        _report_split(split, shard, timed=log.data.time is not None)
+        if not (shard.totals.weights.all() if split == "train" else shard.totals.weights.any()):
+            raise InputError(f"there are too few {split} rows with a weight; the log is too small or too recent")
+    for entity in matches.tried:
+        say(matches.line(entity))
+    for split, shard in shards.items():
+        say(_describe(split, shard, timed=log.data.time is not None))
     return Dataset(encoder, shards, final_splits, sample, matches, clicks_by_key)
 
 
-def _report_joins(matches: Matches, check: bool) -> None:
+def _check_joins(matches: Matches) -> None:
     for entity, share in matches.shares().items():
-        if check and share < _LEAST_MATCHED_SHARE:
+        if share < _LEAST_MATCHED_SHARE:
             raise InputError(
                 f"{matches.line(entity)}; check that the log and the table write its key, and any time, "
                 "the same way (--force trains anyway)"
             )
-    for entity in matches.tried:
-        say(matches.line(entity))
 
 
-def _report_split(split: Split, shard: Shard, timed: bool) -> None:
-    if not len(shard) or not shard.labels.weights.any():
-        raise InputError(f"there are no {split} rows, or none with a weight; the log is too small or too recent")
-    labels = shard.labels
-    first, last = (to_datetime(int(time)) for time in (labels.times.min(), labels.times.max()))
+def _describe(split: Split, shard: Shard, timed: bool) -> str:
+    first, last = map(to_datetime, (shard.totals.first_time, shard.totals.last_time))
     period = f", {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC" if timed else ""
-    say(f"{split}: {len(shard):,} rows, {int(labels.clicks.sum()):,} clicks{period}")
+    return f"{split}: {len(shard):,} rows, {shard.totals.rows[1]:,.0f} clicks{period}"

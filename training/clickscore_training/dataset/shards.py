@@ -1,9 +1,9 @@
 """Encoded rows on disk, a file for each column, read back through memory maps."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,17 +13,28 @@ from clickscore.data.chunks import Indices
 from clickscore.data.times import Times
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import PADDING, Rows, padded
+from clickscore.encoding.readings import Reading
 from clickscore.schema import SIDES
-from clickscore_training.dataset.log import Impressions
-
-_SCAN_ROWS = 1 << 18
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(NamedTuple):
     clicks: NDArray[np.bool_]
-    weights: NDArray[np.float32]
-    times: Times
+    weights: NDArray[np.float32]  # from data.weight
+    times: Times  # zeros without data.time
+
+
+class Totals:
+    """Sums over a shard's rows; each array holds the non-clicks' and then the clicks'."""
+
+    def __init__(self) -> None:
+        self.rows, self.weights, self.squared_weights = np.zeros((3, 2))
+        self.first_time, self.last_time = 2**63, -(2**63)
+
+    def add(self, rows: Labels) -> None:
+        for power, total in enumerate([self.rows, self.weights, self.squared_weights]):
+            total += np.bincount(rows.clicks, rows.weights.astype(np.float64) ** power, minlength=2)
+        self.first_time = min(self.first_time, int(rows.times.min()))
+        self.last_time = max(self.last_time, int(rows.times.max()))
 
 
 class Shard:
@@ -33,27 +44,33 @@ class Shard:
         folder.mkdir(parents=True)
         self._folder, self._encoder, self._blocks = folder, encoder, encoder.blocks(SIDES)
         self._members = {block.name: 0 for block in self._blocks if block.is_list}
-        self._rows = 0
+        self._rows, self._content = 0, dict[str, xxh3_128]()
+        self.counts = np.zeros(encoder.table_rows, np.int64)  # how often each row of the embedding table is used
+        self.totals = Totals()
 
     def __len__(self) -> int:
         return self._rows
 
-    def append(self, rows: Impressions) -> None:
-        for name, block in self._encoder.encode_chunk(rows.chunk, SIDES).items():
+    def append(self, readings: Mapping[str, Reading], rows: Labels) -> None:
+        for name, block in self._encoder.encode_readings(readings, SIDES).items():
             if name in self._members:
                 lengths = (block != PADDING).sum(axis=1)
                 starts = self._members[name] + lengths.cumsum() - lengths
                 self._write(f"{name}.spans", np.column_stack([starts, lengths]).astype(np.int64))
                 self._members[name] += int(lengths.sum())
-            self._write(name, block[block != PADDING] if name in self._members else block)
+            ids = block[block != PADDING] if name in self._members else block.ravel()
+            self._write(name, ids)
+            np.add.at(self.counts, ids.astype(np.intp), 1)
         self._write("clicks", rows.clicks)
-        self._write("weights", rows.weights.astype(np.float32))
+        self._write("weights", rows.weights)
         self._write("times", rows.times)
         self._rows += len(rows.clicks)
+        self.totals.add(rows)
 
     def _write(self, name: str, values: NDArray[Any]) -> None:
         with (self._folder / name).open("ab") as file:
-            file.write(np.ascontiguousarray(values).data)
+            file.write(content := np.ascontiguousarray(values).data)
+        self._content.setdefault(name, xxh3_128()).update(content)
 
     def _map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
         return np.asarray(np.memmap(self._folder / name, dtype, "r"))
@@ -81,18 +98,11 @@ class Shard:
                 inputs[name] = ids.reshape(self._rows, -1)[rows]
         return inputs
 
-    def counts(self) -> NDArray[np.int64]:
-        """How often each row of the embedding table is used."""
-        counts = np.zeros(self._encoder.table_rows, np.int64)
-        step = max(_SCAN_ROWS, len(counts))
-        for ids in self._ids.values():
-            for start in range(0, len(ids), step):
-                counts += np.bincount(ids[start : start + step], minlength=len(counts))
-        return counts
+    def unmap(self) -> None:
+        """Pages that were read count as the process's memory until their map is dropped."""
+        for name in ("_ids", "_spans", "labels"):
+            vars(self).pop(name, None)
 
-    def digest(self) -> str:
-        content = xxh3_128()
-        columns: list[NDArray[Any]] = [*self._ids.values(), *self._spans.values(), *vars(self.labels).values()]
-        for column in columns:
-            content.update(column.data)
-        return content.hexdigest()
+    def digest(self, *columns: str) -> str:
+        """Of the named columns, or of all."""
+        return xxh3_128(b"".join(self._content[name].digest() for name in columns or self._content)).hexdigest()

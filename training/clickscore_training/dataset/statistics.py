@@ -1,4 +1,4 @@
-"""The first pass over the log: count values and sample numbers, to learn the encoder."""
+"""Count values and sample numbers, to learn the encoder."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.cpus import in_parallel
-from clickscore.data.chunks import Chunk
-from clickscore.data.hashing import NO_HASH, Hashes, hash_column, hash_lists
-from clickscore.data.values import read_numbers
+from clickscore.data.hashing import NO_HASH, Hashes
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import CategoryField, Field, NumberField, in_buckets
-from clickscore.schema import Feature, Schema
+from clickscore.encoding.readings import Reading
+from clickscore.schema import Schema
 from clickscore_training.config import Training
-from clickscore_training.dataset.log import Impressions
 
 _SAMPLED_ROWS = 200_000
 
@@ -60,27 +58,23 @@ class Statistics:
         self._samples = {name: np.empty(0) for name, feature in schema.features.items() if feature.type == "number"}
         self._draws = np.empty(0)
 
-    def add(self, rows: Impressions) -> None:
-        """Values are counted in whatever rows are given; bucket edges come from training rows alone."""
+    def count(self, readings: Mapping[str, Reading]) -> None:
+        def count_for(owner: str) -> None:
+            for reading in [readings[name] for name, own in self._owners.items() if own == owner]:
+                counts = np.bincount(reading.codes)
+                hashes = in_buckets(reading.values, self._schema.features[owner].hash_buckets)
+                self._tallies[owner].add(hashes, counts.repeat(reading.lengths) if len(reading.lengths) else counts)
 
-        def count(owner: str) -> None:
-            for name in [name for name, own in self._owners.items() if own == owner]:
-                hashes, counts = _counts(rows.chunk, name, self._schema.features[name])
-                self._tallies[owner].add(in_buckets(hashes, self._schema.features[owner].hash_buckets), counts)
+        in_parallel(count_for, self._tallies)
 
-        in_parallel(count, self._tallies)
-        if rows.split == "train":
-            self._sample(rows)
-
-    def _sample(self, rows: Impressions) -> None:
-        """Keep the rows with the highest draws, which does not depend on how the log is cut into chunks."""
-        joins = rows.draws > (self._draws.min() if len(self._draws) == _SAMPLED_ROWS else -1)
-        draws = np.concatenate([self._draws, rows.draws[joins]])
+    def sample(self, readings: Mapping[str, Reading], draws: NDArray[np.float64]) -> None:
+        """Keep the numbers of the rows with the highest draws, however the log is cut into chunks."""
+        joins = draws > (self._draws.min() if len(self._draws) == _SAMPLED_ROWS else -1)
+        draws = np.concatenate([self._draws, draws[joins]])
         kept = np.argpartition(draws, max(0, len(draws) - _SAMPLED_ROWS))[-_SAMPLED_ROWS:]
         self._draws = draws[kept]
-        joining = rows.chunk.only(self._samples).where(joins)
         for name, sample in self._samples.items():
-            self._samples[name] = np.concatenate([sample, read_numbers(joining, name)])[kept]
+            self._samples[name] = np.concatenate([sample, readings[name].values[joins]])[kept]
 
     def encoder(self, inherited: Mapping[str, Field]) -> Encoder:
         """`inherited` fields, from a warm start, keep their values and their bucket edges."""
@@ -100,14 +94,6 @@ class Statistics:
                     earlier.hashes if isinstance(earlier, CategoryField) else np.empty(0, np.uint64),
                 )
         return Encoder(self._schema, vocabularies, edges)
-
-
-def _counts(chunk: Chunk, name: str, feature: Feature) -> tuple[Hashes, NDArray[np.int64]]:
-    if feature.type == "category":
-        hashes, codes = hash_column(chunk, name)
-        return hashes, np.bincount(codes)
-    members, lengths, codes = hash_lists(chunk, name, feature)
-    return members, np.bincount(codes).repeat(lengths)
 
 
 def quantile_edges(sample: NDArray[np.float64], buckets: int) -> list[float]:

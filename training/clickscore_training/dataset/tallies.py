@@ -21,7 +21,7 @@ class ClicksByKey:
         """`impressions` estimates the count before non-clicks were sampled down; `rows` is as logged."""
         for entity in self.tables.keys() & rows.chunk.table_rows.keys():
             found = rows.chunk.table_rows[entity] != NO_ROW
-            table_rows, clicks = rows.chunk.table_rows[entity][found], rows.clicks[found]
+            table_rows, clicks = rows.chunk.table_rows[entity][found], rows.labels.clicks[found]
             np.add.at(self.clicks[entity], table_rows, clicks.astype(np.float64))
             np.add.at(self.rows[entity], table_rows, 1.0)
             np.add.at(self.impressions[entity], table_rows, np.where(clicks, 1, 1 / self._negative_rate))

@@ -27,12 +27,21 @@ def set_up(device: Device) -> torch.device:
     return torch.device("cuda")
 
 
-def reuse_freed_memory() -> None:
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
     """glibc returns each large tensor to the kernel, so every step would fault all its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, 65_536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from clickscore.data.chunks import Indices
 from clickscore.errors import InputError
 from clickscore.progress import progress, say
 from clickscore_training.fitting.bias import BiasTerms
-from clickscore_training.fitting.device import flushing_denormals
+from clickscore_training.fitting.device import flushing_denormals, reusing_freed_memory
 from clickscore_training.fitting.hiding import Hiding
 from clickscore_training.fitting.inference import tensors
 from clickscore_training.fitting.optimizer import Optimizer
@@ -68,6 +68,7 @@ class Fit:
         if state := team.from_leader(saved):
             self._resume(state)
 
+    @reusing_freed_memory()
     def until_no_gain(self, validate: Validate) -> History:
         """Divide the learning rate by 10 after each epoch that brings no gain, and stop after `patience`."""
         history, training = self._history, self._recipe.training
@@ -80,6 +81,7 @@ class Fit:
             self._end_epoch(measured, loss < history.best_loss, share if gained else max(share / 10, 1e-3))
         return self._finish()
 
+    @reusing_freed_memory()
     def replay(self, rate_shares: Sequence[float]) -> History:
         """Follow a schedule that another fit found, with no validation."""
         history = self._history

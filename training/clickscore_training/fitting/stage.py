@@ -24,18 +24,16 @@ class Stage:
         self._starts = np.cumsum([0, *map(len, shards)])
         self.inherited = inherited
         self.teacher_logits: NDArray[np.float64] | None = None
-        self.counts = sum((shard.counts() for shard in shards[1:]), shards[0].counts())
+        self.counts = sum((shard.counts for shard in shards[1:]), shards[0].counts)
         self._stands_for = np.arange(encoder.table_rows, dtype=np.int32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
             too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
             self._stands_for[known][too_rare & ~inherited[known]] = field.unseen
-        clicks = sum(int(shard.labels.clicks.sum()) for shard in shards)
-        self.rows = round(clicks + (int(self._starts[-1]) - clicks) * self._kept_share)  # in an epoch, about
-        weight = sum(shard.labels.weights.sum(dtype=np.float64) for shard in shards)
-        clicked = sum(shard.labels.weights.sum(dtype=np.float64, where=shard.labels.clicks) for shard in shards)
-        self.mean_weight = float(weight / self._starts[-1])
-        self.logged_odds = float(max(clicked, 1e-9 * weight) / max(weight - clicked, 1e-9 * weight))
+        others, clicks = np.sum([shard.totals.rows for shard in shards], axis=0)
+        self.rows = round(float(clicks + others * self._kept_share))  # in an epoch, about
+        weights = np.sum([shard.totals.weights for shard in shards], axis=0)
+        self.mean_weight, self.logged_odds = float(weights.sum() / len(self)), float(weights[1] / weights[0])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -65,6 +63,8 @@ class Stage:
                 rows = rows[self.labels(rows)[0] | (random.random(len(rows)) < self._kept_share)]
             # Even sizes, since batch norm cannot learn from a last batch of one row.
             yield from map(np.sort, np.array_split(random.permutation(rows), max(1, round(len(rows) / size))))
+            for shard in self._shards:
+                shard.unmap()
 
     def _by_shard(self, rows: Indices) -> list[tuple[Shard, Indices]]:
         parts = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))

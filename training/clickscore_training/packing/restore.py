@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from clickscore.bundles.manifest import PARAMETERS_FILE, Manifest
 from clickscore.bundles.repository import Repository
 from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.readings import read_features
 from clickscore.errors import BundleError
 from clickscore_training.config import Experiment
 from clickscore_training.dataset.log import Log
@@ -27,9 +28,10 @@ class Restored:
 
     def encode(self, log: Log, splits: Collection[Split], folder: Path, scratch: Path) -> dict[Split, Shard]:
         """Another experiment's rows, with this version's features. `folder` is where its own tables may be."""
+        schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
-        for rows in log.joined_for(self.encoder.schema, self.experiment.tables(folder) | log.tables).read(splits):
-            shards[rows.split].append(rows)
+        for rows in log.joined_for(schema, self.experiment.tables(folder) | log.tables).read(splits):
+            shards[rows.split].append(read_features(rows.chunk, schema, schema.features), rows.labels)
         return shards
 
 
