@@ -46,7 +46,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(NAMES)}; default: all")
     parser.add_argument("--seconds", type=float, default=8, help="of load for each figure")
     parser.add_argument("--plot", type=Path, default=Path("latency.png"), help="where `latency` draws")
-    parser.add_argument("--peers", type=Path, help="keep the peers' environment here; default: a temporary one")
+    parser.add_argument("--peers", type=Path, help="keep the peers' environments here; default: temporary ones")
     parser.add_argument("--criteo", type=Path, help="rows in Criteo's format for `training`; default: synthetic ones")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(NAMES):

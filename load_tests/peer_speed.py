@@ -24,14 +24,18 @@ SMALL_FGCNN = {"type": "fgcnn", "dim": 10, "channels": [6, 8, 10, 12], "kernel":
 _ALLOCATOR = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], "4000000000")
 
 
-def peer_python(bench):
-    folder = bench.peers or bench.folder / "peers"
+# Two environments: PyTriton needs NumPy 1, and FuxiCTR's dependencies need NumPy 2.
+_PACKAGES = {
+    "servers": [["nvidia-pytriton", "mosec", "onnxruntime"]],
+    "trainers": [["torch==2.13.0"], ["fuxictr", "pandas", "pyarrow", "scikit-learn"]],
+}
+
+
+def peer_python(bench, kind):
+    folder = (bench.peers or bench.folder) / kind
     if not (folder / "bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        for packages in (
-            ["torch==2.13.0"],
-            ["nvidia-pytriton", "mosec", "onnxruntime", "fuxictr", "pandas", "scikit-learn"],
-        ):
+        for packages in _PACKAGES[kind]:
             subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
     return folder / "bin/python"
 
@@ -60,7 +64,7 @@ def _encoded(workload, body):
 
 def servers(bench):
     """Each peer gets the better of two batch sizes, binary tensors, and no features to look up."""
-    workload, python = bench.workload(), peer_python(bench)
+    workload, python = bench.workload(), peer_python(bench, "servers")
     graphs = {
         "the by-the-definition export": workload.usual_build / "model.onnx",
         "our model.onnx": workload.bundle() / "model.onnx",
@@ -148,7 +152,7 @@ def training(bench):
             env=os.environ | two_threads,
         )
         script = [SCRIPTS / "fuxictr_speed.py", bench.folder / "ids.npz", json.dumps(model), bench.seconds]
-        theirs = _printed(peer_python(bench), *script, **_ALLOCATOR, **two_threads)
+        theirs = _printed(peer_python(bench, "trainers"), *script, **_ALLOCATOR, **two_threads)
         row(f"Training {name}, two threads", "FuxiCTR", json.loads(done.stdout)["rows_per_second"], theirs, "rows/s")
 
 
@@ -164,7 +168,7 @@ def _encode(bench, log):
 
 def encoding(bench, rows=5_000_000):
     log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
-    ours, theirs = _encode(bench, log)[0], _printed(peer_python(bench), SCRIPTS / "pandas_speed.py", log)
+    ours, theirs = _encode(bench, log)[0], _printed(peer_python(bench, "trainers"), SCRIPTS / "pandas_speed.py", log)
     row(
         f"Reading and encoding {rows:,} Criteo-shaped rows",
         "pandas and scikit-learn",

@@ -30,11 +30,10 @@ GOLDEN_LIST = TypeAdapter(list[Golden])
 
 
 class Bundle:
-    """Files are memory-mapped: nothing may rewrite `folder` while this object lives."""
+    """`folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them."""
 
     def __init__(self, folder: Path, hardware: Hardware) -> None:
         self.manifest = Manifest.read(folder)
-        self.manifest.verify(folder, self.manifest.serving_files)
         self.schema = self.manifest.features
         try:
             self.encoder = Encoder.load(self.schema, folder)

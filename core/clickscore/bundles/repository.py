@@ -52,11 +52,13 @@ class Repository:
         return self._storage.files(_path(name, version))
 
     def fetch(self, name: str, version: int, destination: Path, also: Iterable[str] = ()) -> None:
-        """Copy what a server needs into an empty folder. The copy is not yet verified."""
+        """Copy what a server needs into an empty folder, and verify the copy."""
         self._storage.download(_path(name, version, MANIFEST_FILE), destination / MANIFEST_FILE)
-        present = self._storage.files(_path(name, version))
-        for file in present.keys() & {*Manifest.read(destination).serving_files, *also}:
+        manifest, present = Manifest.read(destination), self._storage.files(_path(name, version))
+        wanted = [*manifest.serving_files, *also]
+        for file in present.keys() & wanted:
             self._storage.download(_path(name, version, file), destination / file)
+        manifest.verify(destination, wanted)
 
     @contextmanager
     def copied(self, name: str, version: int, also: Iterable[str] = ()) -> Iterator[Path]:

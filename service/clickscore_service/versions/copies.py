@@ -63,6 +63,7 @@ class Copies:
             yield copy
 
     def _fetch(self, version: int, copy: Path) -> None:
+        """Only a verified copy gets its name, so no worker can inherit another's half-read one."""
         with TemporaryDirectory(dir=self._folder) as unfinished:
             self._source.fetch(self._name, version, Path(unfinished))
             Path(unfinished).rename(copy)

@@ -8,6 +8,7 @@ from clickscore.bundles.rollout import Rollout
 from clickscore.errors import BundleError
 
 _SECONDS_BEFORE_RETRY = 2  # after a fault of this machine's, such as a full disk
+_SECONDS_BEFORE_SECOND_LOOK = 120  # at a broken bundle, in case it was the reading that failed
 _SECONDS_BEFORE_STATE_IS_GONE = 10
 
 
@@ -15,7 +16,7 @@ _SECONDS_BEFORE_STATE_IS_GONE = 10
 class Refusal:
     reason: str
     fingerprint: object
-    retry_at: float = float("inf")
+    retry_at: float
 
 
 @dataclass(frozen=True)
@@ -78,5 +79,7 @@ class Scanner:
 
     def refuse(self, version: int, error: Exception, fingerprint: object) -> None:
         """Until its files change. `fingerprint` predates the attempt, so a copy that ends meanwhile is seen."""
-        retry_at = float("inf") if isinstance(error, BundleError) else monotonic() + _SECONDS_BEFORE_RETRY
+        retry_at = monotonic() + (
+            _SECONDS_BEFORE_SECOND_LOOK if isinstance(error, BundleError) else _SECONDS_BEFORE_RETRY
+        )
         self._refusals[version] = Refusal(str(error) or type(error).__name__, fingerprint, retry_at)

@@ -99,9 +99,10 @@ class Fit:
             for rows in islice((each for each in batches if len(each) >= 2 * self._team.size), history.step, None):
                 started = time.perf_counter()
                 random = np.random.default_rng([self._seed, epoch, history.step + 1, self._team.rank])
-                loss = self._loss(self._team.own_part(rows), random)
-                self._optimizer.step(loss)
-                history.loss_sum += loss.item()
+                own = self._team.own_part(rows)
+                losses = self._losses(own, random) / len(own)
+                self._optimizer.step(losses.sum())
+                history.loss_sum += losses[: len(own)].sum().item()
                 if not math.isfinite(history.loss_sum):
                     raise InputError("the loss is no longer a number; lower training.learning_rate")
                 history.step, history.rows = history.step + 1, history.rows + len(rows)
@@ -114,7 +115,8 @@ class Fit:
             self._optimizer.adjust(self._bias.update)
         return {"train_loss": history.loss_sum / max(history.step, 1)}
 
-    def _loss(self, rows: Indices, random: np.random.Generator) -> Tensor:
+    def _losses(self, rows: Indices, random: np.random.Generator) -> Tensor:
+        """Of each row, and then of each copy that hides something."""
         inputs, originals = self._hiding.apply(self._stage.inputs(rows), random)
         clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
         ids, copied = tensors(inputs, self._device), torch.from_numpy(originals).to(self._device)
@@ -122,8 +124,8 @@ class Fit:
             served = self._synchronised(ids).float() + self._recipe.logit_shift
         logits = torch.cat([(served + self._model.logged_bias(ids))[: len(rows)], served[len(rows) :]])
         targets = torch.cat([self._targets(rows, clicks.float()), served.detach()[copied].sigmoid()])
-        weights = torch.cat([weights, weights[copied]]) / (self._stage.mean_weight * len(rows))
-        return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+        weights = torch.cat([weights, weights[copied]]) / self._stage.mean_weight
+        return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="none")
 
     def _targets(self, rows: Indices, clicks: Tensor) -> Tensor:
         if self._stage.teacher_logits is None:

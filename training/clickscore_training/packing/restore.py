@@ -37,13 +37,13 @@ class Restored:
 
 def restore(repository: Repository, name: str, version: int) -> Restored:
     described = f"version {version} of '{name}'"
-    with repository.copied(name, version, also=[PARAMETERS_FILE]) as folder:
-        manifest = Manifest.read(folder)
-        try:
-            manifest.verify(folder, [*manifest.serving_files, PARAMETERS_FILE])
-        except BundleError as error:
-            raise BundleError(f"{described} cannot be learned from or compared with: {error}") from None
-        experiment, encoder = Experiment.parse(manifest.config, described), Encoder.load(manifest.features, folder)
-        model = ClickModel(experiment.model, encoder)
-        model.load_state_dict(load_file(folder / PARAMETERS_FILE))
+    try:
+        with repository.copied(name, version, also=[PARAMETERS_FILE]) as folder:
+            manifest, weights = Manifest.read(folder), load_file(folder / PARAMETERS_FILE)
+            encoder = Encoder.load(manifest.features, folder)
+    except BundleError as error:
+        raise BundleError(f"{described} cannot be learned from or compared with: {error}") from None
+    experiment = Experiment.parse(manifest.config, described)
+    model = ClickModel(experiment.model, encoder)
+    model.load_state_dict(weights)
     return Restored(version, manifest, experiment, encoder, model.eval())

@@ -37,7 +37,7 @@ def bundle_page(experiment: Experiment, learned: Learned, failed_gates: list[str
             [["feature", "missing", "unseen"], *coverage],
         ),
     ]
-    lead = f"A {experiment.model.type} model of '{experiment.data.label}', with {len(coverage)} features."
+    lead = f"{experiment.model.type}, predicting '{experiment.data.label}' from {len(coverage)} features."
     return page(experiment.name, lead, sections, [f"Held when published: {reason}" for reason in failed_gates])
 
 

@@ -1,8 +1,11 @@
 """A comparison as a table, and as a page with accuracy plotted against latency."""
 
 from functools import partial
+from itertools import product
+from math import hypot
 
 from matplotlib.axes import Axes
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from clickscore_training.comparing.results import SLATE, Comparison, Spread
@@ -86,13 +89,14 @@ def _label(axes: Axes, points: list[tuple[float, float, str]]) -> None:
     """Each name takes the nearest place that covers no point and no other name."""
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     taken = [axes.annotate("o", point[:2], ha="center", va="center", alpha=0).get_window_extent() for point in points]
-    places = [(side * 7, rise) for rise in (0, 9, -9, 18, -18, 27, -27, 36, -36) for side in (1, -1)]
+    places = sorted(product((7, -7, 30, -30, 55, -55), range(-66, 67, 11)), key=lambda place: hypot(*place))
     for x, y, name in points:
         for place in places:
-            line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5} if abs(place[1]) > 9 else None
+            line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5} if hypot(*place) > 14 else None
             style = {"ha": "left" if place[0] > 0 else "right", "va": "center", "fontsize": 9}
             label = axes.annotate(name, (x, y), place, textcoords="offset points", arrowprops=line, **style)  # type: ignore[arg-type]
-            box = label.get_window_extent()
+            label.get_window_extent()  # which places it
+            box = Text.get_window_extent(label)  # without its line
             if not box.count_overlaps(taken) or place == places[-1]:
                 taken.append(box)
                 break
