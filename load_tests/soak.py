@@ -53,6 +53,7 @@ class Soak:
             bad = BAD[turn % len(BAD)]
             self.requests[at] = wire(bad if isinstance(bad, bytes) else self.bodies[at] | bad)
         self.counts, self.versions, self.outages, self.memory = Counter(), set(), [], []
+        self.peak = 0
 
     def check(self, exchange):
         if exchange.request % 20 == 0:
@@ -75,10 +76,14 @@ class Soak:
     def disturb(self, swaps, seconds):
         started, repository = perf_counter(), Repository(self.workload.repository)
         for swap in range(1, swaps + 1):
-            sleep(max(0, started + swap * seconds / swaps - perf_counter()))
+            sizes, due = [], max(started + swap * seconds / swaps, perf_counter() + 1.5)
+            while perf_counter() < due:
+                sizes.append(psutil.Process(self.server.process.pid).memory_info().rss / 1e6)
+                sleep(0.1)
+            self.memory.append(min(sizes))  # its level between swaps: during one, two versions are loaded
+            self.peak = max(self.peak, *sizes)
             version = repository.publish("bench", self.workload.bundle(swap % SEEDS))
             eventually(lambda version=version: version in self.versions)
-            self.memory.append(psutil.Process(self.server.process.pid).memory_info().rss / 1e6)
             if swap % SWAPS_PER_RESTART == SWAPS_PER_RESTART // 2:
                 self.outages.append(outage := [perf_counter(), np.inf])
                 self.redis.process.kill()
@@ -118,7 +123,7 @@ def main():
     print(f"{len(soak.versions) - 1} swaps, {len(soak.outages)} Redis restarts")
     print(
         f"memory: {warm:.0f} MB after warm-up; "
-        f"then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end"
+        f"then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end; {soak.peak:.0f} at most just after a swap"
     )
     failed = (
         any("WRONG" in outcome for outcome in soak.counts)

@@ -1,7 +1,7 @@
 """One entity's encoded records: bounded, expiring, and invalidated when the store changes."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from random import random
 from sys import getsizeof
@@ -76,13 +76,14 @@ class RecordCache:
         self._lifetime = min(self._longest_lifetime, trusted_seconds)
         self._records, self._entries, self._reads, self.bytes = {}, OrderedDict(), {}, 0
 
-    def shed(self) -> bool:
-        """Free a little of a cache that is no longer used. Returns whether more is left."""
-        for key in list(islice(self._entries, _SHED_ENTRIES)):
-            self._remove(key)
-        for _ in range(min(len(self._recent), _SHED_SLATES)):
-            self._recent.pop()
-        return bool(self._entries or self._recent)
+    def forgetting(self) -> Iterator[None]:
+        """Each step frees a little of a cache that is no longer used."""
+        while self._entries or self._recent:
+            for key in list(islice(self._entries, _SHED_ENTRIES)):
+                self._remove(key)
+            for _ in range(min(len(self._recent), _SHED_SLATES)):
+                self._recent.pop()
+            yield
 
     def recent_slates(self) -> Collection[list[str | None]]:
         return list(self._recent)

@@ -1,7 +1,8 @@
 """The encoder's rules for one value, with recent answers remembered."""
 
+import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -26,9 +27,10 @@ def _remembered(rule: Callable[[Any], T]) -> Callable[[Any], T]:
             long_text += len(value)
             if long_text > _MOST_LONG_TEXT:
                 long_text = 0
-                remembered.cache_clear()
+                itself.cache_clear()
         return rule(value)
 
+    itself = weakref.proxy(remembered)  # a cycle would keep a retired version's values until a full collection
     return remembered
 
 
@@ -40,6 +42,12 @@ class Coders:
         self.features = {name: _coder(field) for name, field in encoder.fields.items()}
         self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, canonical_text)
         self.raw |= dict.fromkeys(schema.maps, mapping)
+
+    def forgetting(self) -> Iterator[None]:
+        """Each step frees one feature's remembered values."""
+        for coder in self.features.values():
+            if clear := getattr(coder, "cache_clear", None):
+                yield clear()
 
 
 def _coder(field: Field) -> Callable[[Any], Any]:

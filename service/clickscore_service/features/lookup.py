@@ -1,7 +1,7 @@
 """One model's way from a request to its inputs."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -46,6 +46,9 @@ class Lookup:
         self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
         chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
         self._rounds = [entities for entities in (self._keys.keys() - chained, chained) if entities]
+
+    def forgetting(self) -> Iterator[None]:
+        return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
 
     async def gather(self, context: dict[str, Any], candidates: list[Any], give_up_at: float | None = None) -> Gathered:
         """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks."""

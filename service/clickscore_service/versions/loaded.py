@@ -70,9 +70,8 @@ class LoadedVersion:
 
     async def empty_caches(self) -> None:
         """Freed all at once, a large cache would stall every request."""
-        for cache in self.lookup.fetcher.caches.values():
-            while cache.shed():
-                await asyncio.sleep(_PAUSE_SECONDS)
+        for _ in self.lookup.forgetting():
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def example(self) -> dict[str, Any]:
         """A request that works on this server: by key where the store has the entity, else inline."""

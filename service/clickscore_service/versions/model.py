@@ -1,6 +1,7 @@
 """One named model: keep the versions that its rollout asks for loaded, and swap them."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import TypeVar
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.status import VersionStatus, status_of
 from clickscore.errors import BundleError
+from clickscore.memory import return_freed_memory
 from clickscore_service import logs, metrics
 from clickscore_service.versions.copies import Copies
 from clickscore_service.versions.loaded import LoadedVersion, Resources
@@ -40,7 +42,7 @@ class Model:
         self._copies = Copies(repository, private, name)
         self._scanner = Scanner(repository, self._copies.repository, name)
         self.lineup = Lineup()
-        self._emptying: set[asyncio.Task[None]] = set()
+        self._freeing: set[asyncio.Task[None]] = set()
         self.statuses: list[VersionStatus] = []
         self.problem: str | None = None
         self._reported: tuple[Scan, int | None] | None = None
@@ -60,11 +62,16 @@ class Model:
         self.lineup = Lineup(served, canary, trial.percent if trial else 0, shadow)
         self._report(self._scanner.latest())
         for version in ready.keys() - self.lineup.loaded.keys():
-            retired = ready.pop(version)
-            retired.drift.retire()
-            await self._in_thread(retired.release_files)
-            self._emptying.add(task := asyncio.create_task(retired.empty_caches()))
-            task.add_done_callback(self._emptying.discard)
+            ready[version].drift.retire()
+            await self._in_thread(ready[version].release_files)
+            self._freeing.add(task := asyncio.create_task(self._free([ready.pop(version)])))
+            task.add_done_callback(self._freeing.discard)
+
+    async def _free(self, retired: list[LoadedVersion]) -> None:
+        """The version comes in a list, so that this task can let go of it."""
+        await retired.pop().empty_caches()
+        gc.collect()  # the traceback of a request that failed may hold it in a cycle
+        await self._in_thread(return_freed_memory)
 
     async def _first_good(
         self, versions: list[int], scan: Scan, ready: dict[int, LoadedVersion]

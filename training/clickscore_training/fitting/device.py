@@ -1,8 +1,6 @@
 """Set PyTorch up for quick, repeatable training."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,8 +9,6 @@ import torch
 from clickscore.bundles.runtime import Device
 from clickscore.cpus import usable_cpus
 from clickscore.errors import InputError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def set_up(device: Device) -> torch.device:
@@ -25,23 +21,6 @@ def set_up(device: Device) -> torch.device:
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda")
-
-
-@contextmanager
-def reusing_freed_memory() -> Iterator[None]:
-    """glibc returns each large tensor to the kernel, so every step would fault all its pages in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_MMAP_MAX, 65_536)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)
 
 
 @contextmanager

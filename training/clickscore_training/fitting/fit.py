@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from clickscore.data.chunks import Indices
 from clickscore.errors import InputError
+from clickscore.memory import reusing_freed_memory
 from clickscore.progress import progress, say
 from clickscore_training.fitting.bias import BiasTerms
-from clickscore_training.fitting.device import flushing_denormals, reusing_freed_memory
+from clickscore_training.fitting.device import flushing_denormals
 from clickscore_training.fitting.hiding import Hiding
 from clickscore_training.fitting.inference import tensors
 from clickscore_training.fitting.optimizer import Optimizer
