@@ -98,7 +98,7 @@ def check_agreement(ours, theirs, tolerance=1e-4):
 
 
 def row(work, beside, ours, theirs, unit="requests/s"):
-    print(f"| {work} | {beside} | {ours:,.1f} | {theirs:,.1f} | {unit} | {ours / theirs:.1f}x |", flush=True)
+    print(f"| {work} | {beside} | {ours:,.1f} | {theirs:,.1f} | {unit} | {ours / theirs:.3g}x |", flush=True)
 
 
 def figure(what, measured):

@@ -20,7 +20,15 @@ from load_tests.processes import ROOT, Http, clickscore, free_port
 from load_tests.workloads import PAPER_XDEEPFM, SMALL_XDEEPFM
 
 SCRIPTS, CRITEO = Path(__file__).with_name("peers"), ROOT / "training/configs/criteo_xdeepfm.yaml"
-SMALL_FGCNN = {"type": "fgcnn", "dim": 10, "channels": [6, 8, 10, 12], "kernel": 7, "new_maps": 2, "mlp": [400, 400]}
+SMALL_FGCNN = {
+    "type": "fgcnn",
+    "dim": 10,
+    "channels": [6, 8, 10, 12],
+    "kernel": 7,
+    "new_maps": 2,
+    "mlp": [400, 400],
+    "dropout": 0,
+}
 _ALLOCATOR = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], "4000000000")
 
 

@@ -51,7 +51,10 @@ def fgcnn(bench):
 
 def int8(bench):
     workload = bench.workload(PAPER_FGCNN, int8=True)
-    figures = json.loads((workload.bundle() / "manifest.json").read_text())["metrics"]["reduced"]
+    manifest = json.loads((workload.bundle() / "manifest.json").read_text())
+    figures = manifest["metrics"]["reduced"]
+    if "slate_int8" not in manifest["graphs"]:
+        raise RuntimeError(f"int8 failed its check: {figures}")
     work = f"The same in int8 (AUC changes by {-figures['auc_lost']:+.4f})"
     compare(bench, work, workload, connections=2, requests=500, tolerance=figures["logit_tolerance"])
 

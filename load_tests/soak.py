@@ -123,7 +123,8 @@ def main():
     print(f"{len(soak.versions) - 1} swaps, {len(soak.outages)} Redis restarts")
     print(
         f"memory: {warm:.0f} MB after warm-up; "
-        f"then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end; {soak.peak:.0f} at most just after a swap"
+        f"then from {later.min():.0f} to {later.max():.0f} MB, and {later[-1]:.0f} at the end; "
+        f"{soak.peak:.0f} at most just after a swap"
     )
     failed = (
         any("WRONG" in outcome for outcome in soak.counts)

@@ -14,7 +14,7 @@ from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import probabilities
 from clickscore.data.chunks import Chunk
 from clickscore.data.hashing import value_hash
-from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.encoder import Encoder, stacked
 from clickscore_training.config import Experiment
 from clickscore_training.fitting.inference import predict, tensors
 from clickscore_training.judging.metrics import Outcomes
@@ -163,12 +163,16 @@ class Workload:
         return Chunk(columns, "synthetic", np.arange(rows))
 
     def _reduction(self, model):
-        """Validation rows whose clicks are drawn from the model's own scores."""
+        """Each validation row counts as a click and as a non-click, weighted by the model's own score.
+
+        That gives the AUC that endless labels would, where drawn ones would add noise as large as the limit.
+        """
         calibration, valid = (
-            EncodedRows(self.encoder.encode_chunk(self.sample(rows, seed))) for rows, seed in [(2048, 1), (8000, 2)]
+            self.encoder.encode_chunk(self.sample(rows, seed)) for rows, seed in [(2048, 1), (2000, 2)]
         )
-        clicks = np.random.default_rng(0).random(len(valid)) < probabilities(predict(model, valid))
-        return Reduction("int8", calibration, valid, Outcomes(clicks, np.ones(len(valid))))
+        scores = probabilities(predict(model, EncodedRows(valid)))
+        outcomes = Outcomes(np.repeat([True, False], len(scores)), np.concatenate([scores, 1 - scores]))
+        return Reduction("int8", EncodedRows(calibration), EncodedRows(stacked([valid, valid])), outcomes)
 
     def bundle(self, seed=0):
         folder = self.folder / f"bundle-{seed}"

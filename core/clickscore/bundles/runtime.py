@@ -51,12 +51,19 @@ def _cuda_problem() -> str | None:
     return None
 
 
+@cache
+def _has_vnni() -> bool:
+    """Without it, sums of int8 products overflow unless ONNX Runtime takes a path that is half as quick."""
+    facts = Path("/proc/cpuinfo")
+    return facts.exists() and "_vnni" in facts.read_text()
+
+
 def _open_session(path: Path, hardware: Hardware) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = hardware.threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
-    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums would overflow
+    options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
     of_cuda = {"use_tf32": int(hardware.tf32), "enable_cuda_graph": int(hardware.cuda_graphs)}
     providers: list[Any] = [(_CUDA, of_cuda), _CPU] if hardware.cuda else [_CPU]
     session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)

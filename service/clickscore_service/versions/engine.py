@@ -30,7 +30,7 @@ class Cost:
     @property
     def rows_per_turn(self) -> int:
         """As many as fit a turn, but enough that the fixed cost is spread thin."""
-        return int(np.clip(max(TURN_SECONDS - self.fixed, 8 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
+        return int(np.clip(max(TURN_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
 
 
 class Engine:

@@ -1,5 +1,7 @@
 """Hide some of what a row says, so that the rows for `unseen` and `missing` are learned too."""
 
+import math
+
 import numpy as np
 
 from clickscore.data.chunks import Indices
@@ -64,7 +66,9 @@ class Hiding:
             (self._chance[self._cells(inputs, key)[:, 0]], [(key, key.unseen)]) for key in self._keys.values()
         ]
         chosen = [(np.flatnonzero(random.random(count) < chance), changes) for chance, changes in variants]
-        originals = np.concatenate([np.empty(0, np.int64), *(rows for rows, _ in chosen)])
+        # oneDNN compiles a kernel for each shape that it meets, so unchanged copies round the batch's size up.
+        spare = -(count + sum(len(rows) for rows, _ in chosen)) % (1 << max(0, round(math.log2(count)) - 5))
+        originals = np.concatenate([*(rows for rows, _ in chosen), np.arange(spare)])
         copies, start = {name: ids[originals] for name, ids in inputs.items()}, 0
         for rows, changes in chosen:
             for field, row in changes:
