@@ -53,6 +53,7 @@ def _run(home: Path, *arguments: str, announce_port: int | None = None) -> int:
             return process.wait()
         finally:
             process.terminate()
+            process.wait()  # after an interrupt, leaving the block would wait only a quarter of a second
 
 
 def _announce(server: "subprocess.Popen[bytes]", url: str) -> None:
