@@ -48,7 +48,8 @@ class Service:
         caches = [cache for version in loaded for cache in version.lookup.fetcher.caches.values()]
         for cache in caches:
             cache.evict()
-        metrics.cache_bytes.set(sum(cache.bytes for cache in caches))
+        towers = [version.engine.towers for version in loaded if version.engine.towers]
+        metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(each.bytes for each in towers))
         metrics.in_flight.set(self.scorer.admission.in_flight)
 
     async def _keep_up(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -29,6 +29,13 @@ class Golden(Part):
 GOLDEN_LIST = TypeAdapter(list[Golden])
 
 
+class Halves(NamedTuple):
+    """The slate graph in two. `head` takes its inputs, and the outputs that `tower` gives for the candidates."""
+
+    tower: Graph
+    head: Graph
+
+
 class Bundle:
     """`folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them."""
 
@@ -42,6 +49,9 @@ class Bundle:
             rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
             self.rows = PaddedGraph(rows, "cuda" if hardware.cuda else "cpu") if hardware.padded else rows
             self.slate = None if hardware.padded else Graph(folder / self.manifest.graphs["slate" + suffix], hardware)
+            halves = [self.manifest.graphs.get(role + suffix) for role in Halves._fields]
+            files = [folder / name for name in halves if name and self.slate]
+            self.halves = Halves(*(Graph(file, hardware) for file in files)) if files else None
             self._tolerance = _TF32_LOGIT_TOLERANCE if hardware.tf32 else LOGIT_TOLERANCE
             if suffix:
                 self._tolerance += self.manifest.metrics["reduced"]["logit_tolerance"]
@@ -62,6 +72,8 @@ class Bundle:
             answers = {"rows": self.rows.logits(repeated(context, len(request.candidates)) | candidates)}
             if self.slate:
                 answers["slate"] = self.slate.logits(context | candidates)
+            if self.halves:
+                answers["head"] = self.halves.head.logits(context | candidates | self.halves.tower.outputs(candidates))
             for role, logits in answers.items():
                 error = np.abs(logits - request.logits).max()
                 if not error <= self._tolerance:

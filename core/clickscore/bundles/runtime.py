@@ -10,10 +10,10 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.datasets import get_example
 
-from clickscore.encoding.encoder import Inputs
 from clickscore.errors import InputError
 
 Logits = NDArray[np.float32]
+Tensors = dict[str, NDArray[Any]]
 Scores = NDArray[np.float64]
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -77,10 +77,14 @@ class Graph:
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
         self.session = _open_session(path, hardware)
+        self._outputs = [output.name for output in self.session.get_outputs()]
 
-    def logits(self, inputs: Inputs) -> Logits:
+    def logits(self, inputs: Tensors) -> Logits:
         logits: Logits = self.session.run(["logit"], inputs)[0]
         return logits
+
+    def outputs(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self._outputs, self.session.run(self._outputs, inputs), strict=True))
 
 
 def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:

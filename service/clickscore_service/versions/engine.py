@@ -6,12 +6,13 @@ from time import perf_counter, thread_time
 
 import numpy as np
 
-from clickscore.bundles.bundle import Bundle, repeated
+from clickscore.bundles.bundle import Bundle, Halves, repeated
 from clickscore.bundles.padded import SIZES
 from clickscore.bundles.runtime import Hardware, Logits
 from clickscore.encoding.encoder import Inputs, stacked
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
+from clickscore_service.versions.towers import Stakes, TowerCache
 
 TURN_SECONDS = 0.004  # the longest that one run should keep others waiting
 
@@ -36,9 +37,9 @@ class Cost:
 class Engine:
     """A request of up to `most_batched` rows shares a batch; a larger one runs in slices of `slice_rows`."""
 
-    def __init__(self, bundle: Bundle, hardware: Hardware) -> None:
+    def __init__(self, bundle: Bundle, hardware: Hardware, tower_bytes: int) -> None:
         self._rows, self._slate = bundle.rows, bundle.slate
-        self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate")}
+        self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate", "head")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
         self._clock = thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter
         context, candidates = bundle.encode(bundle.golden[-1])
@@ -59,8 +60,17 @@ class Engine:
             self._rows.logits(repeated(context, self.batch_rows) | tiled(self.batch_rows))  # sets memory aside
             self._slate.logits(context | tiled(self.slice_rows))
         self.needs_one_thread = self._slate is None
+        self._halves, self.towers = bundle.halves, None
+        if bundle.halves and tower_bytes:
+            stakes = self._stakes(bundle.halves, context, tiled)
+            self.towers = TowerCache(bundle.halves.tower, candidates, tower_bytes, stakes)
 
-    def _timed(self, run: Callable[[Inputs], Logits], inputs_of: Callable[[int], Inputs]) -> Cost:
+    def _stakes(self, halves: Halves, context: Inputs, tiled: Callable[[int], Inputs]) -> Stakes:
+        head = self._timed(halves.head.logits, lambda rows: context | tiled(rows) | halves.tower.outputs(tiled(rows)))
+        gained = self._slate_cost.per_row - head.per_row
+        return Stakes(gained, self._timed(halves.tower.outputs, tiled).per_row - gained)
+
+    def _timed(self, run: Callable[[Inputs], object], inputs_of: Callable[[int], Inputs]) -> Cost:
         def quickest(rows: int) -> float:
             inputs, times = inputs_of(rows), []
             for _ in range(3):
@@ -81,6 +91,9 @@ class Engine:
             candidates = {name: block[start : start + rows] for name, block in candidates.items()}
         if self._slate is None:
             return self.run_batch([Encoded(request.context, candidates, rows, None)])
+        if self._halves and self.towers and (towers := self.towers.towers(candidates)):
+            self._batch_sizes["head"].observe(rows)
+            return self._halves.head.logits(request.context | candidates | towers)
         self._batch_sizes["slate"].observe(rows)
         return self._slate.logits(request.context | candidates)
 

@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,12 @@ class Resources:
     model_thread: Executor
 
 
-def _open(folder: Path, hardware: Hardware) -> tuple[Bundle, Engine]:
-    bundle = Bundle(folder, hardware)
-    return bundle, Engine(bundle, hardware)
+def _open(folder: Path, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
+    """Also the settings of the records' cache, which shares its bytes with the towers."""
+    bundle = Bundle(folder, resources.hardware)
+    tower_bytes = resources.cache.bytes // 2 if bundle.halves else 0
+    engine = Engine(bundle, resources.hardware, tower_bytes)
+    return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)
 
 
 class LoadedVersion:
@@ -44,14 +47,14 @@ class LoadedVersion:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
         self.name, self.version, self._store = name, version, resources.store
         with ExitStack() as loading:
-            opening = partial(_open, loading.enter_context(copies.use(version)), resources.hardware)
+            opening = partial(_open, loading.enter_context(copies.use(version)), resources)
             # A CUDA graph belongs to the thread that captured it, and nothing else may run meanwhile.
-            bundle, self.engine = (
+            bundle, self.engine, cache = (
                 resources.model_thread.submit(opening).result() if resources.hardware.cuda_graphs else opening()
             )
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
-            self.lookup = Lookup(bundle.encoder, resources.store, resources.cache)
+            self.lookup = Lookup(bundle.encoder, resources.store, cache)
             self.drift = Drift(name, version, bundle.encoder)
             self.release_files = loading.pop_all().close
 

@@ -7,9 +7,7 @@ Fold. Only weighted sums of the layers' outputs are used, so the last two layers
 quadratic form Q_i(u) for each map i of the layer before them: logit = sum_i X_i Q_i(u). At depths 1
 to 3 that X_i is itself a quadratic form P_i(u): 1, x_i, or the first layer's map.
 
-Split. With the context c fixed, each form is f0(c) + f1(c).a + f2.q in the candidate's values a and
-their products q. The products of two forms then group by degree in a: degree 4 does not depend on c,
-degree 3 is linear in c, and the rest is a small matrix built once for the slate.
+For a slate, those products are split further: see `split_forms`.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,12 +18,9 @@ from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, joined, total
 from clickscore_training.layers.folding import Folded, Folding
-from clickscore_training.layers.monomials import Monomials, QuarticForm
+from clickscore_training.layers.monomials import Monomials, with_one
 from clickscore_training.layers.products import product
-
-
-def _with_one(values: Tensor, dim: int) -> Tensor:
-    return nn.functional.pad(values, (0, 0) * (values.dim() - 1 - dim) + (1, 0), value=1.0)
+from clickscore_training.layers.split_forms import SplitForms
 
 
 def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
@@ -64,21 +59,20 @@ class CIN(Kernels, Folding):
     def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
         super().__init__(shape, maps)
         self.of_all = Monomials(1 + shape.fields)
-        self.of_context = Monomials(1 + shape.context)
-        self.of_candidate = Monomials(shape.candidate)
-        self.quartic = QuarticForm(self.of_candidate)
-        # The degree-4 term takes a square matrix over q, which pays only while q is short.
-        short = self.depth < 3 or self.of_candidate.count**2 < 3 * self.of_all.count * maps[0]
-        self.splits = shape.context > 0 and self.depth <= 3 and short
+        # The degree-4 term takes a square matrix over the candidate's monomials, which pays only while they are few.
+        few = self.depth < 3 or Monomials(shape.candidate).count ** 2 < 3 * self.of_all.count * maps[0]
+        products = {1: 1, 2: shape.fields, 3: maps[0]}.get(self.depth)
+        self.split = SplitForms(shape, products, self.depth == 3) if shape.context and products and few else None
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, Fc, D) and (B, Fa, D) -> (B,)."""
-        if self.splits and context.shape[0] == 1:
-            return self._slate(context[0], candidate)
+        if self.split and context.shape[0] == 1:
+            logits: Tensor = self.split(self.folded("slate"), context[0], candidate)
+            return logits
         return self._rows(joined(context, candidate))
 
     def folds(self) -> dict[str, Callable[[], Folded]]:
-        return {"rows": self._fold_rows} | ({"slate": self._fold_slate} if self.splits else {})
+        return {"rows": self._fold_rows, "slate": self._fold_slate}
 
     def _right_forms(self) -> Tensor:
         """Q: (H, 1 + F, 1 + F)."""
@@ -104,7 +98,7 @@ class CIN(Kernels, Folding):
 
     def _rows(self, fields: Tensor) -> Tensor:
         x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
-        terms = product(self.folded("rows")["forms"], self.of_all(_with_one(x, 0), 0))
+        terms = product(self.folded("rows")["forms"], self.of_all(with_one(x, 0), 0))
         if self.depth == 2:
             terms = terms * x
         pooled = []
@@ -117,36 +111,4 @@ class CIN(Kernels, Folding):
         return sum(pooled, terms.sum(dim=0)).view(-1, self.shape.dim).sum(dim=1)
 
     def _fold_slate(self) -> Folded:
-        shared = 1 + self.shape.context
-        forms = torch.stack([self._left_forms(), self._right_forms()])  # (2, H, 1 + F, 1 + F)
-        f0 = self.of_context.weights(forms[..., :shared, :shared].flatten(0, 1))  # (2 H, context monomials)
-        f1 = forms[..., :shared, shared:] + forms[..., shared:, :shared].mT  # (2, H, 1 + Fc, Fa)
-        f2 = self.of_candidate.weights(forms[..., shared:, shared:].flatten(0, 1)).unflatten(0, (2, -1))
-        folded = {
-            "f0": f0.T,
-            "left": f1[0].permute(1, 2, 0).flatten(1),  # (1 + Fc, Fa H)
-            "right": f1[1].permute(1, 2, 0).flatten(1),
-            "square": f2.flip(0).flatten(0, 1),  # (2 H, q)
-            "cubic": torch.einsum("shca,shq->caq", f1, f2.flip(0)).flatten(1),  # (1 + Fc, Fa q)
-        }
-        return folded | ({"quartic": self.quartic.weights(f2[0].T @ f2[1])} if self.depth == 3 else {})
-
-    def _slate(self, context: Tensor, candidate: Tensor) -> Tensor:
-        weights, dim, count = self.folded("slate"), self.shape.dim, self.shape.candidate
-        u = _with_one(context, 0)  # (1 + Fc, D)
-        f0 = self.of_context(u, 0).T @ weights["f0"]  # (D, 2 H)
-        left, right = (
-            torch.cat([constant, u.T @ weights[name]], dim=1).view(dim, 1 + count, -1)  # (D, 1 + Fa, H)
-            for constant, name in zip(f0.chunk(2, dim=1), ("left", "right"), strict=True)
-        )
-        of_v = left @ right.mT  # (D, 1 + Fa, 1 + Fa)
-        of_q = torch.cat([f0 @ weights["square"], u.T @ weights["cubic"]], dim=1).view(dim, 1 + count, -1)
-
-        # (D, Fa, B), by a plain transpose and a gather of whole rows: ONNX Runtime is slow to permute three axes.
-        by_coordinate = torch.arange(count * dim, device=u.device).view(count, dim).T
-        a = nn.functional.embedding(by_coordinate, candidate.flatten(1).T)
-        v, q = _with_one(a, 1), self.of_candidate(a, 1)
-        terms = [v * (of_v @ v + of_q @ q)]
-        if self.depth == 3:
-            terms.append(q.index_select(1, self.quartic.factors) * (weights["quartic"] @ q))
-        return total([each.flatten(0, 1).sum(dim=0) for each in terms])
+        return self.split.weights(torch.stack([self._left_forms(), self._right_forms()])) if self.split else {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from clickscore_training.layers.products import product
+from clickscore_training.layers.towers import Tower
 
 _NORM_SCALE = 0.1  # from the usual 1, the network memorises rare ids within its first epoch
 
@@ -32,10 +33,14 @@ class SplitLinear(nn.Module):
         self.context = nn.Parameter(torch.randn(outputs, widths[0]) * spread) if widths[0] else None
         self.candidate = nn.Parameter(torch.randn(outputs, widths[1]) * spread)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.tower = Tower(outputs, outputs * widths[1])
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, ...) and (B, ...), each flattened -> (B, outputs). A context of no width is not read."""
         shared = self.bias if self.context is None else product(context.flatten(1), self.context.T, self.bias)
+        if self.tower.is_on:
+            own: Tensor = self.tower(product(candidate.flatten(1), self.candidate.T))
+            return own if shared is None else own + shared
         return product(candidate.flatten(1), self.candidate.T, shared)
 
 

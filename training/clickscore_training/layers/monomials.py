@@ -6,6 +6,11 @@ import torch
 from torch import Tensor, nn
 
 
+def with_one(values: Tensor, dim: int) -> Tensor:
+    """With a 1 in front, along `dim`."""
+    return nn.functional.pad(values, (0, 0) * (values.dim() - 1 - dim) + (1, 0), value=1.0)
+
+
 class Monomials(nn.Module):
     """In the order (i, i + shift mod size) for shift = 0, 1, ...: whole slices multiply, with no gather."""
 
@@ -14,10 +19,17 @@ class Monomials(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.count = size * (size + 1) // 2
+        self.size, self.count = size, size * (size + 1) // 2
         order = torch.arange(self.count)
         self.register_buffer("first", order % size, persistent=False)
         self.register_buffer("second", (order + order // size) % size, persistent=False)
+
+    @property
+    def index(self) -> Tensor:
+        """Where each pair's product stands: (size, size)."""
+        index, order = self.first.new_empty(self.size, self.size), torch.arange(self.count).to(self.first)
+        index[self.first, self.second] = index[self.second, self.first] = order
+        return index
 
     def forward(self, values: Tensor, dim: int) -> Tensor:
         if dim == 0 and not torch.compiler.is_exporting():
@@ -27,8 +39,7 @@ class Monomials(nn.Module):
 
     def weights(self, forms: Tensor) -> Tensor:
         """(H, size, size) quadratic forms -> (H, count) weights."""
-        size = forms.shape[-1]
-        both = (forms + forms.mT).flatten(1).index_select(1, self.first * size + self.second)
+        both = (forms + forms.mT).flatten(1).index_select(1, self.first * self.size + self.second)
         return both * torch.where(self.first == self.second, 0.5, 1.0)
 
 
@@ -52,32 +63,3 @@ class _ShiftedProducts(torch.autograd.Function):
             total[own].addcmul_(part, twice[partner])
             total[partner].addcmul_(part, twice[own])
         return total[:size] + total[size:], None
-
-
-class QuarticForm(nn.Module):
-    """q' C q for monomials q, as q[factors]' W q with about a third as many rows in W as in C.
-
-    Put the variables in three groups. Of any four, two share a group, so every term of degree 4 has a
-    factor among the monomials that stay within one.
-    """
-
-    factors: Tensor
-
-    def __init__(self, monomials: Monomials) -> None:
-        super().__init__()
-        self._monomials = [monomials]  # in a list, so that it is not registered twice
-        self.register_buffer("factors", torch.where((monomials.first - monomials.second) % 3 == 0)[0], persistent=False)
-
-    def weights(self, form: Tensor) -> Tensor:
-        first, second = self._monomials[0].first, self._monomials[0].second
-        index = first.new_empty(int(first.max()) + 1, int(first.max()) + 1)
-        index[first, second] = index[second, first] = torch.arange(len(first), device=first.device)
-        four = torch.stack(torch.broadcast_tensors(first[:, None], second[:, None], first, second), dim=-1).flatten(
-            0, 1
-        )
-        by_group = four.gather(1, (four % 3).argsort(dim=1))
-        start = (by_group.diff(dim=1) % 3 == 0).int().argmax(dim=1, keepdim=True)
-        a, b, c, d = by_group.gather(1, (start + torch.arange(4, device=first.device)) % 4).T
-        return torch.zeros_like(form).index_put((index[a, b], index[c, d]), form.flatten(), accumulate=True)[
-            self.factors
-        ]

@@ -1,4 +1,4 @@
-"""One model definition -> the rows graph and the slate graph, which share one file of weights."""
+"""One model definition -> a graph for each role. They share one file of weights."""
 
 import logging
 import warnings
@@ -13,10 +13,11 @@ from xxhash import xxh3_128_digest
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.layers.folding import frozen
 from clickscore_training.layers.tables import Ids
+from clickscore_training.layers.towers import towers_pay, with_towers
 from clickscore_training.models.base import ClickModel
+from clickscore_training.packing.towers import cut
 
-GRAPHS = {"rows": "model.onnx", "slate": "slate.onnx"}
-
+_ROWS_FILE = "model.onnx"
 _WEIGHTS_FILE = "weights.bin"
 _OPSET = 18
 _LARGEST_INLINE_BYTES = 1024
@@ -39,10 +40,16 @@ class Served(nn.Module):
         return logits, logits.sigmoid()
 
 
-def export(model: ClickModel, encoder: Encoder, folder: Path) -> None:
+def export(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
+    """Returns each role's file."""
     with frozen(model), torch.no_grad():
-        graphs = {GRAPHS[role]: trace(Served(model), encoder, one_context=role == "slate") for role in GRAPHS}
-        save(graphs, folder)
+        graphs = {role: trace(Served(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
+        if towers_pay(model.body):
+            with with_towers(model):
+                graphs |= cut(trace(Served(model), encoder, one_context=True), encoder)
+        files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}
+        save({files[role]: graph for role, graph in graphs.items()}, folder)
+    return files
 
 
 def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:

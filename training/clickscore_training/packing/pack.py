@@ -14,7 +14,7 @@ from clickscore.data.chunks import Chunk
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
 from clickscore_training.models.base import ClickModel
-from clickscore_training.packing.export import GRAPHS, Served, export
+from clickscore_training.packing.export import Served, export
 from clickscore_training.packing.reduced import Reduction, add_reduced_graphs
 from clickscore_training.packing.requests import invented_requests, real_requests
 
@@ -38,10 +38,10 @@ def pack(
     folder.mkdir()
     served = Served(model.eval())
     encoder.save(folder)
-    export(model, encoder, folder)
+    graphs = export(model, encoder, folder)
     reduced_graphs: dict[str, str] = {}
     if reduction:
-        reduced_graphs, figures = add_reduced_graphs(folder, reduction)
+        reduced_graphs, figures = add_reduced_graphs(folder, graphs, reduction)
         tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
         facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
     save_file(
@@ -51,7 +51,7 @@ def pack(
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(
-        created=datetime.now(UTC), features=encoder.schema, graphs=GRAPHS | reduced_graphs, files=files, **facts
+        created=datetime.now(UTC), features=encoder.schema, graphs=graphs | reduced_graphs, files=files, **facts
     ).write(folder)
     try:
         for exact in (True, False) if reduced_graphs else (True,):

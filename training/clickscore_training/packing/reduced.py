@@ -19,7 +19,7 @@ from clickscore.encoding.encoder import Inputs
 from clickscore.progress import say
 from clickscore_training.fitting.inference import EncodedRows
 from clickscore_training.judging.metrics import Outcomes
-from clickscore_training.packing.export import GRAPHS, save
+from clickscore_training.packing.export import save
 
 Precision = Literal["int8", "float16"]
 Matrix = NDArray[np.float32]
@@ -44,13 +44,15 @@ class _Layer:
     digest: bytes
 
 
-def add_reduced_graphs(folder: Path, reduction: Reduction) -> tuple[dict[str, str], dict[str, Any]]:
+def add_reduced_graphs(
+    folder: Path, graphs: dict[str, str], reduction: Reduction
+) -> tuple[dict[str, str], dict[str, Any]]:
     """The added graphs by role, which are none if they fail the check, and the check's figures."""
     precision, before = reduction.precision, set(folder.iterdir())
-    models = {role: ir.load(folder / file) for role, file in GRAPHS.items()}
+    models = {role: ir.load(folder / graphs[role]) for role in ("rows", "slate")}
     layers = {role: list(_dense_layers(model)) for role, model in models.items()}
     in_both = set.intersection(*({layer.digest for layer in own} for own in layers.values()))
-    ranges = _input_ranges(folder, reduction.calibration) if precision == "int8" else {}
+    ranges = _input_ranges(folder / graphs["rows"], reduction.calibration) if precision == "int8" else {}
     for role, model in models.items():
         for layer in layers[role]:
             if layer.digest in in_both:
@@ -58,7 +60,7 @@ def add_reduced_graphs(folder: Path, reduction: Reduction) -> tuple[dict[str, st
         ir.passes.common.RemoveUnusedNodesPass()(model)
     files = {f"{role}_{precision}": f"{role}_{precision}.onnx" for role in models}
     save(dict(zip(files.values(), models.values(), strict=True)), folder, f"weights_{precision}.bin")
-    figures = _compare(folder / GRAPHS["rows"], folder / files[f"rows_{precision}"], reduction)
+    figures = _compare(folder / graphs["rows"], folder / files[f"rows_{precision}"], reduction)
     passes = figures["auc_lost"] <= MOST_AUC_LOST and abs(figures["clicks_changed"]) <= MOST_CLICKS_CHANGED
     found = f"loses {figures['auc_lost']:.5f} of validation AUC and changes clicks by {figures['clicks_changed']:+.2%}"
     if passes and in_both:
@@ -92,12 +94,12 @@ def _spread(source: EncodedRows, most: int) -> NDArray[np.int64]:
     return np.linspace(0, len(source) - 1, min(len(source), most)).astype(np.int64)
 
 
-def _input_ranges(folder: Path, rows: EncodedRows) -> dict[bytes, Matrix]:
+def _input_ranges(rows_graph: Path, rows: EncodedRows) -> dict[bytes, Matrix]:
     """For each dense layer, the largest size of each of its inputs."""
-    model = ir.load(folder / GRAPHS["rows"])
+    model = ir.load(rows_graph)
     watched = {layer.digest: value for layer in _dense_layers(model) if (value := layer.node.inputs[0])}
     model.graph.outputs.extend(dict.fromkeys(watched.values()))
-    ir.save(model, probe := folder / "calibration.onnx")
+    ir.save(model, probe := rows_graph.with_name("calibration.onnx"))
     graph, ranges = Graph(probe, Hardware(threads=usable_cpus())), dict[bytes, Matrix]()
     probe.unlink()
     for inputs in _batches(rows, graph, _spread(rows, _CALIBRATION_ROWS)) if watched else ():
