@@ -4,9 +4,11 @@ With several workers, each writes to files in PROMETHEUS_MULTIPROC_DIR and a scr
 """
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
@@ -19,12 +21,36 @@ _registry = CollectorRegistry()
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
+class TalliedHistogram(Histogram):
+    """`tally` is several times quicker than `observe`. What it counts shows after `publish_tallies`."""
+
+    series: ClassVar[list["TalliedHistogram"]] = []
+
+    def _metric_init(self) -> None:
+        super()._metric_init()
+        self._counts, self._total = [0] * len(self._upper_bounds), 0.0
+        self.series.append(self)
+
+    def tally(self, amount: float) -> None:
+        self._counts[bisect_left(self._upper_bounds, amount)] += 1
+        self._total += amount
+
+    @classmethod
+    def publish_tallies(cls) -> None:
+        for own in cls.series:
+            counts, total, own._counts, own._total = own._counts, own._total, [0] * len(own._counts), 0.0
+            own._sum.inc(total)
+            for bucket, count in zip(own._buckets, counts, strict=True):
+                if count:
+                    bucket.inc(count)
+
+
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(name, meaning, labels, namespace="clickscore", registry=_registry)
 
 
-def _histogram(name: str, meaning: str, buckets: Iterable[float], *labels: str) -> Histogram:
-    return Histogram(name, meaning, labels, namespace="clickscore", registry=_registry, buckets=list(buckets))
+def _histogram(name: str, meaning: str, buckets: Iterable[float], *labels: str) -> TalliedHistogram:
+    return TalliedHistogram(name, meaning, labels, namespace="clickscore", registry=_registry, buckets=list(buckets))
 
 
 def _gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge:
@@ -62,7 +88,7 @@ shadow_difference = _histogram(
 
 cache_hits = _counter("cache_hits", "Records found in the cache.", "entity")
 cache_misses = _counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
-cache_bytes = _gauge("cache_bytes", "The estimated size of all cached records.", summed=True)
+cache_bytes = _gauge("cache_bytes", "The estimated size of all cached records and towers.", summed=True)
 cache_tracking = _gauge("cache_tracking", "1 while Redis reports changes to an entity's records.", "entity")
 store_errors = _counter("store_errors", "Failed reads of the store.", "kind")
 record_problems = _counter(

@@ -42,6 +42,7 @@ class Service:
         self.manager.check_ready()
 
     def update_metrics(self) -> None:
+        metrics.TalliedHistogram.publish_tallies()
         loaded = self.manager.loaded()
         for version in loaded:
             version.drift.flush()

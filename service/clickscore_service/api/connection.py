@@ -3,35 +3,23 @@
 import asyncio
 from http import HTTPStatus
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from clickscore_service.api.problems import MEDIA_TYPE, problem
+from clickscore_service.api.problems import MEDIA_TYPE, Reply, problem
 from clickscore_service.scoring.scorer import Caller
 
 SECONDS_TO_SEND = 10
 MAX_HEAD_BYTES = 64 * 2**10
 
 
-class _OneWrite:
-    """uvicorn sends a reply's head and its body apart. This sends them as one packet."""
-
-    __slots__ = ("_head", "_transport", "close", "is_closing")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
-        self.close, self.is_closing = transport.close, transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if data.startswith(b"HTTP/1.1 200"):
-            self._head = data
-        else:
-            self._transport.write(self._head + data)
-
-
 class Connection(HttpToolsProtocol):
-    """Puts a Caller in each request's scope. Its clock starts when the last byte is read, not when its task runs."""
+    """Puts `caller` and `send_at_once` in the scope of a request that has been read.
+
+    The caller's clock starts with the last byte, not when the request's task runs.
+    """
 
     _timer: asyncio.TimerHandle | None = None
     _is_midway = False
@@ -61,16 +49,30 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
-        if self.scope.get("path") == "/predict":  # whose 200 always has a body
-            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
 
     def on_message_complete(self) -> None:
-        cast(dict[str, Any], self.scope)["caller"] = Caller(monotonic(), self.transport.is_closing)
+        scope: Any = self.scope
+        scope["caller"] = Caller(monotonic(), self.transport.is_closing)
+        scope["send_at_once"] = self._send_at_once
         self._is_midway, self._head_bytes = False, 0
         self._stop_timer()
         super().on_message_complete()
 
+    def _send_at_once(self, scope: Scope, reply: Reply) -> bool:
+        """uvicorn checks each header, and sends the head and the body apart. False where its way is needed."""
+        cycle: Any = self.cycle
+        is_usual = reply.status == 200 and cycle.scope is scope and cycle.keep_alive
+        if not is_usual or self.flow.write_paused or self.transport.is_closing():
+            return False
+        lines = map(b": ".join, cycle.default_headers + reply.headers)
+        self.transport.write(b"\r\n".join([b"HTTP/1.1 200 OK", *lines, b"", reply.body]))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
+
     def connection_lost(self, exc: Exception | None) -> None:
+        scope: Any = self.scope or {}
+        scope.pop("send_at_once", None)  # a cycle would keep the connection until a full collection
         self._stop_timer()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)

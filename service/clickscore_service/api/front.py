@@ -39,9 +39,10 @@ class Front:
             reply.headers.append((b"allow", b"POST"))
         else:
             reply = await self._predict(scope, headers, receive, echoed[0][1].decode() if echoed else None, infer)
-        own = [*reply.headers, *echoed, (b"content-length", b"%d" % len(reply.body))]
-        await send({"type": "http.response.start", "status": reply.status, "headers": own})
-        await send({"type": "http.response.body", "body": reply.body})
+        reply.headers = [*reply.headers, *echoed, (b"content-length", b"%d" % len(reply.body))]
+        if not (send_at_once := scope.get("send_at_once")) or not send_at_once(scope, reply):
+            await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+            await send({"type": "http.response.body", "body": reply.body})
 
     def _knows(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")

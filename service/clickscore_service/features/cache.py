@@ -1,37 +1,49 @@
 """One entity's encoded records: bounded, expiring, and invalidated when the store changes."""
 
+import re
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from random import random
 from sys import getsizeof
 from time import monotonic
 
+from clickscore.data.values import canonical_text
 from clickscore_service.features.records import Record
 
-_ENTRY_BYTES = 380  # Python's own cost for a key, a record and their places in two dicts
+Key = str | int | None
+
+_ENTRY_BYTES = 450  # Python's own cost for a key, a record and their places in two dicts
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
 _SHED_ENTRIES, _SHED_SLATES = 400, 16
 
 
 class RecordCache:
-    """Used from the event loop only. The oldest entries leave first."""
+    """Used from the event loop only. The oldest entries leave first.
+
+    A record is kept under its key's canonical text, and under the integer that has this text, if one does.
+    """
 
     def __init__(self, most_bytes: int, lifetime: float) -> None:
         self._most_bytes, self._longest_lifetime, self._lifetime = most_bytes, lifetime, lifetime
-        self._records: dict[str | None, Record] = {}
+        self._records: dict[Key, Record] = {}
         self._entries: OrderedDict[str, tuple[float, int]] = OrderedDict()  # key -> expiry, size
         self._next_expiry = float("inf")
         self._reads: dict[str, object] = {}  # key -> the read that may fill it
-        self._recent: deque[list[str | None]] = deque(maxlen=_RECENT_SLATES)
+        self._recent: deque[Sequence[Key]] = deque(maxlen=_RECENT_SLATES)
         self.bytes = 0
 
-    def get(self, keys: list[str | None]) -> list[Record | None]:
+    def get(self, keys: Sequence[Key]) -> list[Record | None]:
         if monotonic() >= self._next_expiry:
             self.evict()
         if len(self._recent) < _RECENT_SLATES or random() < _SAMPLED_SHARE:
             self._recent.append(keys)
         return list(map(self._records.get, keys))
+
+    def peek(self, key: Key) -> Record | None:
+        """Straight after `get`, for another spelling of a key."""
+        return self._records.get(key)
 
     def begin_read(self, keys: Iterable[str], read: object) -> None:
         """A change that is reported between this call and `fill` keeps the read's stale answer out."""
@@ -45,6 +57,8 @@ class RecordCache:
                 size = _ENTRY_BYTES + len(key) + sum(map(getsizeof, record))
                 self._records[key], self._entries[key] = record, (expiry, size)
                 self.bytes += size
+                if _INTEGER.fullmatch(key):
+                    self._records[int(key)] = record
         self._next_expiry = min(self._next_expiry, expiry)
         if self.bytes > self._most_bytes:
             self.evict()
@@ -66,6 +80,8 @@ class RecordCache:
     def _remove(self, key: str) -> None:
         if self._records.pop(key, None):
             self.bytes -= self._entries.pop(key)[1]
+            if _INTEGER.fullmatch(key):
+                del self._records[int(key)]
 
     def invalidate(self, keys: list[str]) -> None:
         for key in keys:
@@ -85,12 +101,13 @@ class RecordCache:
                 self._recent.pop()
             yield
 
-    def recent_slates(self) -> Collection[list[str | None]]:
+    def recent_slates(self) -> Collection[Sequence[Key]]:
         return list(self._recent)
 
 
-def hottest(slates: Iterable[list[str | None]]) -> list[str]:
-    counts: Counter[str | None] = Counter()
+def hottest(slates: Iterable[Sequence[Key]]) -> list[str]:
+    counts: Counter[Key] = Counter()
     for keys in slates:  # one call for all would keep the interpreter from the event loop for milliseconds
         counts.update(keys)
-    return [key for key in sorted(counts, key=counts.__getitem__, reverse=True) if key is not None]
+    texts = map(canonical_text, sorted(counts, key=counts.__getitem__, reverse=True))
+    return list(dict.fromkeys(filter(None, texts)))

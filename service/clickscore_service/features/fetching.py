@@ -2,19 +2,20 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress, count, islice
+from operator import not_
 from time import monotonic
 from typing import Any
 
+from clickscore.data.values import canonical_text
 from clickscore.errors import StoreDown
 from clickscore.schema import Schema
 from clickscore.settings import seconds
 from clickscore_service import metrics
-from clickscore_service.features.cache import RecordCache
+from clickscore_service.features.cache import Key, RecordCache
 from clickscore_service.features.records import Record, RecordCoder
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Wanted
-
-Keys = list[str | None]
 
 RECORDS_PER_TURN = 128  # encoded before other requests get the event loop
 
@@ -54,39 +55,47 @@ class Fetcher:
                 await self._store.watch(entity, self.caches[entity])
 
     async def records(
-        self, asked: Sequence[tuple[str, Keys]], give_up_at: float | None
+        self, asked: Sequence[tuple[str, Sequence[Key]]], give_up_at: float | None
     ) -> tuple[list[list[Record]], bool]:
         """Each key's record, and whether some are blank because the store did not answer by `give_up_at`."""
         answers: list[list[Any]] = []
+        gaps: list[tuple[str, list[Any], dict[int, str | None]]] = []
         wanted: dict[str, dict[str, None]] = {}
         for entity, keys in asked:
-            cache = self.caches.get(entity)
-            answers.append(cached := cache.get(keys) if cache else [None] * len(keys))
-            lacking = [] if all(cached) else [key for key, record in zip(keys, cached, strict=True) if not record]
-            if own := dict.fromkeys(filter(None, lacking)):
-                wanted.setdefault(entity, {}).update(own)
-            if cache:
-                self._counters[entity][0].inc(len(keys) - len(lacking))
-                if own:
-                    self._counters[entity][1].inc(len(own))
+            records, lacking = self._cached(entity, keys)
+            answers.append(records)
+            if lacking:
+                gaps.append((entity, records, lacking))
+                if own := dict.fromkeys(filter(None, lacking.values())):
+                    wanted.setdefault(entity, {}).update(own)
         read, degraded = {}, False
         try:
-            read = (
-                await (self.read(wanted) if give_up_at is None else self._read_until(wanted, give_up_at))
-                if wanted
-                else {}
-            )
+            if wanted:
+                read = await (self.read(wanted) if give_up_at is None else self._read_until(wanted, give_up_at))
         except (StoreDown, TimeoutError):
             if give_up_at is None:
                 raise
             degraded = True
-        for index, (entity, keys) in enumerate(asked):
-            if not all(answers[index]):
-                fresh, blank = read.get(entity, {}), self._coders[entity].blank
-                answers[index] = [
-                    record or fresh.get(key) or blank(key) for key, record in zip(keys, answers[index], strict=True)
-                ]
+        for entity, records, lacking in gaps:
+            fresh, blank = read.get(entity, {}), self._coders[entity].blank
+            for at, text in lacking.items():
+                records[at] = fresh.get(text) or blank(text)
         return answers, degraded
+
+    def _cached(self, entity: str, keys: Sequence[Key]) -> tuple[list[Record | None], dict[int, str | None]]:
+        """The records that are at hand, and by position the canonical text of each other key."""
+        cache = self.caches.get(entity)
+        if cache is None:
+            return [None] * len(keys), dict(enumerate(map(canonical_text, keys)))
+        records, lacking, (hits, misses) = cache.get(keys), {}, self._counters[entity]
+        if not all(records):
+            for at in compress(count(), list(map(not_, records))):
+                records[at] = cache.peek(text := canonical_text(keys[at]))
+                if not records[at]:
+                    lacking[at] = text
+            misses.inc(len(set(lacking.values()) - {None}))
+        hits.inc(len(keys) - len(lacking))
+        return records, lacking
 
     async def _read_until(self, wanted: Wanted, moment: float) -> dict[str, dict[str | None, Record]]:
         async with asyncio.timeout(moment - monotonic()):
@@ -95,30 +104,27 @@ class Fetcher:
     async def read(self, wanted: Wanted) -> dict[str, dict[str | None, Record]]:
         """Read, encode and cache."""
         this_read, started = object(), monotonic()
-        cached = [(self.caches[entity], keys) for entity, keys in wanted.items() if entity in self.caches]
-        for cache, keys in cached:
-            cache.begin_read(keys, this_read)
+        cached = self.caches.keys() & wanted.keys()
+        for entity in cached:
+            self.caches[entity].begin_read(wanted[entity], this_read)
         try:
-            found = await self._store.read(wanted)
-            return {
-                entity: await self._encode(entity, keys, found[entity], this_read, started)
-                for entity, keys in wanted.items()
-            }
+            found, records = await self._store.read(wanted), {}
+            for entity, keys in wanted.items():
+                records[entity] = await self._encode(entity, keys, found[entity], this_read, started)
+            return records
         finally:
-            for cache, keys in cached:
-                cache.end_read(keys, this_read)
+            for entity in cached:
+                self.caches[entity].end_read(wanted[entity], this_read)
 
     async def _encode(
         self, entity: str, keys: Collection[str], stored: list[bytes | None], read: object, started: float
     ) -> dict[str | None, Record]:
         records: dict[str | None, Record] = {}
-        ordered, encode = list(keys), self._coders[entity].encode
-        for start in range(0, len(ordered), RECORDS_PER_TURN):
-            if start:
-                await asyncio.sleep(0)
-            turn = slice(start, start + RECORDS_PER_TURN)
-            part = list(zip(ordered[turn], map(encode, ordered[turn], stored[turn]), strict=True))
-            records.update(part)
+        encoded = zip(keys, map(self._coders[entity].encode, keys, stored), strict=True)
+        while True:
+            records.update(part := list(islice(encoded, RECORDS_PER_TURN)))
             if entity in self.caches:
                 self.caches[entity].fill(part, read, started)
-        return records
+            if len(part) < RECORDS_PER_TURN:
+                return records
+            await asyncio.sleep(0)

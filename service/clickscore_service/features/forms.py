@@ -9,7 +9,8 @@ from functools import lru_cache
 
 from clickscore.data.names import Names
 from clickscore.errors import InputError, did_you_mean
-from clickscore.schema import Schema, Side
+from clickscore.schema import Side
+from clickscore_service.features.layout import Layout
 
 _REMEMBERED_FORMS, _MOST_REMEMBERED_TEXT = 256, 16_384
 
@@ -21,15 +22,18 @@ class Form:
     lookups: dict[str, None] = field(default_factory=dict)  # entities
     from_maps: dict[str, tuple[str, str]] = field(default_factory=dict)  # feature -> its map and key
     ignored: list[str] = field(default_factory=list)
+    to_encode: list[str] = field(default_factory=list)  # inline features that come with no record
+    whole_record: str | None = None  # the entity whose record is the side's one input as it stands
 
 
 class Forms:
-    def __init__(self, schema: Schema, store_has: Callable[[str], bool]) -> None:
-        self._schema, self._store_has = schema, store_has
+    def __init__(self, layout: Layout, store_has: Callable[[str], bool]) -> None:
+        schema = layout.schema
+        self._layout, self._schema, self._store_has = layout, schema, store_has
         self._remembered = lru_cache(_REMEMBERED_FORMS)(self._work_out)
         supplied = schema.request_columns(["candidate"])
         keys = [name for name in supplied if name in {entity.key for entity in schema.entities.values()}]
-        self.bare_keys = keys or [name for name in supplied if not schema.is_optional(name)]
+        self.bare_keys = tuple(keys or [name for name in supplied if not schema.is_optional(name)])
 
     def of(self, side: Side, names: tuple[str, ...], maps: frozenset[str] = frozenset()) -> Form:
         """`maps` are those that the candidates need from the context."""
@@ -42,6 +46,12 @@ class Forms:
             self._place(form, column, given)
         known = {given.find(column) for column, own in self._schema.column_sides.items() if own == side}
         form.ignored = [name for name in names if name not in known]
+        records = {entity: self._layout.records[entity] for entity in form.lookups}
+        with_records = {record.key for record in records.values()}
+        form.to_encode = [name for name in form.inline if name in self._schema.features and name not in with_records]
+        if not form.to_encode and not form.from_maps:
+            wanted = list(self._schema.on(side))
+            form.whole_record = next((entity for entity, own in records.items() if own.singles == wanted), None)
         return form
 
     def _place(self, form: Form, column: str, given: Names) -> None:

@@ -14,11 +14,14 @@ from clickscore.errors import InputError
 from clickscore.schema import Side
 from clickscore_service.features.fetching import Fetcher
 from clickscore_service.features.forms import Form, Forms
+from clickscore_service.features.layout import Layout
 from clickscore_service.features.records import Problem
 from clickscore_service.features.report import Report
-from clickscore_service.features.sheets import Layout, Sheet
+from clickscore_service.features.sheets import Sheet
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
+
+Use = tuple[str, Sheet]  # an entity, and rows that need its records
 
 _ROWS_PER_TURN = 256  # handled before other requests get the event loop
 
@@ -41,11 +44,10 @@ class Encoded:
 class Lookup:
     def __init__(self, encoder: Encoder, store: FeatureStore, cache: CacheSettings) -> None:
         self._layout, self._schema = Layout(encoder), encoder.schema
-        self._forms = Forms(self._schema, store.has)
+        self._forms = Forms(self._layout, store.has)
         self.fetcher = Fetcher(self._schema, self._layout.records, store, cache)
         self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
-        chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
-        self._rounds = [entities for entities in (self._keys.keys() - chained, chained) if entities]
+        self._chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
 
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
@@ -57,36 +59,44 @@ class Lookup:
             if start:
                 await asyncio.sleep(0)
             sheets += self._sheets(candidates[start : start + _ROWS_PER_TURN], start)
-        maps = frozenset(source for sheet in sheets for source, _ in sheet.form.from_maps.values())
-        own = Sheet(self._layout, self._form("context", tuple(context), 0, maps), [context], [0], bare=False)
-        gathered = Gathered(own, sheets, Report())
-        for sheet in [own, *sheets]:
+        report, maps = Report(), frozenset[str]()
+        for sheet in sheets:
+            if sheet.form.from_maps:
+                maps |= {source for source, _ in sheet.form.from_maps.values()}
+        own = Sheet(self._layout, self._form("context", tuple(context), 0, maps), [context], [0])
+        rounds: tuple[list[Use], list[Use]] = [], []
+        for sheet in (own, *sheets):
             if sheet.form.ignored:
-                gathered.report.ignore(sheet.form.ignored)
-        for entities in self._rounds if sheets else ():
-            uses = [(entity, sheet) for sheet in [own, *sheets] for entity in sheet.form.lookups if entity in entities]
-            await self._fetch(uses, gathered.report, give_up_at)
-        return gathered
+                report.ignore(sheet.form.ignored)
+            for entity in sheet.form.lookups:
+                rounds[entity in self._chained].append((entity, sheet))
+        for uses in rounds if sheets else ():
+            if uses:
+                await self._fetch(uses, report, give_up_at)
+        return Gathered(own, sheets, report)
 
     def _sheets(self, candidates: list[Any], start: int) -> list[Sheet]:
-        if dict not in set(map(type, candidates)):
-            return [self._sheet(None, candidates, range(start, start + len(candidates)))]
+        types = set(map(type, candidates))
+        if dict not in types:
+            return [self._sheet(None, candidates, range(start, start + len(candidates)), types)]
         groups: dict[tuple[str, ...] | None, list[int]] = {}
         for position, candidate in enumerate(candidates, start):
             groups.setdefault(tuple(candidate) if type(candidate) is dict else None, []).append(position)
         return [
-            self._sheet(names, [candidates[position - start] for position in positions], positions)
+            self._sheet(names, [candidates[position - start] for position in positions], positions, types - {dict})
             for names, positions in groups.items()
         ]
 
-    def _sheet(self, names: tuple[str, ...] | None, rows: list[Any], positions: Sequence[int]) -> Sheet:
+    def _sheet(
+        self, names: tuple[str, ...] | None, rows: list[Any], positions: Sequence[int], bare: set[type]
+    ) -> Sheet:
         if names is None and len(self._forms.bare_keys) != 1:
             needed = ", ".join(self._forms.bare_keys or self._schema.candidate)
             raise InputError(
                 f"candidates[{positions[0]}]: this model has no single key, so send an object with {needed}"
             )
-        form = self._form("candidate", tuple(self._forms.bare_keys) if names is None else names, positions[0])
-        return Sheet(self._layout, form, rows, positions, bare=names is None)
+        form = self._form("candidate", self._forms.bare_keys if names is None else names, positions[0])
+        return Sheet(self._layout, form, rows, positions, bare if names is None else None)
 
     def _form(self, side: Side, names: tuple[str, ...], position: int, maps: frozenset[str] = frozenset()) -> Form:
         try:
@@ -94,8 +104,8 @@ class Lookup:
         except InputError as error:
             raise InputError(f"{'context' if side == 'context' else f'candidates[{position}]'} {error}") from None
 
-    async def _fetch(self, uses: list[tuple[str, Sheet]], report: Report, give_up_at: float | None) -> None:
-        asked = [(entity, list(sheet.raw(self._keys[entity]))) for entity, sheet in uses]
+    async def _fetch(self, uses: list[Use], report: Report, give_up_at: float | None) -> None:
+        asked = [(entity, sheet.keys(self._keys[entity])) for entity, sheet in uses]
         answers, degraded = await self.fetcher.records(asked, give_up_at)
         report.degraded |= degraded
         for turn, ((entity, sheet), records) in enumerate(zip(uses, answers, strict=True), 1):

@@ -37,10 +37,9 @@ class Report:
 
     def notes(self) -> dict[str, Any]:
         """Only what there is to say."""
-        notes: dict[str, Any] = {
-            kind: {entity: list(items.values()) for entity, items in by_entity.items()}
-            for kind, by_entity in self._listed.items()
-        }
+        notes: dict[str, Any] = {}
+        for kind, by_entity in self._listed.items():
+            notes[kind] = {entity: list(items.values()) for entity, items in by_entity.items()}
         if self._ignored:
             notes["ignored"] = list(self._ignored)
         if self.degraded:

@@ -7,43 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.data.values import canonical_text
-from clickscore.encoding.encoder import Encoder, Inputs
+from clickscore.data.values import MAX_TEXT_LENGTH
+from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Rows
 from clickscore.errors import BadValue, InputError
-from clickscore_service.features.coders import Coders
 from clickscore_service.features.forms import Form
-from clickscore_service.features.records import Record, RecordCoder
+from clickscore_service.features.layout import Layout
+from clickscore_service.features.records import Record
 
-
-class Layout:
-    """Where each feature goes in one model's inputs."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        self.schema, self.coders = encoder.schema, Coders(encoder)
-        self.records = {entity: RecordCoder(self.schema, entity, self.coders) for entity in self.schema.entities}
-        blocks = encoder.blocks()
-        self.widths = {block.side: len(block.fields) for block in blocks if not block.is_list}
-        self.list_blocks = {block.fields[0].name: block.name for block in blocks if block.is_list}
-        self.columns = {
-            field.name: column for block in blocks if not block.is_list for column, field in enumerate(block.fields)
-        }
-        self.record_columns = {
-            entity: _as_index([self.columns[name] for name in coder.singles]) for entity, coder in self.records.items()
-        }
-
-
-def _as_index(columns: list[int]) -> Any:
-    """A slice where one will do, since NumPy copies into it several times faster."""
-    first = columns[0] if columns else 0
-    is_run = columns == list(range(first, first + len(columns)))
-    return slice(first, first + len(columns)) if is_run else np.array(columns)
+_INTEGERS, _TEXTS = {int}, {str}
 
 
 class Sheet:
-    """`rows` are objects, or with `bare` the values of the form's one key. `positions` are theirs in the request."""
+    """`rows` are objects, or values of the form's one key, whose types are `bare`. `positions` are in the request."""
 
-    def __init__(self, layout: Layout, form: Form, rows: Sequence[Any], positions: Sequence[int], bare: bool) -> None:
+    __slots__ = ("_bare", "_layout", "_raw", "_records", "_rows", "form", "positions")
+
+    def __init__(
+        self, layout: Layout, form: Form, rows: Sequence[Any], positions: Sequence[int], bare: set[type] | None = None
+    ) -> None:
         self._layout, self.form, self._rows, self.positions, self._bare = layout, form, rows, positions, bare
         self._raw: dict[str, Sequence[Any]] = {}
         self._records: dict[str, list[tuple[Any, ...]]] = {}
@@ -58,9 +40,13 @@ class Sheet:
         """Each row's key text, or map."""
         if column not in self._raw:
             rule = self._layout.coders.raw[column]
-            are_integers = self._bare and rule is canonical_text and set(map(type, self._rows)) == {int}
-            self._raw[column] = self._coded(column, repr if are_integers else rule)
+            self._raw[column] = self._coded(column, repr if self._bare == _INTEGERS else rule)
         return self._raw[column]
+
+    def keys(self, column: str) -> Sequence[Any]:
+        """Each row's key: as it was sent if that is an integer or valid text, and else its canonical text."""
+        is_plain = self._bare == _INTEGERS or (self._bare == _TEXTS and max(map(len, self._rows)) <= MAX_TEXT_LENGTH)
+        return self._rows if is_plain and self.form.inline.get(column) else self.raw(column)
 
     def _coded(self, column: str, rule: Callable[[Any], Any]) -> list[Any]:
         coded: list[Any] = []
@@ -76,9 +62,9 @@ class Sheet:
         """Returns each record's problem."""
         coder = self._layout.records[entity]
         problems, *self._records[entity] = zip(*records, strict=True)
-        for column, values in zip(coder.raws, self._records[entity][1 + len(coder.lists) :], strict=True):
+        for at, column in enumerate(coder.raws, 1 + len(coder.lists)):
             if column not in self.form.inline:
-                self._raw[column] = values
+                self._raw[column] = self._records[entity][at]
         return problems
 
     def map_values(self, name: str, context: "Sheet") -> Iterable[Any]:
@@ -87,15 +73,14 @@ class Sheet:
 
     def inputs(self, context: "Sheet", on_bad_map: Callable[[str], None]) -> Inputs:
         layout, count, rules = self._layout, len(self._rows), self._layout.coders.features
+        if entity := self.form.whole_record:
+            return {self.form.side: _stacked(self._records[entity][0])}
         ids = np.empty((count, layout.widths.get(self.form.side, 0)), np.int32)
         lists: dict[str, Sequence[bytes]] = {}
         for entity, (packed, *others) in self._records.items():
-            ids[:, layout.record_columns[entity]] = np.frombuffer(b"".join(packed), np.int32).reshape(count, -1)
+            ids[:, layout.record_columns[entity]] = _stacked(packed)
             lists.update(zip(layout.records[entity].lists, others, strict=False))
-        done = [layout.records[entity].key for entity in self._records]
-        coded = {
-            name: self._coded(name, rules[name]) for name in self.form.inline if name in rules and name not in done
-        }
+        coded = {name: self._coded(name, rules[name]) for name in self.form.to_encode}
         for name in self.form.from_maps:
             coded[name] = self._coded_from_map(name, context, on_bad_map)
         for name in coded.keys() & layout.list_blocks.keys():
@@ -122,6 +107,8 @@ class Sheet:
 
 
 def _unpacked(lists: Sequence[bytes]) -> Rows:
-    longest = max(map(len, lists))
-    padded = b"".join(map(bytes.ljust, lists, repeat(longest), repeat(b"\0")))
-    return np.frombuffer(padded, np.int32).reshape(len(lists), -1)
+    return _stacked(list(map(bytes.ljust, lists, repeat(max(map(len, lists))), repeat(b"\0"))))
+
+
+def _stacked(packed: Sequence[bytes]) -> Rows:
+    return np.ndarray((len(packed), len(packed[0]) // 4), np.int32, b"".join(packed))

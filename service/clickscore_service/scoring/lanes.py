@@ -10,7 +10,7 @@ from time import monotonic
 
 import numpy as np
 
-from clickscore.bundles.runtime import Logits
+from clickscore.bundles.runtime import Logits, Scores, probabilities
 from clickscore_service.features.lookup import Encoded
 from clickscore_service.versions.engine import Engine
 
@@ -31,9 +31,9 @@ class Job:
     engine: Engine
     request: Encoded
     has_left: Callable[[], bool]
-    done: "asyncio.Future[Logits]" = field(default_factory=asyncio.Future)
+    done: "asyncio.Future[Scores]" = field(default_factory=asyncio.Future)
     started: float = 0
-    slices: list[Logits] = field(default_factory=list)
+    slices: list[Scores] = field(default_factory=list)
 
 
 class Lane:
@@ -107,7 +107,7 @@ class Lane:
 
     def _finish(self, jobs: list[Job], result: Callable[[], Logits]) -> None:
         try:
-            logits = result()
+            scores = probabilities(result())
         except Exception as error:  # it belongs to the callers; the lane runs on
             for job in jobs:
                 if not job.done.done():
@@ -115,7 +115,7 @@ class Lane:
             return
         start, work = 0, 0.0
         for job in jobs:
-            own = logits[start : start + job.request.rows]
+            own = scores[start : start + job.request.rows]
             start, work = start + len(own), work + job.engine.seconds(len(own)) + PLUMBING_SECONDS
             job.slices.append(own)
             if len(job.slices) * job.engine.slice_rows < job.request.rows:

@@ -9,7 +9,7 @@ from time import monotonic
 
 import numpy as np
 
-from clickscore.bundles.runtime import Scores, probabilities
+from clickscore.bundles.runtime import Scores
 from clickscore.errors import BundleError, ClickscoreError, DeadlinePassed, InputError
 from clickscore_service import metrics
 from clickscore_service.features.report import Report
@@ -25,7 +25,7 @@ _SHADOW_SECONDS_OF_QUEUE = 0.005  # with a longer queue, live requests need the 
 _STORE_SHARE = 0.5  # of the time left, after which --degrade stops waiting for the store
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     arrived: float
     has_left: Callable[[], bool]
@@ -36,9 +36,9 @@ class Scorer:
         self._timeout_ms, self._degrade = timeout_ms, degrade
         self.admission = Admission(model_thread)
         self._shadows: set[asyncio.Task[None]] = set()
-        self._stages = [
-            metrics.stage_duration.labels(stage) for stage in ("parse", "lookup", "encode", "queue", "model")
-        ]
+        self._parse, self._lookup, self._encode, self._queue, self._model = (
+            metrics.stage_duration.labels(stage).tally for stage in ("parse", "lookup", "encode", "queue", "model")
+        )
 
     async def predict(self, model: Model, request: PredictRequest, caller: Caller) -> PredictReply:
         lineup = model.lineup
@@ -73,23 +73,24 @@ class Scorer:
                     return np.empty(0), gathered.report
                 queued, job = monotonic(), Job(version.engine, encoded, caller.has_left)
                 ticket.line.lane.add(job)
-                logits = await job.done
+                scores = await job.done
         except TimeoutError:
             raise DeadlinePassed(
                 f"the deadline of {timeout_ms:g} ms passed; raise 'timeout_ms' or send fewer candidates"
             ) from None
         finally:
             self.admission.release(ticket)
-        scores = probabilities(logits)
         if not isfinite(scores.dot(scores)):
             raise BundleError(f"version {version.version} gave a score that is not a number; roll it back")
         if encoded.positions is not None:
             scores[encoded.positions] = scores.copy()
         if is_live:
             version.drift.note(encoded, scores)
-            moments = (caller.arrived, started, looked_up, queued, job.started, monotonic())
-            for stage, start, end in zip(self._stages, moments, moments[1:], strict=False):
-                stage.observe(end - start)
+            self._parse(started - caller.arrived)
+            self._lookup(looked_up - started)
+            self._encode(queued - looked_up)
+            self._queue(job.started - queued)
+            self._model(monotonic() - job.started)
         else:
             version.drift.note(None, scores)
         return scores, gathered.report

@@ -92,9 +92,9 @@ class Engine:
         if self._slate is None:
             return self.run_batch([Encoded(request.context, candidates, rows, None)])
         if self._halves and self.towers and (towers := self.towers.towers(candidates)):
-            self._batch_sizes["head"].observe(rows)
+            self._batch_sizes["head"].tally(rows)
             return self._halves.head.logits(request.context | candidates | towers)
-        self._batch_sizes["slate"].observe(rows)
+        self._batch_sizes["slate"].tally(rows)
         return self._slate.logits(request.context | candidates)
 
     def run_batch(self, requests: Sequence[Encoded]) -> Logits:
@@ -102,5 +102,5 @@ class Engine:
         contexts, sizes = stacked([each.context for each in requests]), [each.rows for each in requests]
         if len(sizes) < sum(sizes):
             contexts = {name: block.repeat(sizes, axis=0) for name, block in contexts.items()}
-        self._batch_sizes["rows"].observe(sum(sizes))
+        self._batch_sizes["rows"].tally(sum(sizes))
         return self._rows.logits(contexts | stacked([each.candidates for each in requests]))

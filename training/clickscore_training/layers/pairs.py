@@ -31,9 +31,10 @@ class InnerProducts(nn.Module):
 def _chosen_products(left: Tensor, right: Tensor, chosen: Tensor) -> Tensor:
     if not len(chosen):
         return left.new_zeros(left.shape[0], 0)
-    if torch.compiler.is_exporting():
-        return (left @ right.mT).flatten(1).index_select(1, chosen)
-    return (left @ right.mT.contiguous()).flatten(1).gather(1, chosen.expand(len(left), -1))  # thrice as quick
+    # `gather` is several times quicker than `index_select`, in PyTorch and in ONNX Runtime.
+    is_exporting = torch.compiler.is_exporting()
+    products = (left @ (right.mT if is_exporting else right.mT.contiguous())).flatten(1)
+    return products.gather(1, (chosen.int() if is_exporting else chosen).expand(left.shape[0], -1))
 
 
 class Pairs(nn.Module):
