@@ -6,14 +6,15 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
-from time import perf_counter, sleep
+from time import perf_counter
 
 import httptools
 import numpy as np
 import uvloop
 
+from load_tests.alarm import Alarm
+
 MOST_SECONDS, MOST_CONNECTIONS = 3600, 2000
-_WAKING_SECONDS = 0.0001
 
 
 def wire(body, path="/predict", headers=""):
@@ -157,11 +158,11 @@ def open_loop(port, requests, seconds, rate, connections=64, until=None, sink=No
 
     async def pace():
         due = load.run.started
-        while load.is_on():
-            while due <= perf_counter():
-                load.send(due)
-                due += arrivals.expovariate(rate)
-            # The loop's timers are good to 1 ms only, and spinning would keep the core from Redis.
-            await asyncio.to_thread(sleep, max(0, due - perf_counter() - _WAKING_SECONDS))
+        with Alarm() as alarm:
+            while load.is_on():
+                while due <= perf_counter():
+                    load.send(due)
+                    due += arrivals.expovariate(rate)
+                await alarm.sleep(due - perf_counter())
 
     return uvloop.run(load.drive(connections, pace))

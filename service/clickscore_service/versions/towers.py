@@ -1,11 +1,10 @@
 """Candidates' towers, kept from one request to the next.
 
-A tower is a function of a candidate's encoded row, and is kept under that row. So none is ever stale.
+A tower is a function of a candidate's encoded row, and is kept under a 64-bit hash of that row. So none is ever stale.
 """
 
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from functools import reduce
 from threading import Lock
 from time import monotonic
 
@@ -13,9 +12,9 @@ import numpy as np
 
 from clickscore.bundles.runtime import Graph, Tensors
 from clickscore.encoding.encoder import Inputs
+from clickscore.schema import MAX_LIST_LENGTH
+from clickscore_service.versions.slots import BYTES_PER_SLOT, Numbers, Slots
 
-_ENTRY_BYTES = 200  # Python's own cost for a key, a slot number and their places
-_ABSENT = -1
 _SHARE_OF_TIME_RISKED, _MOST_SECONDS_RISKED = 0.02, 0.01
 
 
@@ -36,17 +35,19 @@ class TowerCache:
     def __init__(self, graph: Graph, example: Inputs, most_bytes: int, stakes: Stakes) -> None:
         self._graph, self._stakes, self._lock = graph, stakes, Lock()
         towers = graph.outputs(example)
-        self._entry_bytes = _ENTRY_BYTES + sum(each[:1].nbytes for each in towers.values())
-        self._most_bytes, self._capacity = most_bytes, most_bytes // self._entry_bytes
-        self._tables = {name: np.empty((self._capacity, *own.shape[1:]), own.dtype) for name, own in towers.items()}
-        self._slots: dict[Hashable, int] = {}
-        self._keys: list[Hashable] = []  # by slot
-        self._oldest = 0
+        self._entry_bytes = BYTES_PER_SLOT + sum(each[:1].nbytes for each in towers.values())
+        capacity = max(1, most_bytes // self._entry_bytes)
+        self._tables = {name: np.empty((capacity, *own.shape[1:]), own.dtype) for name, own in towers.items()}
+        self._slots, random = Slots(capacity), np.random.default_rng()
+        self._factors = {
+            name: random.integers(2**63, size=max(block.shape[1], MAX_LIST_LENGTH)) * 2 + 1
+            for name, block in example.items()
+        }
         self._credit, self._credited_at = _MOST_SECONDS_RISKED, monotonic()
 
     @property
     def bytes(self) -> int:
-        return len(self._keys) * self._entry_bytes
+        return len(self._slots) * self._entry_bytes
 
     def towers(self, candidates: Inputs) -> Tensors | None:
         """None if the slate graph is the quicker way."""
@@ -61,38 +62,21 @@ class TowerCache:
             self._lock.release()
 
     def _towers(self, candidates: Inputs) -> Tensors:
-        keys = _keys_of(candidates)
-        slots = np.fromiter(map(self._slots.get, keys, repeat(_ABSENT)), np.intp, len(keys))
-        (lacking,) = (slots == _ABSENT).nonzero()
-        towers = {name: table.take(slots, axis=0, mode="clip") for name, table in self._tables.items()}
-        if len(lacking):
-            fresh = self._graph.outputs({name: block[lacking] for name, block in candidates.items()})
+        hashes = self._hashes(candidates)
+        slots, lacking = self._slots.find(hashes)
+        towers = {name: table.take(slots, axis=0) for name, table in self._tables.items()}
+        if lacking:
+            rows = np.array(lacking)
+            fresh = self._graph.outputs({name: block[rows] for name, block in candidates.items()})
+            places = np.array(self._slots.take(hashes[rows]))
             for name, values in fresh.items():
-                towers[name][lacking] = values
-            self._keep([keys[row] for row in lacking.tolist()], fresh)
-        self._credit += self._stakes.gained * (len(keys) - len(lacking)) - self._stakes.lost * len(lacking)
+                towers[name][rows] = self._tables[name][places] = values
+        self._credit += self._stakes.gained * (len(slots) - len(lacking)) - self._stakes.lost * len(lacking)
         return towers
 
-    def _keep(self, keys: Sequence[Hashable], towers: Tensors) -> None:
-        slots = []
-        for key in keys:
-            if key not in self._slots:
-                self._slots[key] = self._slot_for(key)
-            slots.append(self._slots[key])
-        for name, values in towers.items():
-            self._tables[name][slots] = values
-
-    def _slot_for(self, key: Hashable) -> int:
-        if len(self._keys) < self._capacity:
-            self._keys.append(key)
-            return len(self._keys) - 1
-        slot, self._oldest = self._oldest, (self._oldest + 1) % self._capacity
-        del self._slots[self._keys[slot]]
-        self._keys[slot] = key
-        return slot
-
-
-def _keys_of(candidates: Inputs) -> Sequence[Hashable]:
-    """Each row's bytes. NumPy drops the zeros at their end, and with them a list's padding."""
-    parts = [block.view(f"S{block[0].nbytes}").ravel().tolist() for _, block in sorted(candidates.items())]
-    return list(zip(*parts, strict=True)) if parts[1:] else parts[0]
+    def _hashes(self, candidates: Inputs) -> Numbers:
+        """Sums with random factors, which wrap around. A list's padding adds nothing."""
+        hashes: Numbers = reduce(
+            np.add, [ids.dot(self._factors[name][: ids.shape[1]]) for name, ids in candidates.items()]
+        )
+        return hashes
