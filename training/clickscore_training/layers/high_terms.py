@@ -58,4 +58,4 @@ class CubicForm(_Form):
     def forward(self, values: Tensor, monomials: Tensor, weights: Tensor) -> Tensor:
         """(variables, N), (monomials, N) and (factors, variables x forms) -> (N, forms)."""
         linear = monomials.index_select(0, self.factors).T @ weights
-        return (values.T[:, None] @ linear.unflatten(1, (len(values), -1)))[:, 0]
+        return (values.T[:, None] @ linear.view(-1, len(values), weights.shape[1] // len(values))).flatten(1)

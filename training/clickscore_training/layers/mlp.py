@@ -21,8 +21,6 @@ class Dense(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """(B, inputs) -> (B, outputs)."""
-        if len(self.weight) == 1 and torch.compiler.is_exporting():  # ONNX Runtime pads one column to sixteen
-            return product(self.weight, values.T, self.bias).view(-1, 1)
         return product(values, self.weight.T, self.bias)
 
 

@@ -79,14 +79,14 @@ class SplitForms(nn.Module):
         """(1 + Fc, D) -> each coordinate's M: (D, 1 + Fa, 1 + Fa)."""
         monomials, size = self.context.monomials(u, 0), (self.shape.dim, 1 + self.shape.candidate, -1)
         if self._expands:
-            first_row = self.context(u, monomials, weights["constant"], weights["linear"])
+            first_row: Tensor = self.context(u, monomials, weights["constant"], weights["linear"])
             return torch.cat([first_row, monomials.T @ weights["square"]], dim=1).view(size)
         f0 = monomials.T @ weights["f0"]  # (D, 2 H)
         left, right = (
             torch.cat([constant, u.T @ weights[name]], dim=1).view(size)  # (D, 1 + Fa, H)
             for constant, name in zip(f0.chunk(2, dim=1), ("left", "right"), strict=True)
         )
-        return left @ right.mT + (f0 @ weights["square"]).view(size)
+        return torch.add(left @ right.mT, (f0 @ weights["square"]).view(size))
 
     def forward(self, weights: Folded, context: Tensor, candidate: Tensor) -> Tensor:
         """(Fc, D) and (B, Fa, D) -> (B,)."""
@@ -111,7 +111,7 @@ class SplitForms(nn.Module):
         high = self.candidate(a, self.candidate.monomials(a, 0), weights["quartic"], weights["cubic"])
         of_high: Tensor = with_one(u, 0).T.reshape(1, -1) @ self.tower(high.view(-1, dim * (1 + len(u)))).T
         v = self.tower(with_one(candidate.mT, 2).flatten(1)).T.reshape(dim, 1 + count, -1)
-        return _summed(v * (self._matrices(weights, u) @ v)) + of_high[0]
+        return _summed(v * (self._matrices(weights, u) @ v)) + of_high.flatten()
 
 
 def _summed(terms: Tensor) -> Tensor:

@@ -59,12 +59,14 @@ class FirstOrder(Table):
 
     def __init__(self, encoder: Encoder, sides: tuple[Side, ...] = ("context", "candidate")) -> None:
         super().__init__(encoder, dim=1, spread=0)
-        self._summed = [block for block in encoder.blocks(sides) if not block.fields[0].feature.shares]
+        self._summed = [
+            (block.side, block.name) for block in encoder.blocks(sides) if not block.fields[0].feature.shares
+        ]
         self.tower = Tower(1, _MULTIPLICATIONS_A_LOOKUP_COSTS * len(encoder.schema.candidate))
 
     def forward(self, ids: Ids) -> Tensor:  # type: ignore[override]
         """-> (B,)."""
         sums: dict[Side, list[Tensor]] = {}
-        for block in self._summed:
-            sums.setdefault(block.side, []).append(self.rows(ids[block.name]).sum(dim=(1, 2)))
+        for side, name in self._summed:
+            sums.setdefault(side, []).append(self.rows(ids[name]).sum(dim=(1, 2)))
         return total([self.tower(total(own)) if side == "candidate" else total(own) for side, own in sums.items()])

@@ -11,7 +11,7 @@ def cut(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     graph = model.graph
     candidate = {block.name for block in encoder.blocks(["candidate"])}
     inputs = [value for value in graph.inputs if value.name in candidate]
-    of_context, kept = set(graph.inputs) - set(inputs), []
+    of_context, kept = set(graph.inputs) - set(inputs), list[ir.Value]()
     for node in list(graph):
         if not of_context.isdisjoint(node.inputs):
             of_context.update(node.outputs)

@@ -1,12 +1,13 @@
 """Records in Redis. Reads that wait at the same moment share one MGET."""
 
 import asyncio
+from functools import partial
 
 from clickscore.errors import StoreDown
 from clickscore_service import logs, metrics
 from clickscore_service.stores.base import FeatureStore, Found, Wanted, Watcher
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.topologies import topology_of
+from clickscore_service.stores.redis.topologies import Values, topology_of
 from clickscore_service.stores.redis.tracking import Tracker
 
 Read = tuple[Wanted, "asyncio.Future[Found]"]
@@ -15,13 +16,10 @@ _MOST_SHARED_KEYS = 4096
 
 
 class RedisStore(FeatureStore):
-    """One task owns the connection, so a caller who gives up can never leave a reply for the next one."""
-
     def __init__(self, address: RedisAddress, timeout_ms: float) -> None:
-        self._address, self._timeout = address, timeout_ms / 1000
-        self._topology = topology_of(address)
+        self._address, self._topology = address, topology_of(address, timeout_ms / 1000)
         self._waiting: list[Read] = []
-        self._reader: asyncio.Task[None] | None = None
+        self._in_flight = 0
         self._trackers: dict[str, Tracker] = {}
         self._is_up = True
 
@@ -31,18 +29,16 @@ class RedisStore(FeatureStore):
     async def read(self, wanted: Wanted) -> Found:
         found: asyncio.Future[Found] = asyncio.Future()
         self._waiting.append((wanted, found))
-        if self._reader is None:
-            self._reader = asyncio.create_task(self._serve_reads())
+        if len(self._waiting) == 1:
+            found.get_loop().call_soon(self._send)
         return await found
 
-    async def _serve_reads(self) -> None:
-        try:
-            while self._waiting:
-                keys, reads = self._next_reads()
-                if reads:
-                    await self._answer(keys, reads)
-        finally:
-            self._reader = None
+    def _send(self) -> None:
+        while self._waiting and self._in_flight < self._topology.most_in_flight:
+            keys, reads = self._next_reads()
+            if reads:
+                self._in_flight += 1
+                self._topology.mget(keys, partial(self._answered, reads))
 
     def _next_reads(self) -> tuple[list[str], list[Read]]:
         keys: list[str] = []
@@ -59,14 +55,16 @@ class RedisStore(FeatureStore):
         del self._waiting[:taken]
         return keys, reads
 
-    async def _answer(self, keys: list[str], reads: list[Read]) -> None:
-        try:
-            async with asyncio.timeout(self._timeout):
-                values = await self._topology.mget(keys)
-        except Exception as error:  # whatever went wrong, nobody may be left waiting
-            await self._topology.drop()
-            self._fail(reads, error)
-            return
+    def _answered(self, reads: list[Read], reply: Values | Exception) -> None:
+        self._in_flight -= 1
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._send)
+        if isinstance(reply, Exception):
+            self._fail(reads, reply)
+        else:
+            self._hand_out(reads, reply)
+
+    def _hand_out(self, reads: list[Read], values: Values) -> None:
         if not self._is_up:
             self._is_up = True
             logs.info("Redis answers again")
@@ -108,4 +106,4 @@ class RedisStore(FeatureStore):
     async def close(self) -> None:
         for tracker in self._trackers.values():
             await tracker.close()
-        await self._topology.drop()
+        await self._topology.close()

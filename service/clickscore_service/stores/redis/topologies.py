@@ -15,6 +15,7 @@ from redis.exceptions import AskError, RedisClusterException, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from clickscore_service.stores.redis.address import Node, RedisAddress
+from clickscore_service.stores.redis.pipeline import Answer, Pipeline
 
 Values = list[bytes | None]
 Primaries = frozenset[Node | None]  # None is the node that the URL names
@@ -23,48 +24,61 @@ REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 _CLUSTER_KEYS_PER_TURN = 200
 
 
-class Single:
-    """`mget` is called by one task at a time, and `drop` after any that failed or was cut short."""
+class Topology:
+    most_in_flight = 1  # calls of `mget` that are not yet answered
 
-    def __init__(self, address: RedisAddress) -> None:
-        self.address = address
-        self._connection: AbstractConnection | None = None
+    def __init__(self, address: RedisAddress, timeout: float) -> None:
+        self.address, self._timeout = address, timeout
+
+    async def primaries(self) -> Primaries:
+        raise NotImplementedError
+
+    def mget(self, keys: list[str], answer: Answer) -> None:
+        """`answer` is called once, later: with the values, or with an exception."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        raise NotImplementedError
+
+
+class Single(Topology):
+    most_in_flight = 16
+    _pipeline: Pipeline | None = None
 
     async def primaries(self) -> Primaries:
         return frozenset([None])
 
-    async def mget(self, keys: list[str]) -> Values:
-        command = pack_command(("MGET", *keys))  # type: ignore[arg-type]
-        if self._connection:
-            try:
-                return await _exchange(self._connection, command)
-            except RedisConnectionError:  # Redis may have closed it while it was idle
-                await self.drop()
-        self._connection = self.address.connection(*await self.primaries())
-        return await _exchange(self._connection, command)
+    async def _connection(self) -> AbstractConnection:
+        return self.address.connection(*await self.primaries())
 
-    async def drop(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            await connection.disconnect(nowait=True)
+    def mget(self, keys: list[str], answer: Answer) -> None:
+        def answer_or_retry(reply: Any) -> None:
+            if isinstance(reply, RedisConnectionError):  # Redis may have closed it while it was idle
+                self._open().send(command, answer)
+            else:
+                answer(reply)
 
+        command, pipeline = pack_command(("MGET", *keys)), self._open()  # type: ignore[arg-type]
+        pipeline.send(command, answer_or_retry if pipeline.is_connected else answer)
 
-async def _exchange(connection: AbstractConnection, command: bytes) -> Values:
-    await connection.send_packed_command(command, check_health=False)
-    values = await connection.read_response()
-    if not isinstance(values, list):
-        raise RedisError("unexpected reply to MGET")
-    return values
+    def _open(self) -> Pipeline:
+        if self._pipeline is None or self._pipeline.has_ended:
+            self._pipeline = Pipeline(self._connection, self._timeout)
+        return self._pipeline
+
+    async def close(self) -> None:
+        if self._pipeline:
+            self._pipeline.end(RedisError("shutting down"))
 
 
 class Sentinels(Single):
     """Reads go to the primary that the sentinels name. While none answers, to the last one known."""
 
-    def __init__(self, address: RedisAddress) -> None:
-        super().__init__(address)
+    def __init__(self, address: RedisAddress, timeout: float) -> None:
+        super().__init__(address, timeout)
         self._sentinels = Sentinel(address.nodes, sentinel_kwargs=address.sentinel_options)
         self._primary: Node | None = None
-        self._has_moved, self._asked_at = False, 0.0
+        self._asked_at = 0.0
         self._asking: asyncio.Task[object] | None = None
 
     async def primaries(self) -> Primaries:
@@ -75,25 +89,25 @@ class Sentinels(Single):
             if self._primary is None:
                 raise RedisConnectionError(f"no sentinel names a primary for '{self.address.service}'") from None
         else:
-            self._has_moved, self._primary = self._has_moved or self._primary not in (None, primary), primary
+            before, self._primary = self._primary, primary
+            if before not in (None, primary) and self._pipeline and self._pipeline.is_connected:
+                self._pipeline.end(RedisConnectionError("the primary has moved"))
         return frozenset([self._primary])
 
-    async def mget(self, keys: list[str]) -> Values:
+    def mget(self, keys: list[str], answer: Answer) -> None:
         if self._primary and monotonic() - self._asked_at > 1:  # an old primary that is cut off still answers
-            self._asking = asyncio.create_task(self.primaries())
-        if self._has_moved:
-            self._has_moved = False
-            await self.drop()
-        return await super().mget(keys)
+            self._asked_at, self._asking = monotonic(), asyncio.create_task(self.primaries())
+        super().mget(keys, answer)
 
 
-class Cluster(Single):
-    def __init__(self, address: RedisAddress) -> None:
-        super().__init__(address)
+class Cluster(Topology):
+    def __init__(self, address: RedisAddress, timeout: float) -> None:
+        super().__init__(address, timeout)
         self._known = list(address.nodes)
         self._client: RedisCluster | None = None
         self._survey: AbstractConnection | None = None
         self._surveying = asyncio.Lock()
+        self._reading: asyncio.Task[None] | None = None
 
     async def primaries(self) -> Primaries:
         """Also those that have no slot yet: a resharding may give them keys at any moment."""
@@ -119,7 +133,20 @@ class Cluster(Single):
                     primaries.add(node)
         return frozenset(primaries)
 
-    async def mget(self, keys: list[str]) -> Values:
+    def mget(self, keys: list[str], answer: Answer) -> None:
+        self._reading = asyncio.create_task(self._answer(keys, answer))
+
+    async def _answer(self, keys: list[str], answer: Answer) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                values = await self._values(keys)
+        except Exception as error:  # whatever went wrong, nobody may be left waiting
+            await self.close()
+            answer(error)
+        else:
+            answer(values)
+
+    async def _values(self, keys: list[str]) -> Values:
         if self._client is None:
             nodes = [ClusterNode(*node) for node in self._known]
             options: dict[str, Any] = {
@@ -146,7 +173,8 @@ class Cluster(Single):
         try:
             await connection.send_command("ASKING")
             await connection.read_response()
-            return await _exchange(connection, pack_command(("MGET", key)))  # type: ignore[arg-type]
+            await connection.send_command("MGET", key)
+            return list(await connection.read_response())
         except AskError as redirect:  # MOVED is one too
             if not hops:
                 raise
@@ -154,12 +182,12 @@ class Cluster(Single):
         finally:
             await connection.disconnect(nowait=True)
 
-    async def drop(self) -> None:
+    async def close(self) -> None:
         client, self._client = self._client, None
         if client:
             with suppress(*REDIS_ERRORS):
                 await client.aclose()
 
 
-def topology_of(address: RedisAddress) -> Single:
-    return {"single": Single, "sentinel": Sentinels, "cluster": Cluster}[address.kind](address)
+def topology_of(address: RedisAddress, timeout: float) -> Topology:
+    return {"single": Single, "sentinel": Sentinels, "cluster": Cluster}[address.kind](address, timeout)

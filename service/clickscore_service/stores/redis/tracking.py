@@ -10,7 +10,7 @@ from redis.exceptions import ResponseError
 
 from clickscore_service import logs, metrics
 from clickscore_service.stores.base import Watcher
-from clickscore_service.stores.redis.topologies import REDIS_ERRORS, Primaries, Single
+from clickscore_service.stores.redis.topologies import REDIS_ERRORS, Primaries, Topology
 
 UNTRACKED_SECONDS = 1.0
 
@@ -21,7 +21,7 @@ _SECONDS_BEFORE_RETRY = {"lost": 0.2, "not allowed": 30.0}
 class Tracker:
     """Missed messages are not replayed, so while the connection is lost nothing is cached."""
 
-    def __init__(self, topology: Single, entity: str) -> None:
+    def __init__(self, topology: Topology, entity: str) -> None:
         self._topology, self._address, self._entity = topology, topology.address, entity
         self._watchers: WeakSet[Watcher] = WeakSet()
         self._state, self._trusted_seconds = "", 0.0

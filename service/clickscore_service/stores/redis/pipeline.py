@@ -1,0 +1,91 @@
+"""One connection's commands: each is sent at once, without waiting for the replies to earlier ones."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from hiredis import Reader
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import ConnectionError as RedisConnectionError
+
+Answer = Callable[[Any], None]  # takes the reply, or an exception
+
+_NO_REPLY_YET = object()
+
+
+class _Exchange(NamedTuple):
+    command: bytes
+    answer: Answer
+    asked_at: float
+
+
+class Pipeline(asyncio.Protocol):
+    """Every command is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
+
+    redis-py connects and logs in. Its own way to read, through a task and a stream, would cost as much as the rest
+    of a look-up.
+    """
+
+    def __init__(self, connection: Callable[[], Awaitable[AbstractConnection]], timeout: float) -> None:
+        self._timeout, self._reader = timeout, Reader(notEnoughData=_NO_REPLY_YET)
+        self._pending: deque[_Exchange] = deque()
+        self._transport: asyncio.Transport | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._holding = asyncio.create_task(self._hold(connection))
+        self.has_ended = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self._transport is not None
+
+    async def _hold(self, make: Callable[[], Awaitable[AbstractConnection]]) -> None:
+        connection: Any = None
+        try:
+            await (connection := await make()).connect()
+            self._transport = transport = connection._writer.transport
+            transport.set_protocol(self)
+            transport.writelines([each.command for each in self._pending])
+            await asyncio.Future()
+        except Exception as error:  # whatever went wrong, nobody may be left waiting
+            self.end(error)
+        finally:
+            if connection:
+                await connection.disconnect(nowait=True)
+
+    def send(self, command: bytes, answer: Answer) -> None:
+        self._pending.append(_Exchange(command, answer, monotonic()))
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(command)
+        if self._timer is None:
+            self._watch()
+
+    def _watch(self) -> None:
+        """One timer follows the oldest command."""
+        self._timer = None
+        if self._pending:
+            left = self._pending[0].asked_at + self._timeout - monotonic()
+            if left > 0:
+                self._timer = asyncio.get_running_loop().call_later(left, self._watch)
+            else:
+                self.end(TimeoutError())
+
+    def data_received(self, data: bytes) -> None:
+        """If this raises, the event loop closes the connection."""
+        self._reader.feed(data)
+        while not self.has_ended and (reply := self._reader.gets()) is not _NO_REPLY_YET:
+            if isinstance(reply, Exception):  # such as a node that is no longer a primary
+                self.end(reply)
+            else:
+                self._pending.popleft().answer(reply)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.end(RedisConnectionError(str(exc or "") or "the connection was closed"))
+
+    def end(self, cause: Exception) -> None:
+        if not self.has_ended and self._holding is not asyncio.current_task():
+            self._holding.cancel()
+        self.has_ended = True
+        while self._pending:
+            self._pending.popleft().answer(cause)
