@@ -11,6 +11,7 @@ from clickscore_service import metrics
 from clickscore_service.scoring.scorer import Scorer
 from clickscore_service.settings import ServiceSettings
 from clickscore_service.stores.opening import open_store
+from clickscore_service.versions.gaps import Gaps
 from clickscore_service.versions.loaded import Resources
 from clickscore_service.versions.manager import Manager
 
@@ -21,9 +22,10 @@ class Service:
     def __init__(self, settings: ServiceSettings, hardware: Hardware, private: Path) -> None:
         self.settings, self.hardware = settings, hardware
         self._store = open_store(settings.store)
-        resources = Resources(self._store, hardware, settings.cache, ThreadPoolExecutor(1, "model"))
+        model_thread = ThreadPoolExecutor(1, "model")
+        self.scorer = Scorer(settings.timeout_ms, settings.degrade, model_thread)
+        resources = Resources(self._store, hardware, settings.cache, model_thread, Gaps(self.scorer.admission.idle))
         self.manager = Manager(Repository(settings.repository), private, resources, settings.models)
-        self.scorer = Scorer(settings.timeout_ms, settings.degrade, resources.model_thread)
         self.is_draining = False
 
     async def start(self) -> None:

@@ -9,6 +9,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from clickscore_service.api.problems import MEDIA_TYPE, Reply, problem
+from clickscore_service.scoring.doorway import doorway
 from clickscore_service.scoring.scorer import Caller
 
 SECONDS_TO_SEND = 10
@@ -27,6 +28,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        doorway.note_connection()
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
     def data_received(self, data: bytes) -> None:

@@ -1,9 +1,9 @@
 """One entity's encoded records: bounded, expiring, and invalidated when the store changes."""
 
 import re
-from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, filterfalse, islice
 from random import random
 from sys import getsizeof
 from time import monotonic
@@ -17,6 +17,7 @@ _ENTRY_BYTES = 450  # Python's own cost for a key, a record and their places in 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
 _SHED_ENTRIES, _SHED_SLATES = 400, 16
+_MOST_HANDED_ON = 50_000
 
 
 class RecordCache:
@@ -101,13 +102,11 @@ class RecordCache:
                 self._recent.pop()
             yield
 
-    def recent_slates(self) -> Collection[Sequence[Key]]:
-        return list(self._recent)
-
-
-def hottest(slates: Iterable[Sequence[Key]]) -> list[str]:
-    counts: Counter[Key] = Counter()
-    for keys in slates:  # one call for all would keep the interpreter from the event loop for milliseconds
-        counts.update(keys)
-    texts = map(canonical_text, sorted(counts, key=counts.__getitem__, reverse=True))
-    return list(dict.fromkeys(filter(None, texts)))
+    def hottest(self) -> Iterator[str]:
+        """The keys of recent requests, of which the frequent ones tend to come first, and then those that are kept."""
+        seen: set[Key] = {None}
+        keys = chain(*reversed(self._recent), list(islice(self._records, _MOST_HANDED_ON)))
+        for key in filterfalse(seen.__contains__, keys):
+            if (text := canonical_text(key)) and text not in seen:
+                yield text
+            seen.update((key, text))

@@ -17,7 +17,7 @@ from clickscore_service.features.records import Record, RecordCoder
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Wanted
 
-RECORDS_PER_TURN = 128  # encoded before other requests get the event loop
+_RECORDS_PER_TURN = 128  # encoded before other requests get the event loop
 
 
 def cache_modes(schema: Schema) -> dict[str, str]:
@@ -122,9 +122,9 @@ class Fetcher:
         records: dict[str | None, Record] = {}
         encoded = zip(keys, map(self._coders[entity].encode, keys, stored), strict=True)
         while True:
-            records.update(part := list(islice(encoded, RECORDS_PER_TURN)))
+            records.update(part := list(islice(encoded, _RECORDS_PER_TURN)))
             if entity in self.caches:
                 self.caches[entity].fill(part, read, started)
-            if len(part) < RECORDS_PER_TURN:
+            if len(part) < _RECORDS_PER_TURN:
                 return records
             await asyncio.sleep(0)

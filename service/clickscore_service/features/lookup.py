@@ -48,6 +48,7 @@ class Lookup:
         self.fetcher = Fetcher(self._schema, self._layout.records, store, cache)
         self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
         self._chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
+        self.bare_entities = [name for name, key in self._keys.items() if (key,) == self._forms.bare_keys]
 
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))

@@ -1,11 +1,13 @@
 """Refuse at once what could not be answered in time. An idle server refuses nothing."""
 
+import asyncio
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from clickscore.errors import Overloaded
 from clickscore_service.scoring.lanes import PLUMBING_SECONDS, Lane
-from clickscore_service.versions.engine import TURN_SECONDS, Engine
+from clickscore_service.versions.costs import TURN_SECONDS
+from clickscore_service.versions.engine import Engine
 
 MAX_IN_FLIGHT = 4096
 MAX_ROWS_IN_FLIGHT = 200_000
@@ -40,6 +42,8 @@ class Admission:
         threaded = Lane(model_thread)
         self._quick, self._slow, self._long = Line(Lane(None)), Line(threaded), Line(threaded)
         self.in_flight = self._rows = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
 
     @property
     def longest_wait(self) -> float:
@@ -55,15 +59,15 @@ class Admission:
             )
         if self.in_flight >= MAX_IN_FLIGHT or (self._rows + rows > MAX_ROWS_IN_FLIGHT and rows > engine.slice_rows):
             raise Overloaded("overloaded: too many requests are in flight; retry")
-        ticket = Ticket(line, seconds + PLUMBING_SECONDS, rows)
-        self._count(ticket, 1)
-        return ticket
+        seconds += PLUMBING_SECONDS
+        line.requests, line.seconds = line.requests + 1, line.seconds + seconds
+        self.in_flight, self._rows = self.in_flight + 1, self._rows + rows
+        self.idle.clear()
+        return Ticket(line, seconds, rows)
 
     def release(self, ticket: Ticket) -> None:
-        self._count(ticket, -1)
-
-    def _count(self, ticket: Ticket, sign: int) -> None:
-        ticket.line.requests += sign
-        ticket.line.seconds += sign * ticket.seconds
-        self.in_flight += sign
-        self._rows += sign * ticket.rows
+        line = ticket.line
+        line.requests, line.seconds = line.requests - 1, line.seconds - ticket.seconds
+        self.in_flight, self._rows = self.in_flight - 1, self._rows - ticket.rows
+        if not self.in_flight:
+            self.idle.set()

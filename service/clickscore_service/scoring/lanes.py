@@ -12,6 +12,7 @@ import numpy as np
 
 from clickscore.bundles.runtime import Logits, Scores, probabilities
 from clickscore_service.features.lookup import Encoded
+from clickscore_service.scoring.doorway import doorway
 from clickscore_service.versions.engine import Engine
 
 PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
@@ -62,6 +63,9 @@ class Lane:
 
     def _run(self) -> None:
         loop = asyncio.get_running_loop()
+        if not self._thread and doorway.needs_the_loop():
+            loop.call_soon(self._run)
+            return
         until = monotonic() + min(_MOST_LOOP_SECONDS, _LOOP_SECONDS_PER_JOB * (len(self._short) - 1))
         while jobs := self._next_jobs():
             first, now = jobs[0], monotonic()

@@ -1,37 +1,21 @@
 """One version's graphs, warmed, with what a run of each costs on this machine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from time import perf_counter, thread_time
 
 import numpy as np
 
-from clickscore.bundles.bundle import Bundle, Halves, repeated
+from clickscore.bundles.bundle import Bundle, repeated
 from clickscore.bundles.padded import SIZES
 from clickscore.bundles.runtime import Hardware, Logits
 from clickscore.encoding.encoder import Inputs, stacked
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
+from clickscore_service.versions.costs import timed
 from clickscore_service.versions.towers import Stakes, TowerCache
 
-TURN_SECONDS = 0.004  # the longest that one run should keep others waiting
-
 _FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate graph
-_TIMED_ROWS, _MOST_CPU_ROWS = 64, 512
-
-
-@dataclass(frozen=True)
-class Cost:
-    fixed: float
-    per_row: float
-
-    def seconds(self, rows: int) -> float:
-        return self.fixed + rows * self.per_row
-
-    @property
-    def rows_per_turn(self) -> int:
-        """As many as fit a turn, but enough that the fixed cost is spread thin."""
-        return int(np.clip(max(TURN_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
 
 
 class Engine:
@@ -41,20 +25,20 @@ class Engine:
         self._rows, self._slate = bundle.rows, bundle.slate
         self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate", "head")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
-        self._clock = thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter
+        cost_of = partial(timed, clock=thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter)
         context, candidates = bundle.encode(bundle.golden[-1])
 
         def tiled(rows: int) -> Inputs:
             return {name: np.resize(block, (rows, block.shape[1])) for name, block in candidates.items()}
 
-        self._rows_cost = self._timed(self._rows.logits, lambda rows: repeated(context, rows) | tiled(rows))
+        self._rows_cost = cost_of(self._rows.logits, lambda rows: repeated(context, rows) | tiled(rows))
         if self._slate is None:
             self._slate_cost = self._rows_cost
             self.most_batched = self.batch_rows = self.slice_rows = SIZES[-1]
             for size in SIZES * 3:  # a CUDA graph is captured on the third run
                 self._rows.logits(repeated(context, size) | tiled(size))
         else:
-            self._slate_cost = self._timed(self._slate.logits, lambda rows: context | tiled(rows))
+            self._slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
             self.most_batched = _FEW_CANDIDATES
             self.batch_rows, self.slice_rows = self._rows_cost.rows_per_turn, self._slate_cost.rows_per_turn
             self._rows.logits(repeated(context, self.batch_rows) | tiled(self.batch_rows))  # sets memory aside
@@ -62,25 +46,10 @@ class Engine:
         self.needs_one_thread = self._slate is None
         self._halves, self.towers = bundle.halves, None
         if bundle.halves and tower_bytes:
-            stakes = self._stakes(bundle.halves, context, tiled)
-            self.towers = TowerCache(bundle.halves.tower, candidates, tower_bytes, stakes)
-
-    def _stakes(self, halves: Halves, context: Inputs, tiled: Callable[[int], Inputs]) -> Stakes:
-        head = self._timed(halves.head.logits, lambda rows: context | tiled(rows) | halves.tower.outputs(tiled(rows)))
-        gained = self._slate_cost.per_row - head.per_row
-        return Stakes(gained, self._timed(halves.tower.outputs, tiled).per_row - gained)
-
-    def _timed(self, run: Callable[[Inputs], object], inputs_of: Callable[[int], Inputs]) -> Cost:
-        def quickest(rows: int) -> float:
-            inputs, times = inputs_of(rows), []
-            for _ in range(3):
-                started = self._clock()
-                run(inputs)
-                times.append(self._clock() - started)
-            return min(times)
-
-        one, many = quickest(1), quickest(_TIMED_ROWS)
-        return Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))
+            tower, head = bundle.halves
+            head_cost = cost_of(head.logits, lambda rows: context | tiled(rows) | tower.outputs(tiled(rows)))
+            stakes = Stakes(self._slate_cost.per_row - head_cost.per_row, cost_of(tower.outputs, tiled))
+            self.towers = TowerCache(tower, candidates, tower_bytes, stakes)
 
     def seconds(self, rows: int) -> float:
         return (self._rows_cost if rows <= self.most_batched else self._slate_cost).seconds(rows)

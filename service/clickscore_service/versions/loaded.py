@@ -1,27 +1,23 @@
 """A version that is ready for traffic: encoder, caches and graphs as one unit."""
 
-import asyncio
 from concurrent.futures import Executor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from clickscore.bundles.bundle import Bundle
 from clickscore.bundles.runtime import Hardware
-from clickscore.errors import StoreDown
-from clickscore_service.features.cache import hottest
-from clickscore_service.features.fetching import RECORDS_PER_TURN
 from clickscore_service.features.lookup import Lookup
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 from clickscore_service.versions.copies import Copies
 from clickscore_service.versions.drift import Drift
 from clickscore_service.versions.engine import Engine
-
-_PREFILL_SECONDS = 0.7
-_PAUSE_SECONDS = 0.002  # between steps of work that can wait, so that requests need not
+from clickscore_service.versions.gaps import Gaps
+from clickscore_service.versions.prefill import prefill
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class Resources:
     hardware: Hardware
     cache: CacheSettings
     model_thread: Executor
+    gaps: Gaps
 
 
 def _open(folder: Path, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
@@ -45,7 +42,7 @@ class LoadedVersion:
 
     def __init__(self, name: str, version: int, copies: Copies, resources: Resources) -> None:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
-        self.name, self.version, self._store = name, version, resources.store
+        self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
         with ExitStack() as loading:
             opening = partial(_open, loading.enter_context(copies.use(version)), resources)
             # A CUDA graph belongs to the thread that captured it, and nothing else may run meanwhile.
@@ -59,22 +56,14 @@ class LoadedVersion:
             self.release_files = loading.pop_all().close
 
     async def fill_caches(self, served: "LoadedVersion | None") -> None:
-        """Start tracking the store, then read the keys that the served version was asked for most."""
         await self.lookup.fetcher.watch()
-        earlier = served.lookup.fetcher.caches if served else {}
-        slates = {entity: earlier[entity].recent_slates() for entity in self.lookup.fetcher.caches if entity in earlier}
-        hot = {entity: await asyncio.to_thread(hottest, own) for entity, own in slates.items()}
-        with suppress(StoreDown, TimeoutError):
-            async with asyncio.timeout(_PREFILL_SECONDS):
-                for start in range(0, max(map(len, hot.values()), default=0), RECORDS_PER_TURN):
-                    wanted = {entity: keys[start : start + RECORDS_PER_TURN] for entity, keys in hot.items()}
-                    await self.lookup.fetcher.read(wanted)
-                    await asyncio.sleep(_PAUSE_SECONDS)
+        if served:
+            await prefill(self.lookup, self.engine.towers, self._golden.context, served.lookup, self._gaps)
 
     async def empty_caches(self) -> None:
         """Freed all at once, a large cache would stall every request."""
-        for _ in self.lookup.forgetting():
-            await asyncio.sleep(_PAUSE_SECONDS)
+        for _ in chain(self.lookup.forgetting(), self.engine.towers.forgetting() if self.engine.towers else ()):
+            await self._gaps.next()
 
     def example(self) -> dict[str, Any]:
         """A request that works on this server: by key where the store has the entity, else inline."""

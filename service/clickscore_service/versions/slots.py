@@ -18,8 +18,9 @@ class Slots:
 
     def __init__(self, capacity: int) -> None:
         bits = (capacity * _HINTS_PER_SLOT).bit_length()
-        self._hints, self._shift = np.zeros(1 << bits, np.int32), np.int64(64 - bits)
-        self._hashes = np.zeros(capacity, np.int64)
+        # Written now, so that no request waits for its pages.
+        self._hints, self._shift = np.full(1 << bits, 0, np.int32), np.int64(64 - bits)
+        self.capacity, self._hashes = capacity, np.zeros(capacity, np.int64)
         self._of_hash: dict[int, int] = {}
         self._next = 0
 
@@ -45,6 +46,6 @@ class Slots:
             if own not in self._of_hash:
                 self._of_hash.pop(self._hashes.item(self._next), None)
                 self._of_hash[own] = self._hints[place] = self._next
-                self._hashes[self._next], self._next = own, (self._next + 1) % len(self._hashes)
+                self._hashes[self._next], self._next = own, (self._next + 1) % self.capacity
             slots.append(self._of_hash[own])
         return slots

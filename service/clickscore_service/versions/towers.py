@@ -3,6 +3,8 @@
 A tower is a function of a candidate's encoded row, and is kept under a 64-bit hash of that row. So none is ever stale.
 """
 
+import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from threading import Lock
@@ -13,17 +15,18 @@ import numpy as np
 from clickscore.bundles.runtime import Graph, Tensors
 from clickscore.encoding.encoder import Inputs
 from clickscore.schema import MAX_LIST_LENGTH
+from clickscore_service.versions.costs import Cost
 from clickscore_service.versions.slots import BYTES_PER_SLOT, Numbers, Slots
 
 _SHARE_OF_TIME_RISKED, _MOST_SECONDS_RISKED = 0.02, 0.01
+_SECONDS_TO_FETCH_A_BYTE = 1e-10
+_SHED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Stakes:
-    """Seconds that a row gains if its tower is kept, and loses if not, beside the slate graph."""
-
-    gained: float
-    lost: float
+    saved: float  # seconds a row, by the head beside the slate graph
+    tower: Cost
 
 
 class TowerCache:
@@ -33,11 +36,17 @@ class TowerCache:
     """
 
     def __init__(self, graph: Graph, example: Inputs, most_bytes: int, stakes: Stakes) -> None:
-        self._graph, self._stakes, self._lock = graph, stakes, Lock()
+        self._graph, self._cost, self._lock = graph, stakes.tower, Lock()
         towers = graph.outputs(example)
         self._entry_bytes = BYTES_PER_SLOT + sum(each[:1].nbytes for each in towers.values())
         capacity = max(1, most_bytes // self._entry_bytes)
-        self._tables = {name: np.empty((capacity, *own.shape[1:]), own.dtype) for name, own in towers.items()}
+        # Not NumPy's own memory: that comes in huge pages, and the first use of each can take milliseconds.
+        self._memory = [mmap.mmap(-1, capacity * own[:1].nbytes, mmap.MAP_PRIVATE) for own in towers.values()]
+        self._tables = {
+            name: np.frombuffer(memory, own.dtype).reshape(capacity, *own.shape[1:])
+            for (name, own), memory in zip(towers.items(), self._memory, strict=True)
+        }
+        self._gain = stakes.saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
         self._slots, random = Slots(capacity), np.random.default_rng()
         self._factors = {
             name: random.integers(2**63, size=max(block.shape[1], MAX_LIST_LENGTH)) * 2 + 1
@@ -65,14 +74,35 @@ class TowerCache:
         hashes = self._hashes(candidates)
         slots, lacking = self._slots.find(hashes)
         towers = {name: table.take(slots, axis=0) for name, table in self._tables.items()}
+        self._credit += self._gain * len(slots)
         if lacking:
+            self._credit -= self._cost.seconds(len(lacking))
             rows = np.array(lacking)
-            fresh = self._graph.outputs({name: block[rows] for name, block in candidates.items()})
-            places = np.array(self._slots.take(hashes[rows]))
-            for name, values in fresh.items():
-                towers[name][rows] = self._tables[name][places] = values
-        self._credit += self._stakes.gained * (len(slots) - len(lacking)) - self._stakes.lost * len(lacking)
+            for name, values in self._work_out(candidates, hashes, rows).items():
+                towers[name][rows] = values
         return towers
+
+    def _work_out(self, candidates: Inputs, hashes: Numbers, rows: Numbers) -> Tensors:
+        towers = self._graph.outputs({name: block[rows] for name, block in candidates.items()})
+        slots = np.array(self._slots.take(hashes[rows]))
+        for name, values in towers.items():
+            self._tables[name][slots] = values
+        return towers
+
+    def fill(self, candidates: Inputs) -> None:
+        """Before any traffic. What came first is not pushed out."""
+        hashes = self._hashes(candidates)
+        if len(self._slots) + len(hashes) <= self._slots.capacity:
+            self._work_out(candidates, hashes, np.arange(len(hashes)))
+
+    def forgetting(self) -> Iterator[None]:
+        """Each step frees a little. Requests that still hold this version take the slate graph."""
+        while not self._lock.acquire(blocking=False):
+            yield
+        for memory in self._memory:
+            for start in range(0, len(memory) * len(self._slots) // self._slots.capacity, _SHED_BYTES):
+                memory.madvise(mmap.MADV_DONTNEED, start, _SHED_BYTES)
+                yield
 
     def _hashes(self, candidates: Inputs) -> Numbers:
         """Sums with random factors, which wrap around. A list's padding adds nothing."""

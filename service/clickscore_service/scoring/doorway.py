@@ -1,0 +1,27 @@
+"""The event loop accepts one connection a turn. Behind long turns, a burst of them would wait unseen for seconds."""
+
+from time import monotonic
+
+_TURNS_TO_ACCEPT = 4
+_MOST_SECONDS = 0.004
+
+
+class Doorway:
+    def __init__(self) -> None:
+        self._turns_left, self._until = 0, 0.0
+
+    def note_connection(self) -> None:
+        self._turns_left = _TURNS_TO_ACCEPT
+
+    def needs_the_loop(self) -> bool:
+        """Asked before a long turn, which is to wait while connections keep coming, but not for long."""
+        if self._turns_left:
+            self._turns_left -= 1
+            self._until = self._until or monotonic() + _MOST_SECONDS
+            if monotonic() < self._until:
+                return True
+        self._until = 0
+        return False
+
+
+doorway = Doorway()

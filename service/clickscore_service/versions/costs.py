@@ -1,0 +1,39 @@
+"""What a run of a graph costs on this machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from clickscore.bundles.runtime import Tensors
+
+TURN_SECONDS = 0.004  # the longest that one run should keep others waiting
+
+_TIMED_ROWS, _MOST_CPU_ROWS = 64, 512
+
+
+@dataclass(frozen=True)
+class Cost:
+    fixed: float
+    per_row: float
+
+    def seconds(self, rows: int) -> float:
+        return self.fixed + rows * self.per_row
+
+    @property
+    def rows_per_turn(self) -> int:
+        """As many as fit a turn, but enough that the fixed cost is spread thin."""
+        return int(np.clip(max(TURN_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
+
+
+def timed(run: Callable[[Tensors], object], inputs_of: Callable[[int], Tensors], clock: Callable[[], float]) -> Cost:
+    def quickest(rows: int) -> float:
+        inputs, times = inputs_of(rows), []
+        for _ in range(3):
+            started = clock()
+            run(inputs)
+            times.append(clock() - started)
+        return min(times)
+
+    one, many = quickest(1), quickest(_TIMED_ROWS)
+    return Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))
