@@ -77,14 +77,16 @@ class Graph:
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
         self.session = _open_session(path, hardware)
+        # `run` itself first repeats in Python the checks that this makes, at a tenth of a small graph's cost.
+        self._run = self.session._sess.run
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def logits(self, inputs: Tensors) -> Logits:
-        logits: Logits = self.session.run(["logit"], inputs)[0]
+        logits: Logits = self._run(["logit"], inputs, None)[0]
         return logits
 
     def outputs(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._outputs, self.session.run(self._outputs, inputs), strict=True))
+        return dict(zip(self._outputs, self._run(self._outputs, inputs, None), strict=True))
 
 
 def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:

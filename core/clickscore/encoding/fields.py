@@ -7,6 +7,7 @@ value, a row for rare and unseen values, and a row for each known value or bucke
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from math import isfinite
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -49,7 +50,7 @@ class NumberField(Field):
         self.edges = list(edges)
 
     def row(self, value: object) -> int:
-        amount = number(value)
+        amount = value if type(value) is float and isfinite(value) else number(value)
         return self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)
 
     def rows(self, value: object) -> list[int]:

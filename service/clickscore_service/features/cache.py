@@ -13,11 +13,11 @@ from clickscore_service.features.records import Record
 
 Key = str | int | None
 
-_ENTRY_BYTES = 450  # Python's own cost for a key, a record and their places in two dicts
+_ENTRY_BYTES = 450  # Python's own cost for a key, a record and their places in three dicts
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
 _SHED_ENTRIES, _SHED_SLATES = 400, 16
-_MOST_HANDED_ON = 50_000
+_MOST_HANDED_ON = 30_000
 
 
 class RecordCache:
@@ -29,6 +29,7 @@ class RecordCache:
     def __init__(self, most_bytes: int, lifetime: float) -> None:
         self._most_bytes, self._longest_lifetime, self._lifetime = most_bytes, lifetime, lifetime
         self._records: dict[Key, Record] = {}
+        self._by_integer: dict[Key, Record] = {}  # apart, since a dict of one kind of key is quicker
         self._entries: OrderedDict[str, tuple[float, int]] = OrderedDict()  # key -> expiry, size
         self._next_expiry = float("inf")
         self._reads: dict[str, object] = {}  # key -> the read that may fill it
@@ -36,11 +37,12 @@ class RecordCache:
         self.bytes = 0
 
     def get(self, keys: Sequence[Key]) -> list[Record | None]:
+        """Of keys that are all integers, or none."""
         if monotonic() >= self._next_expiry:
             self.evict()
         if len(self._recent) < _RECENT_SLATES or random() < _SAMPLED_SHARE:
             self._recent.append(keys)
-        return list(map(self._records.get, keys))
+        return list(map((self._by_integer if type(keys[0]) is int else self._records).get, keys))
 
     def peek(self, key: Key) -> Record | None:
         """Straight after `get`, for another spelling of a key."""
@@ -59,7 +61,7 @@ class RecordCache:
                 self._records[key], self._entries[key] = record, (expiry, size)
                 self.bytes += size
                 if _INTEGER.fullmatch(key):
-                    self._records[int(key)] = record
+                    self._by_integer[int(key)] = record
         self._next_expiry = min(self._next_expiry, expiry)
         if self.bytes > self._most_bytes:
             self.evict()
@@ -82,7 +84,7 @@ class RecordCache:
         if self._records.pop(key, None):
             self.bytes -= self._entries.pop(key)[1]
             if _INTEGER.fullmatch(key):
-                del self._records[int(key)]
+                del self._by_integer[int(key)]
 
     def invalidate(self, keys: list[str]) -> None:
         for key in keys:
@@ -91,7 +93,7 @@ class RecordCache:
 
     def reset(self, trusted_seconds: float) -> None:
         self._lifetime = min(self._longest_lifetime, trusted_seconds)
-        self._records, self._entries, self._reads, self.bytes = {}, OrderedDict(), {}, 0
+        self._records, self._by_integer, self._entries, self._reads, self.bytes = {}, {}, OrderedDict(), {}, 0
 
     def forgetting(self) -> Iterator[None]:
         """Each step frees a little of a cache that is no longer used."""

@@ -5,7 +5,6 @@ Callers send the same names again and again, so this is worked out once for each
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from clickscore.data.names import Names
 from clickscore.errors import InputError, did_you_mean
@@ -30,15 +29,21 @@ class Forms:
     def __init__(self, layout: Layout, store_has: Callable[[str], bool]) -> None:
         schema = layout.schema
         self._layout, self._schema, self._store_has = layout, schema, store_has
-        self._remembered = lru_cache(_REMEMBERED_FORMS)(self._work_out)
+        self._remembered: dict[object, Form] = {}
         supplied = schema.request_columns(["candidate"])
         keys = [name for name in supplied if name in {entity.key for entity in schema.entities.values()}]
         self.bare_keys = tuple(keys or [name for name in supplied if not schema.is_optional(name)])
 
     def of(self, side: Side, names: tuple[str, ...], maps: frozenset[str] = frozenset()) -> Form:
         """`maps` are those that the candidates need from the context."""
-        is_short = sum(map(len, names)) + 50 * len(names) < _MOST_REMEMBERED_TEXT
-        return (self._remembered if is_short else self._work_out)(side, names, maps)
+        form = self._remembered.get((side, names, maps))
+        if form is None:
+            form = self._work_out(side, names, maps)
+            if len(self._remembered) == _REMEMBERED_FORMS:
+                self._remembered.clear()
+            if sum(map(len, names)) + 50 * len(names) < _MOST_REMEMBERED_TEXT:
+                self._remembered[side, names, maps] = form
+        return form
 
     def _work_out(self, side: Side, names: tuple[str, ...], maps: frozenset[str]) -> Form:
         form, given = Form(side), Names(names)

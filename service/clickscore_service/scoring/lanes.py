@@ -19,7 +19,7 @@ PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
 # Model work before the event loop may read and write again. With a short queue each reply should leave at once;
 # with a long one, runs back to back find their weights still in the CPU's cache.
-_LOOP_SECONDS_PER_JOB, _MOST_LOOP_SECONDS = 0.0005, 0.008
+_LOOP_SECONDS_PER_JOB, _MOST_LOOP_SECONDS = 0.0005, 0.004
 _MEMORY = 0.98  # of the measured pace, from one run to the next
 
 

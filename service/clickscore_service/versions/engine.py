@@ -51,6 +51,10 @@ class Engine:
             stakes = Stakes(self._slate_cost.per_row - head_cost.per_row, cost_of(tower.outputs, tiled))
             self.towers = TowerCache(tower, candidates, tower_bytes, stakes)
 
+    @property
+    def graphs(self) -> list[object]:
+        return [self._rows, self._slate, *(self._halves or ())]
+
     def seconds(self, rows: int) -> float:
         return (self._rows_cost if rows <= self.most_batched else self._slate_cost).seconds(rows)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -69,8 +70,13 @@ class Model:
 
     async def _free(self, retired: list[LoadedVersion]) -> None:
         """The version comes in a list, so that this task can let go of it."""
-        await retired.pop().empty_caches()
-        gc.collect()  # the traceback of a request that failed may hold it in a cycle
+        await retired[0].empty_caches()
+        is_held, parts = weakref.ref(retired[0].engine), [*retired[0].engine.graphs, retired.pop()]
+        while parts:  # one at a time, since each takes a millisecond or so
+            await self._resources.gaps.next()
+            parts.pop()
+        if is_held():
+            gc.collect()  # the traceback of a request that failed may hold it in a cycle
         await self._in_thread(return_freed_memory)
 
     async def _first_good(
