@@ -16,6 +16,8 @@ from load_tests.generator import Run, closed_loop, open_loop
 from load_tests.plots import plot_latency
 from load_tests.processes import CLICKSCORE, clickscore, eventually
 
+_SWAP_SECONDS = 1.5  # from a version's discovery to its first request
+
 
 def _peak(bench, server, requests):
     return bench.rates((server.port, requests))[0]
@@ -46,12 +48,14 @@ def latency(bench):
                 swapped = open_loop(server.port, requests, bench.seconds + 1, peak / 2)
         versions = [(each.ended, json.loads(each.body)["version"]) for each in swapped.exchanges]
         swaps = [ended for (_, before), (ended, after) in pairwise(versions) if after > before]
-        near = Run(exchanges=[each for each in swapped.exchanges if any(-0.75 < each.due - at < 0.25 for at in swaps)])
+        near = Run(
+            exchanges=[each for each in swapped.exchanges if any(-_SWAP_SECONDS < each.due - at < 0.5 for at in swaps)]
+        )
         figure(
             f"p50 and p99 at half of peak ({peak / 2:,.0f} requests/s)",
             f"{runs[2].milliseconds(50):.2f} and {runs[2].milliseconds(99):.2f} ms",
         )
-        figure(f"p99 in the second around each of {len(swaps)} swaps", f"{near.milliseconds(99):.2f} ms")
+        figure(f"p99 through {len(swaps)} swaps", f"{near.milliseconds(99):.2f} ms")
         memory = psutil.Process(server.process.pid).memory_info().rss - server.metric("cache_bytes")
         figure("A worker's resident memory beside its cache", f"{memory / 1e6:.0f} MB")
         cached = server.metric("cache_bytes")

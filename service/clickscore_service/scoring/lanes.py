@@ -17,9 +17,10 @@ from clickscore_service.versions.engine import Engine
 
 PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
-# Model work before the event loop may read and write again. With a short queue each reply should leave at once;
-# with a long one, runs back to back find their weights still in the CPU's cache.
-_LOOP_SECONDS_PER_JOB, _MOST_LOOP_SECONDS = 0.0005, 0.004
+# A turn is the model work before the event loop may read and write again. With a short queue each reply should leave
+# at once. With a long one, requests that go through each stage together cost a quarter less.
+_TURN_SECONDS_PER_JOB, _LONGEST_TURN_SECONDS = 0.0005, 0.008
+_TURN_SHARE_OF_DEADLINE = 0.1
 _MEMORY = 0.98  # of the measured pace, from one run to the next
 
 
@@ -32,6 +33,7 @@ class Job:
     engine: Engine
     request: Encoded
     has_left: Callable[[], bool]
+    timeout: float  # seconds
     done: "asyncio.Future[Scores]" = field(default_factory=asyncio.Future)
     started: float = 0
     slices: list[Scores] = field(default_factory=list)
@@ -66,9 +68,10 @@ class Lane:
         if not self._thread and doorway.needs_the_loop():
             loop.call_soon(self._run)
             return
-        until = monotonic() + min(_MOST_LOOP_SECONDS, _LOOP_SECONDS_PER_JOB * (len(self._short) - 1))
+        began, turn = monotonic(), min(_LONGEST_TURN_SECONDS, _TURN_SECONDS_PER_JOB * (len(self._short) - 1))
         while jobs := self._next_jobs():
             first, now = jobs[0], monotonic()
+            turn = min(turn, _TURN_SHARE_OF_DEADLINE * first.timeout)
             for job in jobs:
                 job.started = job.started or now
             if first.request.rows > first.engine.most_batched:
@@ -79,7 +82,7 @@ class Lane:
                 loop.run_in_executor(self._thread, run).add_done_callback(partial(self._after_thread, jobs))
                 return
             self._finish(jobs, run)
-            if self._last_end > until and self._short:
+            if self._last_end > began + turn and self._short:
                 loop.call_soon(self._run)
                 return
         self._is_running = False

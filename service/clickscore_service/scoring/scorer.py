@@ -71,7 +71,7 @@ class Scorer:
                 encoded = await version.lookup.encode(gathered)
                 if not encoded.rows:
                     return np.empty(0), gathered.report
-                queued, job = monotonic(), Job(version.engine, encoded, caller.has_left)
+                queued, job = monotonic(), Job(version.engine, encoded, caller.has_left, timeout_ms / 1000)
                 ticket.line.lane.add(job)
                 scores = await job.done
         except TimeoutError:
