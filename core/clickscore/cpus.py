@@ -1,7 +1,7 @@
 """How many cores this process may really use, and using them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -25,3 +25,13 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """For work that is mostly in NumPy, Polars or ONNX Runtime, which release the interpreter."""
     with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
         return list(threads.map(work, items))
+
+
+def one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items. Another thread makes each while the caller works on the one before."""
+    remaining = ([item] for item in items)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, remaining, list[T]())
+        while made := coming.result():
+            coming = thread.submit(next, remaining, list[T]())
+            yield made.pop()

@@ -24,14 +24,19 @@ class Chunk:
         return len(self.row_numbers)
 
     def take(self, rows: Indices) -> "Chunk":
-        columns = {name: column.gather(rows) for name, column in self.columns.items()}
+        indices = pl.Series(rows, dtype=pl.UInt32)
+        columns = {name: column.gather(indices) for name, column in self.columns.items()}
         return Chunk(columns, self.source, self.row_numbers[rows])
 
     def only(self, names: Iterable[str]) -> "Chunk":
         return Chunk({name: self.columns[name] for name in names}, self.source, self.row_numbers)
 
     def where(self, keep: NDArray[np.bool_]) -> "Chunk":
-        return self if keep.all() else self.take(np.flatnonzero(keep))
+        if keep.all():
+            return self
+        mask = pl.Series(keep)
+        columns = {name: column.filter(mask) for name, column in self.columns.items()}
+        return Chunk(columns, self.source, self.row_numbers[keep])
 
     def place(self, row: int) -> str:
         return f"{self.source}, row {self.row_numbers[row]}"
@@ -41,11 +46,10 @@ class Chunk:
         column, rows = self.columns[name], np.arange(len(self))
         if column.dtype.is_nested() or column.dtype == pl.Null:
             return self.only([name]), rows
-        numbered = pl.DataFrame({"value": column}).with_row_index("row")
-        first_seen = numbered.select(pl.col("row").first().over("value")).to_series().to_numpy()
+        first_seen = _first_rows(column)
         firsts, codes = np.flatnonzero(first_seen == rows), np.empty(len(self), np.int32)
         codes[firsts] = rows[: len(firsts)]
-        return self.only([name]).take(firsts), codes[first_seen]
+        return self.only([name]).take(firsts), codes.take(first_seen)
 
     def each(self, name: str, rule: Callable[[Any], T]) -> list[T]:
         results: list[T] = []
@@ -64,3 +68,17 @@ class Chunk:
         """A column as numbers, with NaN for missing."""
         results, codes = self.convert(name, rule)
         return np.array(results, np.float64)[codes]
+
+
+def _first_rows(column: pl.Series) -> Indices:
+    """For each row, the first that has its value. A plain table of hashes settles most, at a third of Polars' cost."""
+    rows, bits = np.arange(len(column), dtype=np.uint32), (4 * len(column) + 1).bit_length()
+    places = (column.hash().to_numpy() >> np.uint64(64 - bits)).view(np.int64)
+    table = np.empty(1 << bits, np.uint32)
+    table[places[::-1]] = rows[::-1]
+    firsts = table.take(places)
+    clashes = column.gather(pl.Series(firsts)).ne_missing(column).arg_true()
+    if len(clashes):
+        numbered = pl.DataFrame({"value": column.gather(clashes), "row": clashes})
+        firsts[clashes.to_numpy()] = numbered.select(pl.col("row").first().over("value")).to_series().to_numpy()
+    return firsts

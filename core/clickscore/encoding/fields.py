@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from math import isfinite
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -21,6 +22,8 @@ from clickscore.schema import Feature
 
 Rows = NDArray[np.int32]
 PADDING = 0
+
+_EDGES_COMPARED_IN_TURN = 200  # up to here, that is quicker than a binary search
 
 
 class Field(ABC):
@@ -58,8 +61,13 @@ class NumberField(Field):
 
     def column(self, reading: Reading) -> Rows:
         numbers = reading.values
-        buckets = self.first_known + np.searchsorted(self.edges, numbers, side="right")
-        return np.where(np.isnan(numbers), self.missing, buckets).astype(np.int32)[:, None]
+        if len(self.edges) <= _EDGES_COMPARED_IN_TURN:
+            buckets: NDArray[Any] = np.zeros(len(numbers), np.uint8)
+            for edge in self.edges:
+                buckets += (numbers >= edge).view(np.uint8)
+        else:
+            buckets = np.searchsorted(self.edges, numbers, side="right")
+        return np.where(np.isnan(numbers), np.int32(self.missing), self.first_known + buckets.astype(np.int32))[:, None]
 
 
 class TimestampField(Field):
@@ -119,7 +127,7 @@ class CategoryField(Field):
         return [self.row(value)]
 
     def column(self, reading: Reading) -> Rows:
-        return self.rows_of_hashes(reading.values)[reading.codes, None]
+        return self.rows_of_hashes(reading.values).take(reading.codes)[:, None]
 
 
 class ListField(CategoryField):

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from clickscore.cpus import one_ahead
 from clickscore.data.chunks import Chunk
 from clickscore.data.joins import Matches
 from clickscore.data.times import to_datetime
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field
-from clickscore.encoding.readings import read_features
+from clickscore.encoding.readings import Reading, read_features
 from clickscore.errors import InputError
+from clickscore.memory import reusing_freed_memory
 from clickscore.progress import progress, say
+from clickscore.schema import SIDES
 from clickscore_training.config import Experiment
-from clickscore_training.dataset.log import SPLITS, Log
+from clickscore_training.dataset.log import SPLITS, Impressions, Log
 from clickscore_training.dataset.selection import Split
 from clickscore_training.dataset.shards import Shard
 from clickscore_training.dataset.spill import Part, Spill
@@ -36,6 +39,7 @@ class Dataset:
     clicks_by_key: ClicksByKey
 
 
+@reusing_freed_memory()
 def prepare(
     experiment: Experiment, log: Log, folder: Path, inherited: Mapping[str, Field], check_joins: bool = True
 ) -> Dataset:
@@ -44,9 +48,12 @@ def prepare(
     statistics, matches = Statistics(experiment.features, experiment.training), Matches()
     clicks_by_key, spill = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
     sample, clicks, counted = None, 0, 0
+
+    def with_readings(rows: Impressions) -> tuple[Impressions, dict[str, Reading]]:
+        return rows, read_features(rows.chunk, experiment.features, experiment.features.features)
+
     with progress("reading") as advance:
-        for rows in log.read(SPLITS):
-            readings = read_features(rows.chunk, experiment.features, experiment.features.features)
+        for rows, readings in one_ahead(map(with_readings, one_ahead(log.read(SPLITS)))):
             spill.add(Part(rows.split, readings, rows.labels))
             clicks_by_key.add(rows)
             if rows.split in final_splits:
@@ -72,8 +79,8 @@ def prepare(
             raise InputError(f"bias '{name}' is served at {feature.default!r}, which the log (almost) never has")
     shards = {split: Shard(folder / split, encoder) for split in SPLITS if split != "test" or log.data.test}
     with progress("encoding", spill.rows) as advance:
-        for part in spill.drain():
-            shards[part.split].append(part.readings, part.labels)
+        for part, inputs in one_ahead((part, encoder.encode_readings(part.readings, SIDES)) for part in spill.drain()):
+            shards[part.split].append(inputs, part.labels)
             advance(len(part.labels.clicks))
     for split, shard in shards.items():
         if not (shard.totals.weights.all() if split == "train" else shard.totals.weights.any()):

@@ -1,6 +1,5 @@
 """Encoded rows on disk, a file for each column, read back through memory maps."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from clickscore.data.chunks import Indices
 from clickscore.data.times import Times
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import PADDING, Rows, padded
-from clickscore.encoding.readings import Reading
 from clickscore.schema import SIDES
 
 
@@ -42,7 +40,7 @@ class Shard:
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._encoder, self._blocks = folder, encoder, encoder.blocks(SIDES)
+        self._folder, self._blocks = folder, encoder.blocks(SIDES)
         self._members = {block.name: 0 for block in self._blocks if block.is_list}
         self._rows, self._content = 0, dict[str, xxh3_128]()
         self.counts = np.zeros(encoder.table_rows, np.int64)  # how often each row of the embedding table is used
@@ -51,8 +49,8 @@ class Shard:
     def __len__(self) -> int:
         return self._rows
 
-    def append(self, readings: Mapping[str, Reading], rows: Labels) -> None:
-        for name, block in self._encoder.encode_readings(readings, SIDES).items():
+    def append(self, inputs: Inputs, rows: Labels) -> None:
+        for name, block in inputs.items():
             if name in self._members:
                 lengths = (block != PADDING).sum(axis=1)
                 starts = self._members[name] + lengths.cumsum() - lengths

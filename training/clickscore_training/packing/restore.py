@@ -11,6 +11,7 @@ from clickscore.bundles.repository import Repository
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.readings import read_features
 from clickscore.errors import BundleError
+from clickscore.schema import SIDES
 from clickscore_training.config import Experiment
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.selection import Split
@@ -31,7 +32,8 @@ class Restored:
         schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
         for rows in log.joined_for(schema, self.experiment.tables(folder) | log.tables).read(splits):
-            shards[rows.split].append(read_features(rows.chunk, schema, schema.features), rows.labels)
+            readings = read_features(rows.chunk, schema, schema.features)
+            shards[rows.split].append(self.encoder.encode_readings(readings, SIDES), rows.labels)
         return shards
 
 
