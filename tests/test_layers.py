@@ -35,7 +35,9 @@ def test_the_plain_cin_is_the_papers_formula():
 
 @pytest.mark.parametrize("shared", [False, True], ids=["rows", "slate"])
 @pytest.mark.parametrize("shape", [Shape(5, 3, 4), Shape(1, 1, 2), Shape(0, 4, 3), Shape(2, 9, 1)], ids=str)
-@pytest.mark.parametrize("maps", [[7], [7, 6], [7, 6, 4], [7, 6, 4, 5], [3, 4, 5, 2, 3]], ids=str)
+@pytest.mark.parametrize(
+    "maps", [[7], [7, 6], [7, 6, 4], [2, 6, 4], [60, 3, 2], [7, 6, 4, 5], [3, 4, 5, 2, 3]], ids=str
+)
 def test_the_folded_cin_equals_its_definition_in_outputs_and_gradients(maps, shape, shared):
     layer, fields = CIN(shape, maps).double(), fields_of(shape, 6, shared)
     folded, plain = layer(*fields), definitions.cin(layer, joined(*fields))
@@ -45,6 +47,14 @@ def test_the_folded_cin_equals_its_definition_in_outputs_and_gradients(maps, sha
     torch.testing.assert_close(
         torch.autograd.grad(folded, inputs, direction), torch.autograd.grad(plain, inputs, direction)
     )
+
+
+@pytest.mark.parametrize("shape", [Shape(5, 3, 4), Shape(1, 1, 2), Shape(9, 2, 1), Shape(3, 4, 2)], ids=str)
+@pytest.mark.parametrize("maps", [[7], [7, 6], [2, 6, 4], [60, 3, 2]], ids=str)
+def test_the_cin_by_towers_equals_its_definition(maps, shape):
+    layer, fields = CIN(shape, maps).double(), fields_of(shape, 6, shared=True)
+    layer.split.tower.is_on = True
+    torch.testing.assert_close(layer(*fields), definitions.cin(layer, joined(*fields)))
 
 
 def test_one_cin_map_over_the_upper_triangle_is_a_factorisation_machine():

@@ -76,7 +76,7 @@ def _first_rows(column: pl.Series) -> Indices:
     places = (column.hash().to_numpy() >> np.uint64(64 - bits)).view(np.int64)
     table = np.empty(1 << bits, np.uint32)
     table[places[::-1]] = rows[::-1]
-    firsts = table.take(places)
+    firsts: Indices = table.take(places)
     clashes = column.gather(pl.Series(firsts)).ne_missing(column).arg_true()
     if len(clashes):
         numbered = pl.DataFrame({"value": column.gather(clashes), "row": clashes})

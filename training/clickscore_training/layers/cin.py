@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, joined, total
 from clickscore_training.layers.folding import Folded, Folding
+from clickscore_training.layers.high_terms import QuarticForm
 from clickscore_training.layers.monomials import Monomials, with_one
 from clickscore_training.layers.products import product
 from clickscore_training.layers.split_forms import SplitForms
@@ -26,6 +27,11 @@ from clickscore_training.layers.split_forms import SplitForms
 def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
     """One layer by the definition: (H', H, F), (H, N) and (F, N) -> (H', N)."""
     return product(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
+
+
+def _symmetric_cubic(u: Tensor, forms: Tensor) -> Tensor:
+    """u * forms. The cubic's gradient in u is three times the forms, so none needs to flow back through them."""
+    return (u.detach() + 3 * (u - u.detach()) if u.requires_grad else u) * forms
 
 
 class Kernels(nn.Module):
@@ -59,6 +65,9 @@ class CIN(Kernels, Folding):
     def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
         super().__init__(shape, maps)
         self.of_all = Monomials(1 + shape.fields)
+        # With many maps, the whole quartic has fewer terms than the forms have weights.
+        quartic = QuarticForm(self.of_all)
+        self.quartic = quartic if self.depth == 3 and len(quartic.factors) < 1.5 * maps[0] else None
         # The degree-4 term takes a square matrix over the candidate's monomials, which pays only while they are few.
         few = self.depth < 3 or Monomials(shape.candidate).count ** 2 < 3 * self.of_all.count * maps[0]
         products = {1: 1, 2: shape.fields, 3: maps[0]}.get(self.depth)
@@ -76,11 +85,11 @@ class CIN(Kernels, Folding):
 
     def _right_forms(self) -> Tensor:
         """Q: (H, 1 + F, 1 + F)."""
-        last = torch.einsum("h,hij->ij", self.outputs[-1], self.kernels[-1])
+        last = (self.outputs[-1] @ self.kernels[-1].flatten(1)).view_as(self.kernels[-1][0])
         if self.depth == 1:
             return nn.functional.pad(last, (1, 0, 1, 0))[None]
-        last_two = torch.cat([self.outputs[-2][:, None], last], dim=1)
-        forms = nn.functional.pad(torch.einsum("hij,hl->ijl", self.kernels[-2], last_two), (0, 0, 1, 0))
+        kernel, last_two = self.kernels[-2], torch.cat([self.outputs[-2][:, None], last], dim=1)
+        forms = nn.functional.pad(product(kernel.flatten(1).T, last_two).unflatten(0, kernel.shape[1:]), (0, 0, 1, 0))
         if self.depth > 2:
             forms[:, 0, 0] += self.outputs[-3]
         return forms
@@ -93,16 +102,26 @@ class CIN(Kernels, Folding):
         return unit[0, :, None] * (unit[:1] if self.depth == 1 else unit[1:])[:, None, :]
 
     def _fold_rows(self) -> Folded:
-        forms = [self._right_forms(), self._left_forms()] if self.depth >= 3 else [self._right_forms()]
-        return {"forms": self.of_all.weights(torch.cat(forms))}
+        forms = self._right_forms()
+        if self.depth == 2:  # as a symmetric cubic in u
+            forms = nn.functional.pad(forms, (0, 0, 0, 0, 1, 0))
+            forms = (forms + forms.permute(1, 2, 0) + forms.permute(2, 0, 1)) / 3
+        weights = self.of_all.weights(torch.cat([forms, self._left_forms()]) if self.depth >= 3 else forms)
+        if self.quartic:
+            right, left = weights.chunk(2)
+            weights = self.quartic.weights(product(left.T, right))
+        return {"forms": weights}
 
     def _rows(self, fields: Tensor) -> Tensor:
         x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
-        terms = product(self.folded("rows")["forms"], self.of_all(with_one(x, 0), 0))
+        u, forms = with_one(x, 0), self.folded("rows")["forms"]
+        monomials = self.of_all(u.detach() if self.depth == 2 else u, 0)
+        terms, pooled = product(forms, monomials), []
         if self.depth == 2:
-            terms = terms * x
-        pooled = []
-        if self.depth >= 3:
+            terms = _symmetric_cubic(u, terms)
+        elif self.quartic:
+            terms = terms * monomials.index_select(0, self.quartic.factors)
+        elif self.depth >= 3:
             terms, maps = terms.split([len(self.kernels[-3]), len(self.kernels[0])])
             for layer in range(1, self.depth - 2):
                 pooled.append(self.outputs[layer - 1] @ maps)

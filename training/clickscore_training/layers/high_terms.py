@@ -1,5 +1,7 @@
 """Polynomials of degree 3 and 4, with each term counted about once."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -34,11 +36,16 @@ class QuarticForm(_Form):
     def __init__(self, monomials: Monomials) -> None:
         super().__init__(monomials, degree=4)
 
-    def weights(self, form: Tensor) -> Tensor:
+    @cached_property
+    def _places(self) -> Tensor:
+        """Of each entry of C in W, both flattened."""
         (own,) = self._monomials
         a, b, c, d = self._factor_first(own.first[:, None], own.second[:, None], own.first, own.second)
-        gathered = torch.zeros_like(form).index_put((own.index[a, b], own.index[c, d]), form.flatten(), accumulate=True)
-        return gathered[self.factors]
+        return torch.searchsorted(self.factors, own.index[a, b]) * own.count + own.index[c, d]
+
+    def weights(self, form: Tensor) -> Tensor:
+        empty = form.new_zeros(len(self.factors) * len(form))
+        return empty.index_add(0, self._places.to(form.device), form.flatten()).view(-1, len(form))
 
 
 class CubicForm(_Form):

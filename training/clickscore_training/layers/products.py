@@ -42,8 +42,10 @@ class _Product(torch.autograd.Function):
         return _onednn(left, right)
 
     @staticmethod
-    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         left, right = saved.saved_tensors
+        of_left = _onednn(gradient, right.T) if saved.needs_input_grad[0] else None
+        if not saved.needs_input_grad[1]:
+            return of_left, None
         # In the layout of `right` itself, so that accumulating it copies nothing.
-        of_right = _onednn(left.T, gradient) if right.is_contiguous() else _onednn(gradient.T, left).T
-        return _onednn(gradient, right.T), of_right
+        return of_left, _onednn(left.T, gradient) if right.is_contiguous() else _onednn(gradient.T, left).T

@@ -28,6 +28,12 @@ class Weights(nn.Embedding):
     def rows(self, ids: Tensor) -> Tensor:
         return super().forward(ids)
 
+    def unpadded_rows(self, ids: Tensor) -> Tensor:
+        """The same where no id is padding, with a gradient that a CPU works out several times faster."""
+        if self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
+            return self.rows(ids)
+        return self.weight.index_select(0, ids.flatten().long()).view(*ids.shape, -1)
+
 
 class Table(Weights):
     """One vector for each of the encoder's rows. A list's vectors are summed."""
@@ -39,7 +45,7 @@ class Table(Weights):
     def side(self, ids: Ids, side: Side) -> Tensor:
         """-> (1 or B, the side's fields, D), single values first and then lists."""
         parts = [
-            self.rows(ids[name]).sum(dim=1, keepdim=True) if is_list else self.rows(ids[name])
+            self.rows(ids[name]).sum(dim=1, keepdim=True) if is_list else self.unpadded_rows(ids[name])
             for own, name, is_list in self._blocks
             if own == side
         ]
@@ -60,13 +66,16 @@ class FirstOrder(Table):
     def __init__(self, encoder: Encoder, sides: tuple[Side, ...] = ("context", "candidate")) -> None:
         super().__init__(encoder, dim=1, spread=0)
         self._summed = [
-            (block.side, block.name) for block in encoder.blocks(sides) if not block.fields[0].feature.shares
+            (block.side, block.name, block.is_list)
+            for block in encoder.blocks(sides)
+            if not block.fields[0].feature.shares
         ]
         self.tower = Tower(1, _MULTIPLICATIONS_A_LOOKUP_COSTS * len(encoder.schema.candidate))
 
     def forward(self, ids: Ids) -> Tensor:  # type: ignore[override]
         """-> (B,)."""
         sums: dict[Side, list[Tensor]] = {}
-        for side, name in self._summed:
-            sums.setdefault(side, []).append(self.rows(ids[name]).sum(dim=(1, 2)))
+        for side, name, is_list in self._summed:
+            weights = self.rows(ids[name]) if is_list else self.unpadded_rows(ids[name])
+            sums.setdefault(side, []).append(weights.sum(dim=(1, 2)))
         return total([self.tower(total(own)) if side == "candidate" else total(own) for side, own in sums.items()])
