@@ -3,12 +3,14 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from http.client import parse_headers
 
 import onnxruntime
 import psutil
 import pytest
 
 from clickscore.cpus import usable_cpus
+from clickscore_service.scoring.doorway import Doorway
 from load_tests.generator import closed_loop, wire
 from load_tests.processes import clickscore, eventually
 from tests import shop
@@ -131,3 +133,30 @@ def test_explain_shows_each_features_value_source_and_state(repository, redis, t
     assert row(new, "ad.price") == (None, "default", "missing")
     assert row(new, "seen") == (0, "default", "known")
     assert '"opera"' in ok(*command).out
+
+
+def test_a_long_turn_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
+    doorway, now = Doorway(), [1.0]
+    monkeypatch.setattr("clickscore_service.scoring.doorway.monotonic", lambda: now[0])
+    assert not doorway.needs_the_loop()
+    doorway.note_connection()
+    assert [doorway.needs_the_loop() for _ in range(6)] == [True] * 4 + [False] * 2
+    waits = []
+    for _ in range(5):
+        doorway.note_connection()
+        waits.append(doorway.needs_the_loop())
+        now[0] += 0.0015
+    assert waits == [True, True, True, False, True]
+
+
+def test_pipelined_and_closing_requests_get_whole_replies_in_order(serve, expected):
+    server = serve()
+    requests = [wire(request(user=user), headers="connection: close\r\n" * (user == 3)) for user in range(4)]
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client, client.makefile("rb") as replies:
+        client.sendall(b"".join(requests))
+        for user in range(4):
+            assert replies.readline() == b"HTTP/1.1 200 OK\r\n"
+            headers = parse_headers(replies)
+            assert headers["date"] and headers["content-type"] == "application/json"
+            close(json.loads(replies.read(int(headers["content-length"])))["scores"], expected[1][user, :6])
+        assert replies.read() == b""

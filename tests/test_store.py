@@ -247,6 +247,54 @@ def test_the_cache_stays_within_its_bytes_and_drops_the_oldest():
     assert cache.get(["0", "999"]) == [None, (None, b"x" * 40)]
 
 
+def test_records_that_came_together_expire_one_by_one_and_none_late(monkeypatch):
+    cache, read, keys = RecordCache(most_bytes=10**8, lifetime=10), object(), list(map(str, range(5000)))
+    cache.begin_read(keys, read)
+    cache.fill([(key, (None, b"x")) for key in keys], read, started=0)
+
+    def kept_at(moment):
+        monkeypatch.setattr("clickscore_service.features.cache.monotonic", lambda: moment)
+        by_text, by_integer = cache.get(keys), cache.get(range(5000))
+        assert by_text == by_integer
+        return sum(map(bool, by_text))
+
+    assert [kept_at(moment) for moment in (7.9, 8.5, 9.5, 10)] == pytest.approx([5000, 4000, 2000, 0], abs=2)
+
+
+def test_each_spelling_of_a_cached_key_finds_its_record_and_its_change(serve, redis):
+    server = serve("--redis", redis.url, "--cache-seconds", 3600)
+    spellings, first = [3, "3", " 3", "3.0", 3.0], score(server, 3)
+    assert [score(server, each) for each in spellings] == [first] * 5
+    assert server.metric("cache_misses_total", entity="ad") == 1
+    score(server, 1)
+    assert [server.predict(request([key]))["missing"]["ad"] for key in (True, "03")] == [[True], ["03"]]
+    refused(server.post(request(["3", "x" * 5000])), 422, "candidates[1]", "over the limit")
+
+    change(redis, "ad", 3, topic="food")
+    as_food = score(server, {"ad_id": 3, "ad.topic": "food"})
+    eventually(lambda: [score(server, each) for each in spellings] == [as_food] * 5)
+
+
+def test_a_read_is_sent_without_waiting_for_the_reply_to_the_one_before(serve, redis, proxy, expected):
+    server = serve("--redis", proxy.url, "--redis-timeout-ms", 20_000)
+    server.predict(request())
+    proxy.may_reply.clear()
+    with ThreadPoolExecutor() as threads:
+        replies, before = [], mgets(redis)
+        for user in range(3):
+            replies.append(threads.submit(server.predict, request(user=user)))
+            eventually(lambda: mgets(redis) == before + len(replies))
+        proxy.may_reply.set()
+    close([reply.result()["scores"] for reply in replies], expected[1][:3, :6])
+
+
+def test_a_connection_that_redis_closed_while_idle_costs_no_request(serve, redis, expected):
+    server = serve("--redis", redis.url)
+    for _ in range(5):
+        close(server.predict(request())["scores"], expected[1][7, :6])
+        redis.client.client_kill_filter(_type="normal", skipme=True)
+
+
 class TestFeaturesLoad:
     @pytest.fixture
     def load(self, redis, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from clickscore.cpus import one_ahead
 from clickscore.data import formats
 from clickscore.data.chunks import Chunk
 from clickscore.data.hashing import NO_ROW, value_hash
@@ -218,3 +219,14 @@ class TestScore:
             *shop.table_options(trained),
         )
         assert (tmp_path / "out.csv").read_text() == "score\n"
+
+
+def test_reading_ahead_keeps_the_order_and_raises_where_the_reader_did():
+    def items():
+        yield from (None, 0, [])
+        raise InputError("row 4")
+
+    taken = []
+    with pytest.raises(InputError, match="row 4"):
+        taken.extend(one_ahead(items()))
+    assert taken == [None, 0, []]

@@ -11,8 +11,10 @@ from clickscore.data.formats import series_of
 from clickscore.data.hashing import text_hash, value_hash
 from clickscore.data.values import canonical_text, mapping, members, number
 from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.fields import NumberField
+from clickscore.encoding.readings import Reading
 from clickscore.errors import BadValue
-from clickscore.schema import Schema
+from clickscore.schema import Feature, Schema
 from clickscore_training.dataset.statistics import quantile_edges
 
 scalars = st.one_of(
@@ -119,3 +121,20 @@ def test_a_bad_cell_is_named_by_file_row_and_column():
     chunk = Chunk({"price": pl.Series(["1", "1", "cheap"])}, "ads.csv", np.array([2, 3, 4]))
     with pytest.raises(Exception, match=r"ads.csv, row 4, column 'price': 'cheap' is not a number"):
         chunk.floats("price", number)
+
+
+@given(st.lists(st.integers(0, 300) | st.none(), max_size=400), st.sampled_from([pl.Int64, pl.Float64, pl.String]))
+def test_distinct_gives_each_values_first_row(values, dtype):
+    column = pl.Series(values, dtype=pl.Int64).cast(dtype)
+    distinct, codes = Chunk({"v": column}, "a file", np.arange(len(values))).distinct("v")
+    assert distinct.row_numbers.tolist() == list(map(values.index, dict.fromkeys(values)))
+    assert distinct.columns["v"].gather(codes).to_list() == column.to_list()
+
+
+@pytest.mark.parametrize("edges", [0, 15, 200, 300])
+def test_a_column_falls_in_the_buckets_of_its_single_values(edges):
+    field, numbers = (
+        NumberField("n", Feature(type="number"), 5, range(edges)),
+        [*np.arange(-1, 302, 0.5).tolist(), np.nan],
+    )
+    assert field.column(Reading(np.array(numbers)))[:, 0].tolist() == list(map(field.row, numbers))

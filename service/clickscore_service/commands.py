@@ -69,7 +69,7 @@ def serve(
     ] = 1000,
     degrade: Annotated[bool, _setting("degrade", "With the store down, score on missing values.")] = False,
     cache_bytes: Annotated[
-        int, _setting("cache-bytes", "Cache for each loaded version; 0 turns it off.", min=0)
+        int, _setting("cache-bytes", "Cache of records and towers for each loaded version; 0 turns it off.", min=0)
     ] = CacheSettings.bytes,
     cache_seconds: Annotated[
         float, _setting("cache-seconds", "The longest that a tracked record is kept.", min=0)

@@ -89,6 +89,7 @@ shadow_difference = _histogram(
 cache_hits = _counter("cache_hits", "Records found in the cache.", "entity")
 cache_misses = _counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
 cache_bytes = _gauge("cache_bytes", "The estimated size of all cached records and towers.", summed=True)
+tower_rows = _counter("tower_rows", "Rows of slates, by how their towers came: kept, computed or skipped.", "outcome")
 cache_tracking = _gauge("cache_tracking", "1 while Redis reports changes to an entity's records.", "entity")
 store_errors = _counter("store_errors", "Failed reads of the store.", "kind")
 record_problems = _counter(

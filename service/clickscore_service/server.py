@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +14,7 @@ from clickscore.bundles.runtime import Hardware
 from clickscore.data.joins import open_entity_table
 from clickscore.data.tables import open_table
 from clickscore.errors import BundleError, InputError, did_you_mean
+from clickscore.schema import Schema
 from clickscore_service import logs
 from clickscore_service.settings import ProcessSettings, ServiceSettings
 from clickscore_service.versions.copies import private_folder
@@ -37,7 +39,7 @@ def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardwar
         from clickscore_service.api.connection import Connection
         from clickscore_service.stores.opening import open_store
 
-        open_store(settings.store)
+        open_store(settings.store)  # so that a bad URL is one error here, and not a crash in each worker
         config = Config(
             partial(create_app, settings, hardware, private / "models"),
             factory=True,
@@ -81,15 +83,25 @@ def _check(settings: ServiceSettings) -> None:
     for name in settings.models:
         if repository.versions(name) or repository.names():
             repository.require(name)
+    if settings.store.tables:
+        _check_tables(settings.store.tables, _schemas(repository, settings.models or repository.names()))
+
+
+def _schemas(repository: Repository, names: Sequence[str]) -> list[Schema]:
     schemas = []
-    for name in (settings.models or repository.names()) if settings.store.tables else ():
+    for name in names:
         with suppress(BundleError):
             schemas += [manifest.features for manifest in Catalog(repository, name).manifests.values()]
-    for entity, path in settings.store.tables.items():
-        users = [schema for schema in schemas if entity in schema.entities]
-        if schemas and not users:
+    return schemas
+
+
+def _check_tables(tables: Mapping[str, str], schemas: list[Schema]) -> None:
+    for entity, path in tables.items():
+        if not schemas:  # so nothing names its key yet
+            open_table(path, [])
+        elif users := [schema for schema in schemas if entity in schema.entities]:
+            for file in open_entity_table(users[-1], entity, path):
+                file.require(users[-1].table_key(entity))
+        else:
             known = [name for schema in schemas for name in schema.entities]
             raise InputError(f"--table: no model has an entity '{entity}'{did_you_mean(entity, known, cutoff=0)}")
-        for file in open_entity_table(users[-1], entity, path) if users else open_table(path, []):
-            if users:
-                file.require(users[-1].table_key(entity))

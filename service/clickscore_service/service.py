@@ -52,6 +52,8 @@ class Service:
         for cache in caches:
             cache.evict()
         towers = [version.engine.towers for version in loaded if version.engine.towers]
+        for each in towers:
+            each.publish_counts()
         metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(each.bytes for each in towers))
         metrics.in_flight.set(self.scorer.admission.in_flight)
 

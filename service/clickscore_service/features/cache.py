@@ -18,6 +18,8 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _RECENT_SLATES, _SAMPLED_SHARE = 512, 0.05
 _SHED_ENTRIES, _SHED_SLATES = 400, 16
 _MOST_HANDED_ON = 30_000
+# Records that came together leave one by one: all at once, they would make the cache cold again.
+_LEAST_SHARE_OF_LIFETIME, _SECONDS_BETWEEN_EXPIRIES = 0.8, 0.0005
 
 
 class RecordCache:
@@ -31,7 +33,7 @@ class RecordCache:
         self._records: dict[Key, Record] = {}
         self._by_integer: dict[Key, Record] = {}  # apart, since a dict of one kind of key is quicker
         self._entries: OrderedDict[str, tuple[float, int]] = OrderedDict()  # key -> expiry, size
-        self._next_expiry = float("inf")
+        self._next_expiry, self._last_expiry = float("inf"), 0.0
         self._reads: dict[str, object] = {}  # key -> the read that may fill it
         self._recent: deque[Sequence[Key]] = deque(maxlen=_RECENT_SLATES)
         self.bytes = 0
@@ -54,15 +56,16 @@ class RecordCache:
             self._reads.setdefault(key, read)
 
     def fill(self, records: Iterable[tuple[str, Record]], read: object, started: float) -> None:
-        expiry = started + self._lifetime
+        latest, earliest = started + self._lifetime, started + self._lifetime * _LEAST_SHARE_OF_LIFETIME
         for key, record in records:
             if self._lifetime and self._reads.get(key) is read and key not in self._records:
                 size = _ENTRY_BYTES + len(key) + sum(map(getsizeof, record))
-                self._records[key], self._entries[key] = record, (expiry, size)
+                self._last_expiry = min(latest, max(earliest, self._last_expiry + _SECONDS_BETWEEN_EXPIRIES))
+                self._records[key], self._entries[key] = record, (self._last_expiry, size)
                 self.bytes += size
                 if _INTEGER.fullmatch(key):
                     self._by_integer[int(key)] = record
-        self._next_expiry = min(self._next_expiry, expiry)
+        self._next_expiry = min(self._next_expiry, earliest)
         if self.bytes > self._most_bytes:
             self.evict()
 

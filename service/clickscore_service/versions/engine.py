@@ -23,7 +23,7 @@ class Engine:
 
     def __init__(self, bundle: Bundle, hardware: Hardware, tower_bytes: int) -> None:
         self._rows, self._slate = bundle.rows, bundle.slate
-        self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate", "head")}
+        self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
         cost_of = partial(timed, clock=thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter)
         context, candidates = bundle.encode(bundle.golden[-1])
@@ -64,10 +64,9 @@ class Engine:
             candidates = {name: block[start : start + rows] for name, block in candidates.items()}
         if self._slate is None:
             return self.run_batch([Encoded(request.context, candidates, rows, None)])
-        if self._halves and self.towers and (towers := self.towers.towers(candidates)):
-            self._batch_sizes["head"].tally(rows)
-            return self._halves.head.logits(request.context | candidates | towers)
         self._batch_sizes["slate"].tally(rows)
+        if self._halves and self.towers and (towers := self.towers.towers(candidates)):
+            return self._halves.head.logits(request.context | candidates | towers)
         return self._slate.logits(request.context | candidates)
 
     def run_batch(self, requests: Sequence[Encoded]) -> Logits:

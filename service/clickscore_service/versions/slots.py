@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 Numbers = NDArray[np.int64]
 
 BYTES_PER_SLOT = 400  # its hints, and Python's own cost for its place in a dict
-_HINTS_PER_SLOT = 32
+_HINTS_PER_SLOT, _MOST_HINT_BITS = 32, 21
 
 
 class Slots:
@@ -17,7 +17,7 @@ class Slots:
     """
 
     def __init__(self, capacity: int) -> None:
-        bits = (capacity * _HINTS_PER_SLOT).bit_length()
+        bits = min((capacity * _HINTS_PER_SLOT).bit_length(), _MOST_HINT_BITS)
         # Written now, so that no request waits for its pages.
         self._hints, self._shift = np.full(1 << bits, 0, np.int32), np.int64(64 - bits)
         self.capacity, self._hashes = capacity, np.zeros(capacity, np.int64)

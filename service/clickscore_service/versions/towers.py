@@ -4,6 +4,7 @@ A tower is a function of a candidate's encoded row, and is kept under a 64-bit h
 """
 
 import mmap
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -15,6 +16,7 @@ import numpy as np
 from clickscore.bundles.runtime import Graph, Tensors
 from clickscore.encoding.encoder import Inputs
 from clickscore.schema import MAX_LIST_LENGTH
+from clickscore_service import metrics
 from clickscore_service.versions.costs import Cost
 from clickscore_service.versions.slots import BYTES_PER_SLOT, Numbers, Slots
 
@@ -53,6 +55,7 @@ class TowerCache:
             for name, block in example.items()
         }
         self._credit, self._credited_at = _MOST_SECONDS_RISKED, monotonic()
+        self._rows: Counter[str] = Counter()
 
     @property
     def bytes(self) -> int:
@@ -60,22 +63,33 @@ class TowerCache:
 
     def towers(self, candidates: Inputs) -> Tensors | None:
         """None if the slate graph is the quicker way."""
-        if not self._lock.acquire(blocking=False):
-            return None
-        try:
-            now = monotonic()
-            self._credit = min(self._credit + _SHARE_OF_TIME_RISKED * (now - self._credited_at), _MOST_SECONDS_RISKED)
-            self._credited_at = now
-            return self._towers(candidates) if self._credit > 0 else None
-        finally:
-            self._lock.release()
+        if self._lock.acquire(blocking=False):
+            try:
+                now = monotonic()
+                self._credit = min(
+                    self._credit + _SHARE_OF_TIME_RISKED * (now - self._credited_at), _MOST_SECONDS_RISKED
+                )
+                self._credited_at = now
+                if self._credit > 0:
+                    return self._towers(candidates)
+            finally:
+                self._lock.release()
+        self._rows["skipped"] += len(next(iter(candidates.values())))
+        return None
+
+    def publish_counts(self) -> None:
+        rows, self._rows = self._rows, Counter()
+        for outcome, count in rows.items():
+            metrics.tower_rows.labels(outcome).inc(count)
 
     def _towers(self, candidates: Inputs) -> Tensors:
         hashes = self._hashes(candidates)
         slots, lacking = self._slots.find(hashes)
         towers = {name: table.take(slots, axis=0) for name, table in self._tables.items()}
         self._credit += self._gain * len(slots)
+        self._rows["kept"] += len(slots) - len(lacking)
         if lacking:
+            self._rows["computed"] += len(lacking)
             self._credit -= self._cost.seconds(len(lacking))
             rows = np.array(lacking)
             for name, values in self._work_out(candidates, hashes, rows).items():

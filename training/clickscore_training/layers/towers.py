@@ -9,7 +9,7 @@ from torch import Tensor, nn
 MARK = "Tower"
 
 _MULTIPLICATIONS_A_KEPT_VALUE_COSTS = 48
-_LEAST_MULTIPLICATIONS_SAVED = 1 << 15
+LEAST_SAVING = 1 << 15  # multiplications for each candidate, by all of a model's towers
 
 
 class Tower(nn.Module):
@@ -28,12 +28,12 @@ class Tower(nn.Module):
         if not (self.is_on and torch.compiler.is_exporting()):
             return values
         return torch.onnx.ops.symbolic(
-            f"clickscore::{MARK}", [values], dtype=values.dtype, shape=values.shape, version=1
+            f"clickscore::{MARK}", [values], {"saving": self.saving}, dtype=values.dtype, shape=values.shape, version=1
         )
 
 
 def towers_pay(model: nn.Module) -> bool:
-    return sum(tower.saving for tower in _paying(model)) >= _LEAST_MULTIPLICATIONS_SAVED
+    return sum(tower.saving for tower in _paying(model)) >= LEAST_SAVING
 
 
 def _paying(model: nn.Module) -> list[Tower]:

@@ -23,6 +23,7 @@ class ModelSettings(Settings):
     least_fields: ClassVar[int] = 1
     # Whether embeddings can carry a value's own effect. If not, the first-order weights need more freedom.
     embeds_effects: ClassVar[bool] = False
+    may_have_towers: ClassVar[bool] = True
 
     type: str
     l1: NonNegativeFloat = 0.0  # on all but the embeddings

@@ -52,6 +52,7 @@ class AugmentedFields(nn.Module):
 
 class FGCNN(ModelSettings):
     embeds_effects = True
+    may_have_towers = False  # every new field depends on the context
 
     dim: Dim = 10
     channels: SomeWidths = (6, 8, 10, 12)

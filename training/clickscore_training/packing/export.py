@@ -44,7 +44,7 @@ def export(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
     """Returns each role's file."""
     with frozen(model), torch.no_grad():
         graphs = {role: trace(Served(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
-        if towers_pay(model.body):
+        if model.settings.may_have_towers and towers_pay(model.body):
             with with_towers(model):
                 graphs |= cut(trace(Served(model), encoder, one_context=True), encoder)
         files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}

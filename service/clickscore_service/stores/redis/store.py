@@ -55,14 +55,14 @@ class RedisStore(FeatureStore):
         del self._waiting[:taken]
         return keys, reads
 
-    def _answered(self, reads: list[Read], reply: Values | Exception) -> None:
+    def _answered(self, reads: list[Read], reply: object) -> None:
         self._in_flight -= 1
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._send)
-        if isinstance(reply, Exception):
-            self._fail(reads, reply)
-        else:
+        if isinstance(reply, list):
             self._hand_out(reads, reply)
+        else:
+            self._fail(reads, reply if isinstance(reply, Exception) else ValueError("unexpected reply to MGET"))
 
     def _hand_out(self, reads: list[Read], values: Values) -> None:
         if not self._is_up:
