@@ -49,9 +49,9 @@ class Bundle:
             rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
             self.rows = PaddedGraph(rows, "cuda" if hardware.cuda else "cpu") if hardware.padded else rows
             self.slate = None if hardware.padded else Graph(folder / self.manifest.graphs["slate" + suffix], hardware)
-            halves = [self.manifest.graphs.get(role + suffix) for role in Halves._fields]
-            files = [folder / name for name in halves if name and self.slate]
-            self.halves = Halves(*(Graph(file, hardware) for file in files)) if files else None
+            halves = [folder / file for role in Halves._fields if (file := self.manifest.graphs.get(role + suffix))]
+            has_halves = halves and not (hardware.cuda or hardware.padded)
+            self.halves = Halves(*(Graph(file, hardware) for file in halves)) if has_halves else None
             self._tolerance = _TF32_LOGIT_TOLERANCE if hardware.tf32 else LOGIT_TOLERANCE
             if suffix:
                 self._tolerance += self.manifest.metrics["reduced"]["logit_tolerance"]
