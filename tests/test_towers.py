@@ -1,6 +1,7 @@
 """Keeping an ad's towers changes no score."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,16 +13,14 @@ from clickscore.bundles.manifest import Manifest
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Hardware
 from clickscore.errors import BundleError
-from clickscore_service.versions.costs import Cost
 from clickscore_service.versions.slots import Slots
-from clickscore_service.versions.towers import Stakes, TowerCache
+from clickscore_service.versions.towers import TowerCache
 from load_tests.processes import Redis, Server, eventually
 from load_tests.workloads import Workload
 from tests.helpers import copy_version, edit_manifest, reseal
 from tests.test_predict import close
 
 MODEL = {"type": "xdeepfm", "dim": 8, "cin": [40, 8, 8], "mlp": [64]}
-FREE = Stakes(saved=1, tower=Cost(0, 0))
 
 
 def workload_of(folder, model=MODEL):
@@ -57,7 +56,7 @@ def test_slots_hold_the_latest_hashes_each_in_its_own(capacity, batches):
 @pytest.mark.parametrize("most_bytes", [1, 20_000, 10**7])
 def test_kept_towers_equal_fresh_ones_whatever_the_room_and_the_padding(workload, bundle, most_bytes):
     ads, random = candidates_of(workload, 60, 0), np.random.default_rng(0)
-    cache = TowerCache(bundle.halves.tower, ads, most_bytes, FREE)
+    cache = TowerCache(bundle.halves.tower, ads, most_bytes, saved=1)
     for _ in range(40):
         rows, padding = random.integers(60, size=random.integers(1, 50)), [(0, 0), (0, random.integers(3))]
         slate = {name: np.pad(ids[rows], padding) if "list" in name else ids[rows] for name, ids in ads.items()}
@@ -68,10 +67,14 @@ def test_kept_towers_equal_fresh_ones_whatever_the_room_and_the_padding(workload
 
 
 def test_ads_that_never_repeat_stay_on_the_slate_graph_and_a_retired_cache_gives_nothing(workload, bundle, monkeypatch):
-    now = [0]
+    now, slates = [0], [candidates_of(workload, 20, seed) for seed in range(8)]
+
+    def slow_towers(inputs):
+        now[0] += 0.008
+        return bundle.halves.tower.outputs(inputs)
+
     monkeypatch.setattr("clickscore_service.versions.towers.monotonic", lambda: now[0])
-    slates = [candidates_of(workload, 20, seed) for seed in range(8)]
-    cache = TowerCache(bundle.halves.tower, slates[0], 10**7, Stakes(saved=0.0001, tower=Cost(0, 0.0004)))
+    cache = TowerCache(SimpleNamespace(outputs=slow_towers), slates[0], 10**7, saved=0.00001)
     assert [cache.towers(slate) is not None for slate in slates] == [True] * 2 + [False] * 6
     now[0] += 1
     assert all(cache.towers(slates[0]) for _ in range(50))

@@ -13,7 +13,7 @@ from clickscore.encoding.encoder import Inputs, stacked
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
 from clickscore_service.versions.costs import timed
-from clickscore_service.versions.towers import Stakes, TowerCache
+from clickscore_service.versions.towers import TowerCache
 
 _FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate graph
 
@@ -48,8 +48,7 @@ class Engine:
         if bundle.halves and tower_bytes:
             tower, head = bundle.halves
             head_cost = cost_of(head.logits, lambda rows: context | tiled(rows) | tower.outputs(tiled(rows)))
-            stakes = Stakes(self._slate_cost.per_row - head_cost.per_row, cost_of(tower.outputs, tiled))
-            self.towers = TowerCache(tower, candidates, tower_bytes, stakes)
+            self.towers = TowerCache(tower, candidates, tower_bytes, self._slate_cost.per_row - head_cost.per_row)
 
     @property
     def graphs(self) -> list[object]:

@@ -6,7 +6,6 @@ A tower is a function of a candidate's encoded row, and is kept under a 64-bit h
 import mmap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 from threading import Lock
 from time import monotonic
@@ -17,18 +16,12 @@ from clickscore.bundles.runtime import Graph, Tensors
 from clickscore.encoding.encoder import Inputs
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore_service import metrics
-from clickscore_service.versions.costs import Cost
 from clickscore_service.versions.slots import BYTES_PER_SLOT, Numbers, Slots
 
-_SHARE_OF_TIME_RISKED, _MOST_SECONDS_RISKED = 0.02, 0.01
+_SHARE_RISKED_WHILE_FILLING, _SHARE_RISKED_WHEN_FULL = 0.15, 0.02  # of all time
+_MOST_SECONDS_RISKED = 0.01
 _SECONDS_TO_FETCH_A_BYTE = 1e-10
 _SHED_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Stakes:
-    saved: float  # seconds a row, by the head beside the slate graph
-    tower: Cost
 
 
 class TowerCache:
@@ -37,8 +30,9 @@ class TowerCache:
     So traffic that seldom repeats an ad stays on the slate graph. Safe to call from several threads.
     """
 
-    def __init__(self, graph: Graph, example: Inputs, most_bytes: int, stakes: Stakes) -> None:
-        self._graph, self._cost, self._lock = graph, stakes.tower, Lock()
+    def __init__(self, graph: Graph, example: Inputs, most_bytes: int, saved: float) -> None:
+        """`saved` is the seconds that the head takes less than the slate graph, for a row."""
+        self._graph, self._lock = graph, Lock()
         towers = graph.outputs(example)
         self._entry_bytes = BYTES_PER_SLOT + sum(each[:1].nbytes for each in towers.values())
         capacity = max(1, most_bytes // self._entry_bytes)
@@ -48,7 +42,7 @@ class TowerCache:
             name: np.frombuffer(memory, own.dtype).reshape(capacity, *own.shape[1:])
             for (name, own), memory in zip(towers.items(), self._memory, strict=True)
         }
-        self._gain = stakes.saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
+        self._gain = saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
         self._slots, random = Slots(capacity), np.random.default_rng()
         self._factors = {
             name: random.integers(2**63, size=max(block.shape[1], MAX_LIST_LENGTH)) * 2 + 1
@@ -65,17 +59,18 @@ class TowerCache:
         """None if the slate graph is the quicker way."""
         if self._lock.acquire(blocking=False):
             try:
-                now = monotonic()
-                self._credit = min(
-                    self._credit + _SHARE_OF_TIME_RISKED * (now - self._credited_at), _MOST_SECONDS_RISKED
-                )
-                self._credited_at = now
-                if self._credit > 0:
+                if self._has_credit():
                     return self._towers(candidates)
             finally:
                 self._lock.release()
         self._rows["skipped"] += len(next(iter(candidates.values())))
         return None
+
+    def _has_credit(self) -> bool:
+        share = _SHARE_RISKED_WHILE_FILLING if len(self._slots) < self._slots.capacity else _SHARE_RISKED_WHEN_FULL
+        before, self._credited_at = self._credited_at, monotonic()
+        self._credit = min(self._credit + share * (self._credited_at - before), _MOST_SECONDS_RISKED)
+        return self._credit > 0
 
     def publish_counts(self) -> None:
         rows, self._rows = self._rows, Counter()
@@ -90,10 +85,10 @@ class TowerCache:
         self._rows["kept"] += len(slots) - len(lacking)
         if lacking:
             self._rows["computed"] += len(lacking)
-            self._credit -= self._cost.seconds(len(lacking))
-            rows = np.array(lacking)
+            started, rows = monotonic(), np.array(lacking)
             for name, values in self._work_out(candidates, hashes, rows).items():
                 towers[name][rows] = values
+            self._credit -= monotonic() - started
         return towers
 
     def _work_out(self, candidates: Inputs, hashes: Numbers, rows: Numbers) -> Tensors:
