@@ -55,6 +55,10 @@ def latency(bench):
             f"p50 and p99 at half of peak ({peak / 2:,.0f} requests/s)",
             f"{runs[2].milliseconds(50):.2f} and {runs[2].milliseconds(99):.2f} ms",
         )
+        at_each = (
+            f"{run.milliseconds(99):.1f} ms at {share * peak:,.0f}" for share, run in zip(shares, runs, strict=True)
+        )
+        figure("p99 by requests/s", ", ".join(at_each))
         figure(f"p99 through {len(swaps)} swaps", f"{near.milliseconds(99):.2f} ms")
         memory = psutil.Process(server.process.pid).memory_info().rss - server.metric("cache_bytes")
         figure("A worker's resident memory beside its cache", f"{memory / 1e6:.0f} MB")

@@ -8,7 +8,7 @@ import numpy as np
 
 from clickscore.bundles.bundle import Bundle, repeated
 from clickscore.bundles.padded import SIZES
-from clickscore.bundles.runtime import Hardware, Logits
+from clickscore.bundles.runtime import Hardware, Logits, Tensors
 from clickscore.encoding.encoder import Inputs, stacked
 from clickscore_service import metrics
 from clickscore_service.features.lookup import Encoded
@@ -47,7 +47,12 @@ class Engine:
         self._halves, self.towers = bundle.halves, None
         if bundle.halves and tower_bytes:
             tower, head = bundle.halves
-            head_cost = cost_of(head.logits, lambda rows: context | tiled(rows) | tower.outputs(tiled(rows)))
+
+            def with_towers(rows: int) -> Tensors:
+                return context | tiled(rows) | tower.outputs(tiled(rows))
+
+            head_cost = cost_of(head.logits, with_towers)
+            head.logits(with_towers(self.slice_rows))
             self.towers = TowerCache(tower, candidates, tower_bytes, self._slate_cost.per_row - head_cost.per_row)
 
     @property

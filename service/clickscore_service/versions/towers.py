@@ -4,7 +4,6 @@ A tower is a function of a candidate's encoded row, and is kept under a 64-bit h
 """
 
 import mmap
-from collections import Counter
 from collections.abc import Iterator
 from functools import reduce
 from threading import Lock
@@ -49,7 +48,7 @@ class TowerCache:
             for name, block in example.items()
         }
         self._credit, self._credited_at = _MOST_SECONDS_RISKED, monotonic()
-        self._rows: Counter[str] = Counter()
+        self._rows = dict.fromkeys(["kept", "computed", "skipped"], 0)
 
     @property
     def bytes(self) -> int:
@@ -73,7 +72,7 @@ class TowerCache:
         return self._credit > 0
 
     def publish_counts(self) -> None:
-        rows, self._rows = self._rows, Counter()
+        rows, self._rows = self._rows, dict.fromkeys(self._rows, 0)
         for outcome, count in rows.items():
             metrics.tower_rows.labels(outcome).inc(count)
 
@@ -88,7 +87,7 @@ class TowerCache:
             started, rows = monotonic(), np.array(lacking)
             for name, values in self._work_out(candidates, hashes, rows).items():
                 towers[name][rows] = values
-            self._credit -= monotonic() - started
+            self._credit -= min(monotonic() - started, 2 * _MOST_SECONDS_RISKED)  # any more was the machine's stall
         return towers
 
     def _work_out(self, candidates: Inputs, hashes: Numbers, rows: Numbers) -> Tensors:
