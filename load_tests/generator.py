@@ -1,6 +1,7 @@
 """A small HTTP load generator that keeps every reply, so that each can be checked."""
 
 import asyncio
+import gc
 import json
 import random
 from collections import Counter, deque
@@ -138,6 +139,15 @@ class _Load:
         return self.run
 
 
+def _run(load):
+    """A full collection of a benchmark's objects takes half a second, which would count as the server's."""
+    gc.freeze()
+    try:
+        return uvloop.run(load)
+    finally:
+        gc.unfreeze()
+
+
 def closed_loop(port, requests, seconds, connections=16, until=None, sink=None):
     """Each connection sends its next request when the last is answered."""
     load = _Load(port, requests, seconds, until, sink)
@@ -149,7 +159,7 @@ def closed_loop(port, requests, seconds, connections=16, until=None, sink=None):
         while load.is_on():
             await asyncio.sleep(0.01)
 
-    return uvloop.run(load.drive(connections, pace))
+    return _run(load.drive(connections, pace))
 
 
 def open_loop(port, requests, seconds, rate, connections=64, until=None, sink=None):
@@ -165,4 +175,4 @@ def open_loop(port, requests, seconds, rate, connections=64, until=None, sink=No
                     due += arrivals.expovariate(rate)
                 await alarm.sleep(due - perf_counter())
 
-    return uvloop.run(load.drive(connections, pace))
+    return _run(load.drive(connections, pace))

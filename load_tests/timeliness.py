@@ -16,7 +16,7 @@ from load_tests.generator import Run, closed_loop, open_loop
 from load_tests.plots import plot_latency
 from load_tests.processes import CLICKSCORE, clickscore, eventually
 
-_SWAP_SECONDS = 1.5  # from a version's discovery to its first request
+_SWAP_SECONDS = 2.5  # at most, from a version's discovery to its first request
 
 
 def _peak(bench, server, requests):
@@ -45,7 +45,7 @@ def latency(bench):
                 f"time.sleep(3); Repository({str(repository)!r}).publish('bench', Path({str(workload.bundle())!r}))"
             )
             with subprocess.Popen(["nice", "-n", "19", sys.executable, "-c", publishing]):
-                swapped = open_loop(server.port, requests, bench.seconds + 1, peak / 2)
+                swapped = open_loop(server.port, requests, bench.seconds + 2, peak / 2)
         versions = [(each.ended, json.loads(each.body)["version"]) for each in swapped.exchanges]
         swaps = [ended for (_, before), (ended, after) in pairwise(versions) if after > before]
         near = Run(

@@ -1,7 +1,8 @@
 """A version that is ready for traffic: encoder, caches and graphs as one unit."""
 
+import asyncio
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -10,6 +11,7 @@ from typing import Any
 
 from clickscore.bundles.bundle import Bundle
 from clickscore.bundles.runtime import Hardware
+from clickscore.errors import StoreDown
 from clickscore_service.features.lookup import Lookup
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
@@ -55,10 +57,12 @@ class LoadedVersion:
             self.drift = Drift(name, version, bundle.encoder)
             self.release_files = loading.pop_all().close
 
-    async def fill_caches(self, served: "LoadedVersion | None") -> None:
+    async def fill_caches(self, served: "LoadedVersion | None", most_seconds: float) -> None:
         await self.lookup.fetcher.watch()
         if served:
-            await prefill(self.lookup, self.engine.towers, self._golden.context, served.lookup, self._gaps)
+            with suppress(StoreDown, TimeoutError):
+                async with asyncio.timeout(most_seconds):
+                    await prefill(self.lookup, self.engine.towers, self._golden.context, served.lookup, self._gaps)
 
     async def empty_caches(self) -> None:
         """Freed all at once, a large cache would stall every request."""

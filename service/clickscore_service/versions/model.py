@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import TypeVar
 
 from clickscore.bundles.repository import Repository
@@ -19,6 +20,9 @@ from clickscore_service.versions.loaded import LoadedVersion, Resources
 from clickscore_service.versions.scanning import Scan, Scanner
 
 T = TypeVar("T")
+
+_SECONDS_TO_FILL = 0.8  # a new version's caches, after a command such as `rollback`
+_SECONDS_TO_GO_LIVE = 2.5  # for a version that was only published, and whose caches can use the time
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,15 @@ class Model:
     ) -> LoadedVersion | None:
         for version in versions:
             is_untried = version not in ready and version in scan.holds and version not in scan.refusals
-            if is_untried and (loaded := await self._load(version)):
+            if is_untried and (loaded := await self._load(version, scan)):
                 ready[version] = loaded
             if version in ready:
                 return ready[version]
         return None
 
-    async def _load(self, version: int) -> LoadedVersion | None:
+    async def _load(self, version: int, scan: Scan) -> LoadedVersion | None:
+        is_commanded = self._reported is None or self._reported[0].rollout != scan.rollout
+        due = monotonic() + (0 if is_commanded else _SECONDS_TO_GO_LIVE)
         fingerprint = await self._in_thread(lambda: self._scanner.fingerprint(version))
         try:
             loaded = await self._in_thread(lambda: LoadedVersion(self.name, version, self._copies, self._resources))
@@ -98,7 +104,7 @@ class Model:
             self._scanner.refuse(version, error, fingerprint)
             metrics.loads.labels(self.name, "refused").inc()
             return None
-        await loaded.fill_caches(self.lineup.served)
+        await loaded.fill_caches(self.lineup.served, max(_SECONDS_TO_FILL, due - monotonic()))
         metrics.loads.labels(self.name, "loaded").inc()
         return loaded
 

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from clickscore_service.versions import pages
+
 Numbers = NDArray[np.int64]
 
 BYTES_PER_SLOT = 400  # its hints, and Python's own cost for its place in a dict
@@ -18,8 +20,7 @@ class Slots:
 
     def __init__(self, capacity: int) -> None:
         bits = min((capacity * _HINTS_PER_SLOT).bit_length(), _MOST_HINT_BITS)
-        # Written now, so that no request waits for its pages.
-        self._hints, self._shift = np.full(1 << bits, 0, np.int32), np.int64(64 - bits)
+        self._hints, self._shift = pages.zeros((1 << bits,), np.int32), np.int64(64 - bits)
         self.capacity, self._hashes = capacity, np.zeros(capacity, np.int64)
         self._of_hash: dict[int, int] = {}
         self._next = 0

@@ -3,7 +3,6 @@
 A tower is a function of a candidate's encoded row, and is kept under a 64-bit hash of that row. So none is ever stale.
 """
 
-import mmap
 from collections.abc import Iterator
 from functools import reduce
 from threading import Lock
@@ -15,12 +14,12 @@ from clickscore.bundles.runtime import Graph, Tensors
 from clickscore.encoding.encoder import Inputs
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore_service import metrics
+from clickscore_service.versions import pages
 from clickscore_service.versions.slots import BYTES_PER_SLOT, Numbers, Slots
 
 _SHARE_RISKED_WHILE_FILLING, _SHARE_RISKED_WHEN_FULL = 0.15, 0.02  # of all time
 _MOST_SECONDS_RISKED = 0.01
 _SECONDS_TO_FETCH_A_BYTE = 1e-10
-_SHED_BYTES = 1 << 20
 
 
 class TowerCache:
@@ -35,12 +34,7 @@ class TowerCache:
         towers = graph.outputs(example)
         self._entry_bytes = BYTES_PER_SLOT + sum(each[:1].nbytes for each in towers.values())
         capacity = max(1, most_bytes // self._entry_bytes)
-        # Not NumPy's own memory: that comes in huge pages, and the first use of each can take milliseconds.
-        self._memory = [mmap.mmap(-1, capacity * own[:1].nbytes, mmap.MAP_PRIVATE) for own in towers.values()]
-        self._tables = {
-            name: np.frombuffer(memory, own.dtype).reshape(capacity, *own.shape[1:])
-            for (name, own), memory in zip(towers.items(), self._memory, strict=True)
-        }
+        self._tables = {name: pages.zeros((capacity, *own.shape[1:]), own.dtype) for name, own in towers.items()}
         self._gain = saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
         self._slots, random = Slots(capacity), np.random.default_rng()
         self._factors = {
@@ -107,10 +101,8 @@ class TowerCache:
         """Each step frees a little. Requests that still hold this version take the slate graph."""
         while not self._lock.acquire(blocking=False):
             yield
-        for memory in self._memory:
-            for start in range(0, len(memory) * len(self._slots) // self._slots.capacity, _SHED_BYTES):
-                memory.madvise(mmap.MADV_DONTNEED, start, _SHED_BYTES)
-                yield
+        for table in self._tables.values():
+            yield from pages.freeing(table, len(self._slots))
 
     def _hashes(self, candidates: Inputs) -> Numbers:
         """Sums with random factors, which wrap around. A list's padding adds nothing."""
