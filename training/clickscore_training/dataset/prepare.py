@@ -14,7 +14,6 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field
 from clickscore.encoding.readings import Reading, read_features
 from clickscore.errors import InputError
-from clickscore.memory import reusing_freed_memory
 from clickscore.progress import progress, say
 from clickscore.schema import SIDES
 from clickscore_training.config import Experiment
@@ -39,7 +38,6 @@ class Dataset:
     clicks_by_key: ClicksByKey
 
 
-@reusing_freed_memory()
 def prepare(
     experiment: Experiment, log: Log, folder: Path, inherited: Mapping[str, Field], check_joins: bool = True
 ) -> Dataset:
