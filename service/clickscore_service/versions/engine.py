@@ -16,6 +16,7 @@ from clickscore_service.versions.costs import timed
 from clickscore_service.versions.towers import TowerCache
 
 _FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate graph
+_MOST_BATCHED_ROWS = 128  # on a CPU, a larger batch is no quicker and takes tens of megabytes
 
 
 class Engine:
@@ -40,7 +41,8 @@ class Engine:
         else:
             self._slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
             self.most_batched = _FEW_CANDIDATES
-            self.batch_rows, self.slice_rows = self._rows_cost.rows_per_turn, self._slate_cost.rows_per_turn
+            self.batch_rows = min(self._rows_cost.rows_per_turn, _MOST_BATCHED_ROWS)
+            self.slice_rows = self._slate_cost.rows_per_turn
             self._rows.logits(repeated(context, self.batch_rows) | tiled(self.batch_rows))  # sets memory aside
             self._slate.logits(context | tiled(self.slice_rows))
         self.needs_one_thread = self._slate is None
