@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from clickscore_service.api.problems import MEDIA_TYPE, Reply, problem
 from clickscore_service.scoring.doorway import doorway
@@ -63,11 +63,11 @@ class Connection(HttpToolsProtocol):
     def _send_at_once(self, scope: Scope, reply: Reply) -> bool:
         """uvicorn checks each header, and sends the head and the body apart. False where its way is needed."""
         cycle: Any = self.cycle
-        is_usual = reply.status == 200 and cycle.scope is scope and cycle.keep_alive
+        is_usual = cycle.scope is scope and cycle.keep_alive and scope["method"] == "POST"
         if not is_usual or self.flow.write_paused or self.transport.is_closing():
             return False
         lines = map(b": ".join, cycle.default_headers + reply.headers)
-        self.transport.write(b"\r\n".join([b"HTTP/1.1 200 OK", *lines, b"", reply.body]))
+        self.transport.write(STATUS_LINE[reply.status] + b"\r\n".join([*lines, b"", reply.body]))
         cycle.response_started = cycle.response_complete = True
         self.on_response_complete()
         return True

@@ -1,7 +1,7 @@
 """Errors as RFC 9457 problem documents."""
 
 from dataclasses import dataclass
-from http import HTTPStatus
+from http.client import responses
 
 from msgspec import Struct
 
@@ -43,7 +43,7 @@ def problem(status: int, detail: str, path: str = "") -> Reply:
     if path.startswith("/v2"):  # the Open Inference Protocol has a form of its own
         headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, ())]
         return Reply(400 if status == 422 else status, headers, encode_json({"error": detail}))
-    body = encode_json(Problem("about:blank", HTTPStatus(status).phrase, status, detail))
+    body = encode_json(Problem("about:blank", responses[status], status, detail))
     return Reply(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
 
 
