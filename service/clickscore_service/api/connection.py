@@ -1,7 +1,6 @@
 """uvicorn's HTTP connection, with the limits that it lacks, and what a request needs to know of it."""
 
 import asyncio
-from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
@@ -88,6 +87,6 @@ class Connection(HttpToolsProtocol):
         is_answered = self._head_bytes is None and self.cycle.response_started
         if not self.transport.is_closing() and not is_answered:
             body = problem(status, detail).body
-            head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: {MEDIA_TYPE}\r\n"
-            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+            head = f"content-type: {MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
+            self.transport.write(STATUS_LINE[status] + head.encode() + body)
         self.transport.close()

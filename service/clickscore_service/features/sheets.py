@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.data.values import MAX_TEXT_LENGTH
+from clickscore.data.values import MAX_TEXT_LENGTH, canonical_text
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Rows
 from clickscore.errors import BadValue, InputError
@@ -40,7 +40,9 @@ class Sheet:
         """Each row's key text, or map."""
         if column not in self._raw:
             rule = self._layout.coders.raw[column]
-            self._raw[column] = self._coded(column, repr if self._bare == _INTEGERS else rule)
+            self._raw[column] = self._coded(
+                column, repr if self._bare == _INTEGERS and rule is canonical_text else rule
+            )
         return self._raw[column]
 
     def keys(self, column: str) -> Sequence[Any]:

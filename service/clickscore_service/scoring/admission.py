@@ -59,15 +59,19 @@ class Admission:
             )
         if self.in_flight >= MAX_IN_FLIGHT or (self._rows + rows > MAX_ROWS_IN_FLIGHT and rows > engine.slice_rows):
             raise Overloaded("overloaded: too many requests are in flight; retry")
-        seconds += PLUMBING_SECONDS
-        line.requests, line.seconds = line.requests + 1, line.seconds + seconds
-        self.in_flight, self._rows = self.in_flight + 1, self._rows + rows
-        self.idle.clear()
-        return Ticket(line, seconds, rows)
+        ticket = Ticket(line, seconds + PLUMBING_SECONDS, rows)
+        self._count(ticket, 1)
+        return ticket
 
     def release(self, ticket: Ticket) -> None:
-        line = ticket.line
-        line.requests, line.seconds = line.requests - 1, line.seconds - ticket.seconds
-        self.in_flight, self._rows = self.in_flight - 1, self._rows - ticket.rows
-        if not self.in_flight:
+        self._count(ticket, -1)
+
+    def _count(self, ticket: Ticket, sign: int) -> None:
+        ticket.line.requests += sign
+        ticket.line.seconds += sign * ticket.seconds
+        self.in_flight += sign
+        self._rows += sign * ticket.rows
+        if self.in_flight:
+            self.idle.clear()
+        else:
             self.idle.set()

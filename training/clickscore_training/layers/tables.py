@@ -28,9 +28,9 @@ class Weights(nn.Embedding):
     def rows(self, ids: Tensor) -> Tensor:
         return super().forward(ids)
 
-    def unpadded_rows(self, ids: Tensor) -> Tensor:
-        """The same where no id is padding, with a gradient that a CPU works out several times faster."""
-        if self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
+    def block_rows(self, ids: Tensor, is_list: bool) -> Tensor:
+        """The same. Only lists hold padding, and without it a CPU works out the gradient several times faster."""
+        if is_list or self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
             return self.rows(ids)
         return self.weight.index_select(0, ids.flatten().long()).view(*ids.shape, -1)
 
@@ -44,11 +44,8 @@ class Table(Weights):
 
     def side(self, ids: Ids, side: Side) -> Tensor:
         """-> (1 or B, the side's fields, D), single values first and then lists."""
-        parts = [
-            self.rows(ids[name]).sum(dim=1, keepdim=True) if is_list else self.unpadded_rows(ids[name])
-            for own, name, is_list in self._blocks
-            if own == side
-        ]
+        blocks = [(self.block_rows(ids[name], is_list), is_list) for own, name, is_list in self._blocks if own == side]
+        parts = [rows.sum(dim=1, keepdim=True) if is_list else rows for rows, is_list in blocks]
         if not parts:
             return self.weight.new_zeros(1, 0, self.weight.shape[1])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
@@ -76,6 +73,5 @@ class FirstOrder(Table):
         """-> (B,)."""
         sums: dict[Side, list[Tensor]] = {}
         for side, name, is_list in self._summed:
-            weights = self.rows(ids[name]) if is_list else self.unpadded_rows(ids[name])
-            sums.setdefault(side, []).append(weights.sum(dim=(1, 2)))
+            sums.setdefault(side, []).append(self.block_rows(ids[name], is_list).sum(dim=(1, 2)))
         return total([self.tower(total(own)) if side == "candidate" else total(own) for side, own in sums.items()])

@@ -24,8 +24,7 @@ class _Exchange(NamedTuple):
 class Pipeline(asyncio.Protocol):
     """Every command is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
 
-    redis-py connects and logs in. Its own way to read, through a task and a stream, would cost as much as the rest
-    of a look-up.
+    redis-py connects and logs in; after that the replies are read here, with no task to wake for each.
     """
 
     def __init__(self, connection: Callable[[], Awaitable[AbstractConnection]], timeout: float) -> None:

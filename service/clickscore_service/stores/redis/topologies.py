@@ -174,7 +174,10 @@ class Cluster(Topology):
             await connection.send_command("ASKING")
             await connection.read_response()
             await connection.send_command("MGET", key)
-            return list(await connection.read_response())
+            values = await connection.read_response()
+            if not isinstance(values, list):
+                raise RedisError("unexpected reply to MGET")
+            return values
         except AskError as redirect:  # MOVED is one too
             if not hops:
                 raise
