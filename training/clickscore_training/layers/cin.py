@@ -7,15 +7,19 @@ Fold. Only weighted sums of the layers' outputs are used, so the last two layers
 quadratic form Q_i(u) for each map i of the layer before them: logit = sum_i X_i Q_i(u). At depths 1
 to 3 that X_i is itself a quadratic form P_i(u): 1, x_i, or the first layer's map.
 
-For a slate, those products are split further: see `split_forms`.
+For a slate, those products are split further: see `split_forms`. These forms grow with the square of the fields or
+faster, so many fields take the form in `factored_cin`. `cin_costs` chooses.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from clickscore_training.layers.cin_costs import CINCosts
+from clickscore_training.layers.factored_cin import factored_maps, factored_weights
 from clickscore_training.layers.fields import Shape, joined, total
 from clickscore_training.layers.folding import Folded, Folding
 from clickscore_training.layers.high_terms import QuarticForm
@@ -34,25 +38,47 @@ def _symmetric_cubic(u: Tensor, forms: Tensor) -> Tensor:
     return (u.detach() + 3 * (u - u.detach()) if u.requires_grad else u) * forms
 
 
-class Kernels(nn.Module):
-    def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
+class Kernels(Folding):
+    """A CIN's weights, and its factored form."""
+
+    def __init__(self, shape: Shape, maps: Sequence[int], activation: nn.Module | None) -> None:
         super().__init__()
-        self.shape, self.depth = shape, len(maps)
+        self.shape, self.depth, self.activation = shape, len(maps), activation
+        self.costs = CINCosts(shape, maps, is_activated=activation is not None)
+        self.is_factored = self.costs.is_factored
         self.kernels = nn.ParameterList(
             nn.init.xavier_normal_(torch.empty(size, before * shape.fields)).view(size, before, shape.fields)
             for before, size in pairwise([shape.fields, *maps])
         )
         self.outputs = nn.ParameterList(nn.init.xavier_normal_(torch.empty(1, sum(maps)))[0].split(list(maps)))
 
+    def folds(self) -> dict[str, Callable[[], Folded]]:
+        shared = {"rows": 0, "slate": self.shape.context} if self.shape.context else {"rows": 0}
+        return {name: partial(self._fold_factored, count) for name, count in shared.items() if self.is_factored}
+
+    def _last_map(self) -> Tensor:
+        """With no activation, the kernel of the last layer's weighted sum: (H, F)."""
+        return (self.outputs[-1] @ self.kernels[-1].flatten(1)).view_as(self.kernels[-1][0])
+
+    def _fold_factored(self, shared: int) -> Folded:
+        *earlier, last = self.kernels
+        return factored_weights([*earlier, last if self.activation else self._last_map()[None]], shared)
+
+    def _factored(self, context: Tensor, candidate: Tensor) -> Tensor:
+        weights = self.folded("slate" if self.shape.context and context.shape[0] == 1 else "rows")
+        layers = factored_maps(weights, self.depth, context, candidate, self.activation)
+        last = layers[-1] @ self.outputs[-1] if self.activation else layers[-1][..., 0]
+        return total([*(layers[at] @ self.outputs[at] for at in range(self.depth - 1)), last]).sum(dim=1)
+
 
 class ActivatedCIN(Kernels):
-    """With an activation nothing folds, so this is the definition."""
+    """With an activation no layers collapse, so for few fields this is the definition."""
 
-    def __init__(self, shape: Shape, maps: Sequence[int], activation: nn.Module) -> None:
-        super().__init__(shape, maps)
-        self.activation = activation
+    activation: nn.Module
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        if self.is_factored:
+            return self._factored(context, candidate)
         maps = x = joined(context, candidate).transpose(0, 1).flatten(1)
         pooled = []
         for kernel, output in zip(self.kernels, self.outputs, strict=True):
@@ -61,31 +87,30 @@ class ActivatedCIN(Kernels):
         return total(pooled).view(-1, self.shape.dim).sum(dim=1)
 
 
-class CIN(Kernels, Folding):
+class CIN(Kernels):
     def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
-        super().__init__(shape, maps)
-        self.of_all = Monomials(1 + shape.fields)
-        # With many maps, the whole quartic has fewer terms than the forms have weights.
-        quartic = QuarticForm(self.of_all)
-        self.quartic = quartic if self.depth == 3 and len(quartic.factors) < 1.5 * maps[0] else None
-        # The degree-4 term takes a square matrix over the candidate's monomials, which pays only while they are few.
-        few = self.depth < 3 or Monomials(shape.candidate).count ** 2 < 3 * self.of_all.count * maps[0]
-        products = {1: 1, 2: shape.fields, 3: maps[0]}.get(self.depth)
-        self.split = SplitForms(shape, products, self.depth == 3) if shape.context and products and few else None
+        super().__init__(shape, maps, activation=None)
+        self.split = SplitForms(shape, self.costs.forms, self.depth == 3) if self.costs.splits else None
+        if not self.is_factored:
+            self.of_all = Monomials(1 + shape.fields)
+            # With many maps, the whole quartic has fewer terms than the forms have weights.
+            quartic = QuarticForm(self.of_all) if self.depth == 3 and self.costs.quartic_fits else None
+            self.quartic = quartic if quartic and len(quartic.factors) < 1.5 * maps[0] else None
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, Fc, D) and (B, Fa, D) -> (B,)."""
         if self.split and context.shape[0] == 1:
             logits: Tensor = self.split(self.folded("slate"), context[0], candidate)
             return logits
-        return self._rows(joined(context, candidate))
+        return self._factored(context, candidate) if self.is_factored else self._rows(joined(context, candidate))
 
     def folds(self) -> dict[str, Callable[[], Folded]]:
-        return {"rows": self._fold_rows, "slate": self._fold_slate}
+        folds = super().folds() if self.is_factored else {"rows": self._fold_rows}
+        return folds | {"slate": self._fold_slate} if self.split else folds
 
     def _right_forms(self) -> Tensor:
         """Q: (H, 1 + F, 1 + F)."""
-        last = (self.outputs[-1] @ self.kernels[-1].flatten(1)).view_as(self.kernels[-1][0])
+        last = self._last_map()
         if self.depth == 1:
             return nn.functional.pad(last, (1, 0, 1, 0))[None]
         kernel, last_two = self.kernels[-2], torch.cat([self.outputs[-2][:, None], last], dim=1)

@@ -14,26 +14,30 @@ class Folding(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.constants: dict[str, Folded] = {}
+        self.constants: dict[str, Folded] | None = None
 
     def folds(self) -> dict[str, Callable[[], Folded]]:
         raise NotImplementedError
 
     def folded(self, name: str) -> Folded:
-        return self.constants[name] if self.constants else self.folds()[name]()
+        if self.constants is None:
+            return self.folds()[name]()
+        if name not in self.constants:
+            with torch.no_grad():
+                self.constants[name] = {key: own.detach().contiguous() for key, own in self.folds()[name]().items()}
+        return self.constants[name]
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
+def frozen(model: nn.Module, lazily: bool = False) -> Iterator[None]:
+    """`lazily` folds only what is used. A trace cannot, since it would record the folding."""
     layers = [layer for layer in model.modules() if isinstance(layer, Folding)]
-    with torch.no_grad():
-        for layer in layers:
-            layer.constants = {
-                name: {key: tensor.detach().contiguous() for key, tensor in fold().items()}
-                for name, fold in layer.folds().items()
-            }
     try:
+        for layer in layers:
+            layer.constants = {}
+            for name in () if lazily else layer.folds():
+                layer.folded(name)
         yield
     finally:
         for layer in layers:
-            layer.constants = {}
+            layer.constants = None

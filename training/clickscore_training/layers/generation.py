@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from clickscore_training.layers.fields import Shape, joined
 from clickscore_training.layers.folding import Folded, Folding
 from clickscore_training.layers.mlp import SplitLinear
-from clickscore_training.layers.products import product
+from clickscore_training.layers.products import batched_product, product
 from clickscore_training.layers.tables import SPREAD
 
 
@@ -94,9 +94,9 @@ class PooledConvolution(Folding):
             weights = self.folded("band")
         of_shared, of_varying = [], []
         for member in range(self.pool):
-            own = _times(varying, weights[f"varying {member}"])
+            own = batched_product(varying, weights[f"varying {member}"])
             if self._shared_inputs:
-                reached = _times(shared, weights[f"shared {member}"])
+                reached = batched_product(shared, weights[f"shared {member}"])
                 of_shared.append(reached[..., : self._shared_outputs])
                 own = own + reached[..., self._shared_outputs :]
             of_varying.append(own)
@@ -106,10 +106,6 @@ class PooledConvolution(Folding):
         if not self._shared_outputs:
             return varying.new_zeros(1, varying.shape[1], 0), varying
         return _tanh(reduce(_larger, of_shared) + bias[: self._shared_outputs]), varying
-
-
-def _times(values: Tensor, weights: Tensor) -> Tensor:
-    return product(values.flatten(0, 1), weights).view(-1, values.shape[1], weights.shape[1])
 
 
 class Mixing(nn.Module):

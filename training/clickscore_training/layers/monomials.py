@@ -11,6 +11,10 @@ def with_one(values: Tensor, dim: int) -> Tensor:
     return nn.functional.pad(values, (0, 0) * (values.dim() - 1 - dim) + (1, 0), value=1.0)
 
 
+def monomial_count(size: int) -> int:
+    return size * (size + 1) // 2
+
+
 class Monomials(nn.Module):
     """In the order (i, i + shift mod size) for shift = 0, 1, ...: whole slices multiply, with no gather."""
 
@@ -19,7 +23,7 @@ class Monomials(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size, self.count = size, size * (size + 1) // 2
+        self.size, self.count = size, monomial_count(size)
         order = torch.arange(self.count)
         self.register_buffer("first", order % size, persistent=False)
         self.register_buffer("second", (order + order // size) % size, persistent=False)

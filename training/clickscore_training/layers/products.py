@@ -29,6 +29,11 @@ def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     return left @ right if plus is None else torch.addmm(plus, left, right)
 
 
+def batched_product(values: Tensor, weights: Tensor) -> Tensor:
+    """(B, D, n) and (n, m) -> (B, D, m)."""
+    return product(values.flatten(0, 1), weights).view(-1, values.shape[1], weights.shape[1])
+
+
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
     weight = right.T if right.is_contiguous() or right.T.is_contiguous() else right.T.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
