@@ -1,11 +1,14 @@
 """The contract of POST /predict, against one real server and a real Redis."""
 
+import gzip
 import json
 import re
 import socket
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import polars as pl
@@ -203,6 +206,50 @@ def test_bodies_past_the_limit_are_refused_whether_declared_or_chunked(server):
     refused(server.http.post("/predict", content=(b" " * 2**20 for _ in range(9))), 413, "8 MiB")
     refused(server.http.post("/predict", content=b'{"candidates": [' + b"{}," * 2_000_000 + b"{}]}"), 413, "10,000")
     assert server.http.post("/predict", content=json.dumps(request()).ljust(8 * 2**20)).status_code == 200
+
+
+def post_encoded(server, content, encoding="gzip"):
+    return server.http.post("/predict", content=content, headers={"Content-Encoding": encoding})
+
+
+def test_a_compressed_body_gets_the_scores_of_a_plain_one(server, expected):
+    plain = json.dumps(request()).encode()
+    packed = gzip.compress(plain)
+    for content, encoding in [
+        (packed, "gzip"),
+        (packed, "X-GZIP"),
+        (zlib.compress(plain), "deflate"),
+        (plain, "identity"),
+        (gzip.compress(plain[:9]) + gzip.compress(plain[9:]), "gzip"),
+        ((packed[at : at + 1] for at in range(len(packed))), "gzip"),
+        (gzip.compress(plain.ljust(8 * 2**20)), "gzip"),
+    ]:
+        close(post_encoded(server, content, encoding).json()["scores"], expected[1][7, :6])
+
+
+def test_a_body_that_cannot_be_decompressed_is_refused_by_its_cause(server):
+    plain = json.dumps(request()).encode()
+    packed = gzip.compress(plain)
+    for content in (b"", packed[:30], packed[:-1]):
+        refused(post_encoded(server, content), 422, "gzip", "cut short")
+    for content in (plain, packed[:-8] + bytes(8), packed + b"more", gzip.compress(b"") * 2000 + packed):
+        refused(post_encoded(server, content), 422, "not valid gzip")
+    refused(server.http.post("/predict", content=packed), 422, "Content-Encoding: gzip")
+    refused(post_encoded(server, gzip.compress(plain.ljust(8 * 2**20 + 1))), 413, "decompressed", "8 MiB")
+    for encoding in ("br", "gzip, gzip"):
+        refused(reply := post_encoded(server, packed, encoding), 415, f"'{encoding}'")
+        assert reply.headers["accept-encoding"] == "gzip, deflate"
+
+
+def test_decompressed_bytes_count_against_the_limit_on_all_bodies(server):
+    unfinished = wire(gzip.compress(b" " * 7 * 2**20), headers="content-encoding: gzip\r\n")[:-1]
+    large = gzip.compress(json.dumps(request()).encode().ljust(7 * 2**20))
+    with ExitStack() as connections:
+        for _ in range(4):
+            connections.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(unfinished)
+        server.predict(request())
+        eventually(lambda: post_encoded(server, large).status_code == 503)
+    eventually(lambda: post_encoded(server, large).status_code == 200)
 
 
 def test_endless_headers_and_slow_senders_are_cut_off_while_others_are_served(server):

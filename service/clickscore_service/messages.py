@@ -15,6 +15,8 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_TIMEOUT_MS = 60_000
 MAX_OBJECTS = 500_000  # arrays and objects in one body: 8 MiB of "{}," would take 200 MB to hold
 
+_GZIP_MAGIC = b"\x1f\x8b"
+
 
 class PredictRequest(Struct, forbid_unknown_fields=True, gc=False):
     candidates: Annotated[list[Any], Meta(description="Each is the candidates' one key, or an object of values.")]
@@ -64,6 +66,8 @@ def decoded(decode: Callable[[bytes], T], body: bytes) -> T:
         hint = did_you_mean(unknown, PredictRequest.__struct_fields__) if unknown else ""
         raise InputError(f"the request is not valid: {message}{hint}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if body.startswith(_GZIP_MAGIC):
+            raise InputError("the body is compressed with gzip; send the header 'Content-Encoding: gzip'") from None
         raise InputError(f"the body is not valid JSON ({error}); write NaN or an unknown value as null") from None
     except RecursionError:
         raise InputError("the body is nested too deeply; a value is at most a list or a map of single values") from None

@@ -15,6 +15,7 @@ _MEANINGS = {
     401: "The server has a token, and the request lacks it.",
     404: "No such model, or the version is not loaded.",
     413: f"Over {MAX_CANDIDATES:,} candidates or 8 MiB.",
+    415: "A Content-Encoding other than gzip or deflate.",
     422: "Bad input; `detail` names the field and the remedy.",
     503: "Overloaded, not ready, or the feature store is down. See `Retry-After`.",
     504: "The deadline passed.",

@@ -43,7 +43,8 @@ class PredictEndpoint:
         name, version, started = "", None, monotonic()
         try:
             with Body() as body:
-                content = await body.read(receive, int(headers.get(b"content-length", 0)))
+                declared_bytes = int(headers.get(b"content-length", 0))
+                content = await body.read(receive, declared_bytes, headers.get(b"content-encoding"))
                 inference, request = (
                     self._inference(infer, content, headers) if infer else (None, parse_request(content))
                 )

@@ -6,6 +6,7 @@ from http.client import responses
 from msgspec import Struct
 
 from clickscore import errors
+from clickscore_service.api.compression import ACCEPTED_ENCODINGS, UnsupportedEncoding
 from clickscore_service.messages import encode_json
 
 Headers = list[tuple[bytes, bytes]]
@@ -32,11 +33,16 @@ _KINDS: list[tuple[type[Exception], int, str]] = [  # the first that fits: its s
     (errors.StoreDown, 503, "store_down"),
     (errors.Unavailable, 503, "unavailable"),
     (errors.TooLarge, 413, "too_large"),
+    (UnsupportedEncoding, 415, "invalid"),
     (errors.InputError, 422, "invalid"),
     (errors.NotFound, 404, "not_found"),
     (Exception, 500, "error"),
 ]
-_EXTRA_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_EXTRA_HEADERS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    415: [(b"accept-encoding", ACCEPTED_ENCODINGS)],
+    503: [(b"retry-after", b"1")],
+}
 
 
 def problem(status: int, detail: str, path: str = "") -> Reply:
