@@ -5,53 +5,56 @@ Each input is a column: one value for a context column, and one for each candida
 
 import json
 import math
-import struct
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from clickscore.bundles.manifest import Manifest
 from clickscore.data.names import Names
+from clickscore.data.values import canonical_text
 from clickscore.errors import InputError, quoted
-from clickscore.schema import Schema
+from clickscore.schema import Feature, Schema
 from clickscore_service.api.problems import Reply
+from clickscore_service.api.tensors import MOST_VALUES, Input, Output, TensorReader, as_rows, check_exact_ids
 from clickscore_service.messages import PredictReply, PredictRequest, check_count, decoded, encode_json
 
 OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
-_NUMBERS = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"} | {
-    f"{sign.upper()}INT{8 * size}": f"<{sign or 'i'}{size}" for sign in ("", "u") for size in (1, 2, 4, 8)
-}
-_MOST_VALUES = 2_000_000
-
-
-class Output(Struct):
-    name: str
-    parameters: dict[str, Any] = {}
-
-
-class Input(Output, kw_only=True):
-    shape: Annotated[list[Annotated[int, Meta(ge=0, le=_MOST_VALUES)]], Meta(max_length=2)]
-    datatype: str
-    data: list[Any] | None = None
+_STRICT_FORMAT = 2  # bundles from this format on refuse what may be misread; earlier ones keep their scores
 
 
 class Parameters(Struct):
     timeout_ms: Annotated[float, Meta(gt=0)] | None = None
-    timeout: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # in microseconds, as Triton's clients send it
+    timeout: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None  # in microseconds, as Triton's clients send it
     routing_key: str | int | None = None
-    binary_data_output: bool = False
+    binary_data_output: bool | None = None
 
 
 class Message(Struct):
     inputs: Annotated[list[Input], Meta(max_length=2000)]
     id: str | None = None
-    parameters: Parameters = msgspec.field(default_factory=Parameters)
-    outputs: list[Output] = []
+    parameters: Parameters | None = None
+    outputs: list[Output] | None = None
 
 
-_decode = msgspec.json.Decoder(Message).decode
+_decode_strictly = msgspec.json.Decoder(Message).decode
+
+
+def _decode(body: bytes) -> Message:
+    """Python's clients write NaN and Infinity, which JSON lacks, and which only the slower `json` reads."""
+    try:
+        return _decode_strictly(body)
+    except msgspec.DecodeError as error:
+        if isinstance(error, msgspec.ValidationError):
+            raise
+        try:
+            parsed = json.loads(body.decode(), parse_constant=lambda word: None if word == "NaN" else float(word))
+            encode_json(parsed)  # refuses half of a surrogate pair, which `json` lets through
+        except ValueError:
+            raise error from None
+    return msgspec.convert(parsed, Message)
 
 
 class Inference:
@@ -59,71 +62,49 @@ class Inference:
         declared = headers.get(_HEADER_LENGTH, b"%d" % len(body))
         if not declared.isdigit() or len(declared) > 9 or int(declared) > len(body):
             raise InputError("Inference-Header-Content-Length must be the length of the body's JSON part")
-        self._message, self._binary = decoded(_decode, body[: int(declared)]), memoryview(body)[int(declared) :]
-        if unknown := [output.name for output in self._message.outputs if output.name != OUTPUT]:
+        self._message = decoded(_decode, body[: int(declared)])
+        self._reader = TensorReader(memoryview(body)[int(declared) :])
+        self._options, self._outputs = self._message.parameters or Parameters(), self._message.outputs or []
+        if unknown := [output.name for output in self._outputs if output.name != OUTPUT]:
             raise InputError(f"there is no output {quoted(unknown[0])}; the only one is '{OUTPUT}'")
-        if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > _MOST_VALUES:
-            raise InputError(f"the inputs hold over {_MOST_VALUES:,} values; send fewer candidates")
+        if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MOST_VALUES:
+            raise InputError(f"the inputs hold over {MOST_VALUES:,} values; send fewer candidates")
 
-    def request(self, schema: Schema, model: str, version: int | None) -> PredictRequest:
-        columns = {tensor.name: self._rows(tensor) for tensor in self._message.inputs}
-        given, context, candidates = Names(columns), {}, {}
-        sides = {given.find(column): side for column, side in schema.column_sides.items()}
-        for name, values in columns.items():
+    def request(self, manifest: Manifest, model: str, version: int | None) -> PredictRequest:
+        schema, is_strict = manifest.features, manifest.format_version >= _STRICT_FORMAT
+        given = Names(dict.fromkeys(tensor.name for tensor in self._message.inputs))
+        columns = {given.find(column): column for column in schema.column_sides}
+        sides = {name: schema.column_sides[column] for name, column in columns.items()}
+        count = max((each.rows for each in self._message.inputs if sides.get(each.name) == "candidate"), default=0)
+        context: dict[str, Any] = {}
+        candidates: dict[str, list[Any]] = {}
+        for tensor in self._message.inputs:
+            name, column = tensor.name, columns.get(tensor.name, "")
+            feature = schema.context.get(column)
+            flat_list = feature if feature and feature.type == "list" and len(tensor.shape) == 1 else None
+            if not flat_list:
+                check_count(tensor.rows)
+            values = self._reader.values(tensor)
+            if is_strict and _holds_ids(schema, column):
+                check_exact_ids(tensor, values)
             if sides.get(name) == "candidate":
-                candidates[name] = values
-            elif name in sides and (not values or any(repr(value) != repr(values[0]) for value in values[1:])):
-                raise InputError(f"input {quoted(name)} is part of the context, so it takes one value")
+                candidates[name] = as_rows(tensor, values)
+            elif flat_list and _are_members(name, values, flat_list, count, is_strict):
+                context[name] = values
+            elif name in sides:
+                context[name] = _only_value(name, as_rows(tensor, values))
             else:
-                context[name] = values[0] if values else None
+                context[name] = next(iter(as_rows(tensor, values)), None)  # a canary may use it
         if len({len(values) for values in candidates.values()}) != 1:
             wanted = ", ".join(schema.request_columns(["candidate"]) or schema.candidate)
             raise InputError(f"the candidates' inputs ({wanted}) must be given, and have the same first dimension")
         rows = [dict(zip(candidates, row, strict=True)) for row in zip(*candidates.values(), strict=True)]
-        options = self._message.parameters
-        return PredictRequest(
-            rows, model, context, version, options.timeout_ms or options.timeout / 1000 or None, options.routing_key
-        )
-
-    def _rows(self, tensor: Input) -> list[Any]:
-        rows, width = [*tensor.shape, 1, 1][:2]
-        check_count(rows)
-        try:
-            flat = (
-                self._from_binary(tensor)
-                if tensor.data is None
-                else [each for item in tensor.data for each in (item if isinstance(item, list) else [item])]
-            )
-        except (ValueError, KeyError, TypeError, struct.error):
-            raise InputError(
-                f"input {quoted(tensor.name)} needs 'data', or a binary_data_size that fits its datatype"
-            ) from None
-        if len(flat) != rows * width:
-            raise InputError(f"input {quoted(tensor.name)} has {len(flat):,} values for the shape {tensor.shape}")
-        return flat if width == 1 else [flat[row * width : (row + 1) * width] for row in range(rows)]
-
-    def _from_binary(self, tensor: Input) -> list[Any]:
-        size = tensor.parameters["binary_data_size"]
-        content, self._binary = self._binary[:size], self._binary[size:]
-        if len(content) != size or (size > 8 * math.prod(tensor.shape) and tensor.datatype != "BYTES"):
-            raise ValueError
-        if tensor.datatype != "BYTES":
-            numbers = np.frombuffer(content, _NUMBERS[tensor.datatype])
-            # A narrow float means what its shortest text does, as it does in a Parquet file.
-            return list(
-                (numbers.astype(str).astype(float) if tensor.datatype in ("FP16", "FP32") else numbers).tolist()
-            )
-        texts, start = [], 0
-        for _ in range(math.prod(tensor.shape)):
-            (length,) = struct.unpack_from("<I", content, start)
-            texts.append(str(content[start + 4 : (start := start + 4 + length)], "utf-8"))
-        if start != size:
-            raise ValueError
-        return texts
+        timeout_ms = self._options.timeout_ms or (self._options.timeout or 0) / 1000 or None
+        return PredictRequest(rows, model, context, version, timeout_ms, self._options.routing_key)
 
     def reply(self, answer: PredictReply) -> Reply:
-        asked = self._message.outputs[0].parameters if self._message.outputs else {}
-        is_binary = asked.get("binary_data", self._message.parameters.binary_data_output)
+        asked = (self._outputs[0].parameters or {}).get("binary_data") if self._outputs else None
+        is_binary = self._options.binary_data_output if asked is None else asked
         binary = np.array(answer.scores, "<f8").tobytes() if is_binary else b""
         content = {"parameters": {"binary_data_size": len(binary)}} if is_binary else {"data": answer.scores}
         notes = {
@@ -145,3 +126,40 @@ class Inference:
         return Reply(
             200, [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(head))], head + binary
         )
+
+
+def _holds_ids(schema: Schema, column: str) -> bool:
+    return column in schema.keys or (column in schema.features and schema.features[column].type in ("category", "list"))
+
+
+def _is_repeated(values: list[Any]) -> bool:
+    return all(repr(value) == repr(values[0]) for value in values[1:])
+
+
+def _only_value(name: str, rows: list[Any]) -> Any:
+    """A context column's value, which a client that sends a table repeats for each candidate."""
+    if not rows or not _is_repeated(rows):
+        raise InputError(
+            f"input {quoted(name)} is part of the context, so it takes one value; a list has the shape [1, L]"
+        )
+    return rows[0]
+
+
+def _are_members(name: str, values: list[Any], feature: Feature, candidates: int, is_strict: bool) -> bool:
+    """Whether a context list of shape [L] is L members, and not a column of whole lists."""
+    if len(values) == 1 or any(_is_whole_list(value, feature) for value in values):
+        return False
+    if len(values) != candidates or not values or not _is_repeated(values):
+        return True
+    if is_strict and canonical_text(values[0]) is not None:  # a missing value is the same either way
+        raise InputError(
+            f"input {quoted(name)} repeats one value as often as there are candidates; send the shape "
+            f"[1, {candidates}] for a list of {candidates} members, or [1] or [{candidates}, 1] for a list of one"
+        )
+    return False
+
+
+def _is_whole_list(value: object, feature: Feature) -> bool:
+    if isinstance(value, str):
+        return feature.separator in value or value.lstrip().startswith("[")
+    return isinstance(value, list)
