@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+from clickscore.bundles.batching import CPU_CELLS, GPU_CELLS, Batching
 from clickscore.bundles.manifest import Manifest, Part
 from clickscore.bundles.padded import PaddedGraph
-from clickscore.bundles.runtime import Graph, Hardware
+from clickscore.bundles.runtime import Graph, Hardware, Logits
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import BundleError
 
 GOLDEN_FILE = "golden.json"
 LOGIT_TOLERANCE = 1e-4
 _TF32_LOGIT_TOLERANCE = 2e-2
+_CHECKED_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
 
 
 class Golden(Part):
@@ -44,10 +46,13 @@ class Bundle:
         self.schema = self.manifest.features
         try:
             self.encoder = Encoder.load(self.schema, folder)
+            most_cells = GPU_CELLS if hardware.cuda else CPU_CELLS
+            self.batching = Batching(self.encoder, self.manifest.config["model"], most_cells)
             reduced = "float16" if hardware.cuda else "int8"
             suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not hardware.exact else ""
             rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
-            self.rows = PaddedGraph(rows, "cuda" if hardware.cuda else "cpu") if hardware.padded else rows
+            device = "cuda" if hardware.cuda else "cpu"
+            self.rows = PaddedGraph(rows, device, self.batching) if hardware.padded else rows
             self.slate = None if hardware.padded else Graph(folder / self.manifest.graphs["slate" + suffix], hardware)
             halves = [folder / file for role in Halves._fields if (file := self.manifest.graphs.get(role + suffix))]
             has_halves = halves and not (hardware.cuda or hardware.padded)
@@ -69,15 +74,22 @@ class Bundle:
     def check(self, requests: Sequence[Golden]) -> None:
         for request in requests:
             context, candidates = self.encode(request)
-            answers = {"rows": self.rows.logits(repeated(context, len(request.candidates)) | candidates)}
-            if self.slate:
-                answers["slate"] = self.slate.logits(context | candidates)
-            if self.halves:
-                answers["head"] = self.halves.head.logits(context | candidates | self.halves.tower.outputs(candidates))
-            for role, logits in answers.items():
-                error = np.abs(logits - request.logits).max()
-                if not error <= self._tolerance:
-                    raise BundleError(f"the {role} graph's logits differ from PyTorch's by {error:.2g}")
+            inputs = repeated(context, len(request.candidates)) | candidates
+            for rows, group in self.batching.split(inputs, _CHECKED_ROWS):
+                for role, logits in self._logits_by_role(context, group).items():
+                    error = np.abs(logits - np.take(request.logits, rows)).max()
+                    if not error <= self._tolerance:
+                        raise BundleError(f"the {role} graph's logits differ from PyTorch's by {error:.2g}")
+
+    def _logits_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Logits]:
+        """`inputs` are the rows graph's, which repeat `context`."""
+        candidates = {name: ids for name, ids in inputs.items() if name not in context}
+        answers = {"rows": self.rows.logits(inputs)}
+        if self.slate:
+            answers["slate"] = self.slate.logits(context | candidates)
+        if self.halves:
+            answers["head"] = self.halves.head.logits(context | candidates | self.halves.tower.outputs(candidates))
+        return answers
 
 
 def repeated(context: Inputs, rows: int) -> Inputs:

@@ -1,6 +1,7 @@
 """Run the rows graph at a few fixed sizes, on buffers that stay on the device.
 
 A GPU needs that to reuse its plans, and to replay a captured CUDA graph in place of launching each kernel.
+A batch whose fixed size would pass the limit on cells runs at its own size, on buffers that are not kept.
 """
 
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 from onnxruntime import OrtValue, RunOptions
 
+from clickscore.bundles.batching import Batching
 from clickscore.bundles.runtime import Graph, Logits
 from clickscore.encoding.encoder import Inputs
 
 SIZES = (16, 128, 512, 2048)
 _LIST_WIDTHS = (8, 64, 1000)
+_NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -27,30 +30,35 @@ class _Buffers:
 class PaddedGraph:
     """Call it from one thread at a time. Padding is row 0 of the tables, which every graph accepts."""
 
-    def __init__(self, graph: Graph, device: str) -> None:
-        self._session, self._device = graph.session, device
-        self._lists = {each.name for each in self._session.get_inputs() if isinstance(each.shape[1], str)}
+    def __init__(self, graph: Graph, device: str, batching: Batching) -> None:
+        self._session, self._device, self._batching = graph.session, device, batching
+        self._widths = {width: batching.widths(width) for width in _LIST_WIDTHS}
+        self._most_rows = {width: batching.rows_that_fit(own) for width, own in self._widths.items()}
         self._buffers: dict[tuple[int, int], _Buffers] = {}
 
     def logits(self, inputs: Inputs) -> Logits:
         rows = len(next(iter(inputs.values())))
         size = next(each for each in SIZES if each >= rows)
-        longest = max((inputs[name].shape[1] for name in self._lists), default=0)
+        longest = max((inputs[name].shape[1] for name in self._batching.max_lengths), default=0)
         width = next(each for each in _LIST_WIDTHS if each >= longest)
-        padded = {}
+        if size > self._most_rows[width]:
+            return self._run(self._bind(inputs, rows, _NOT_CAPTURED), inputs, rows)
+        padded, widths = {}, self._widths[width]
         for name, ids in inputs.items():
-            padded[name] = np.zeros((size, width if name in self._lists else ids.shape[1]), np.int32)
+            padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), np.int32)
             padded[name][:rows, : ids.shape[1]] = ids
         if (size, width) not in self._buffers:
-            self._buffers[size, width] = self._bind(padded, size)
-        buffers = self._buffers[size, width]
-        for name, ids in padded.items():
-            buffers.inputs[name].update_inplace(ids)
+            self._buffers[size, width] = self._bind(padded, size, 1 + len(self._buffers))
+        return self._run(self._buffers[size, width], padded, rows)
+
+    def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Logits:
+        for name, ids in inputs.items():
+            buffers.inputs[name].update_inplace(np.ascontiguousarray(ids))
         self._session.run_with_iobinding(buffers.binding, buffers.options)
         logits: Logits = buffers.logits.numpy()[:rows].copy()
         return logits
 
-    def _bind(self, example: Inputs, size: int) -> _Buffers:
+    def _bind(self, example: Inputs, size: int, graph_id: int) -> _Buffers:
         def on_device(shape: tuple[int, ...], dtype: type) -> Any:
             return OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, self._device, 0)
 
@@ -59,5 +67,5 @@ class PaddedGraph:
         for name, value in inputs.items():
             buffers.binding.bind_ortvalue_input(name, value)
         buffers.binding.bind_ortvalue_output("logit", buffers.logits)
-        buffers.options.add_run_config_entry("gpu_graph_id", str(1 + len(self._buffers)))
+        buffers.options.add_run_config_entry("gpu_graph_id", str(graph_id))
         return buffers

@@ -1,23 +1,26 @@
 """`clickscore explain`: each feature's value, source and state, beside the score."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from clickscore.bundles.bundle import Bundle, repeated
-from clickscore.bundles.runtime import probabilities
+from clickscore.bundles.runtime import Scores, probabilities
 from clickscore.data.names import Names
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
 from clickscore.schema import Side
+from clickscore_service.features.encoded import Encoded
 from clickscore_service.features.lookup import Lookup
 from clickscore_service.features.records import cells_of
 from clickscore_service.features.sheets import Sheet
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Found, Wanted
+
+_ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
 
 
 class _Witness(FeatureStore):
@@ -52,29 +55,15 @@ async def explain(
     if not encoded.rows:
         raise InputError("the request has no candidates, so there is no score to explain")
 
-    def described(sheet: Sheet, side: Side, inputs: Inputs, first_row: int) -> Iterator[list[dict[str, Any]]]:
-        fields = [
-            (field, inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1])
-            for block in bundle.encoder.blocks([side])
-            for column, field in enumerate(block.fields)
-        ]
-        origins = {
-            field.name: list(_origins(bundle, field.name, sheet, gathered.context, witness)) for field, _ in fields
-        }
-        for row in range(len(sheet.positions)):
-            yield [
-                {
-                    "feature": field.name,
-                    **origins[field.name][row],
-                    "state": _state(field, ids[first_row + row]),
-                }
-                for field, ids in fields
-            ]
+    def described(sheet: Sheet, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
+        origins = {name: list(_origins(bundle, name, sheet, gathered.context, witness)) for name in states[0]}
+        for row, own in enumerate(states):
+            yield [{"feature": name, **origins[name][row], "state": state} for name, state in own.items()]
 
-    scores = probabilities(bundle.rows.logits(repeated(encoded.context, encoded.rows) | encoded.candidates))
+    scores, states = _scores_and_states(bundle, encoded)
     explained: dict[int, dict[str, Any]] = {}
     for sheet in gathered.candidates:
-        rows = described(sheet, "candidate", encoded.candidates, len(explained))
+        rows = described(sheet, [states[len(explained) + row] for row in range(len(sheet.positions))])
         for position, features in zip(sheet.positions, rows, strict=True):
             explained[position] = {"score": float(scores[len(explained)]), "features": features}
     biases = [
@@ -88,9 +77,28 @@ async def explain(
         for field in [bundle.encoder.fields[name]]
     ]
     return {
-        "context": next(described(gathered.context, "context", encoded.context, 0)) + biases,
+        "context": next(described(gathered.context, [_states(bundle, "context", encoded.context, 0)])) + biases,
         "candidates": [explained[position] for position in range(encoded.rows)],
     } | gathered.report.notes()
+
+
+def _scores_and_states(bundle: Bundle, encoded: Encoded) -> tuple[Scores, dict[int, dict[str, str]]]:
+    """By encoded row."""
+    scores = np.empty(encoded.rows)
+    states: dict[int, dict[str, str]] = {}
+    for rows in bundle.batching.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
+        candidates = encoded.candidates(rows)
+        scores[rows] = probabilities(bundle.rows.logits(repeated(encoded.context, len(rows)) | candidates))
+        states |= {row: _states(bundle, "candidate", candidates, at) for at, row in enumerate(rows.tolist())}
+    return scores, states
+
+
+def _states(bundle: Bundle, side: Side, inputs: Inputs, row: int) -> dict[str, str]:
+    return {
+        field.name: _state(field, inputs[block.name][row, slice(None) if block.is_list else slice(column, column + 1)])
+        for block in bundle.encoder.blocks([side])
+        for column, field in enumerate(block.fields)
+    }
 
 
 def _origins(bundle: Bundle, name: str, sheet: Sheet, context: Sheet, witness: _Witness) -> Iterator[dict[str, Any]]:

@@ -16,6 +16,11 @@ class Layout:
         blocks = encoder.blocks()
         self.widths = {block.side: len(block.fields) for block in blocks if not block.is_list}
         self.list_blocks = {block.fields[0].name: block.name for block in blocks if block.is_list}
+        self.with_candidate_lists = {
+            entity
+            for entity, own in self.records.items()
+            if own.lists and self.schema.entity_sides[entity] == "candidate"
+        }
         self.columns = {
             field.name: column for block in blocks if not block.is_list for column, field in enumerate(block.fields)
         }

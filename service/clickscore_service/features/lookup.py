@@ -1,17 +1,17 @@
 """One model's way from a request to its inputs."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Encoder, Inputs, stacked
 from clickscore.errors import InputError
 from clickscore.schema import Side
+from clickscore_service.features.encoded import Encoded, PackedLists, bytes_held, joined, stack, width_of
 from clickscore_service.features.fetching import Fetcher
 from clickscore_service.features.forms import Form, Forms
 from clickscore_service.features.layout import Layout
@@ -24,6 +24,7 @@ from clickscore_service.stores.base import FeatureStore
 Use = tuple[str, Sheet]  # an entity, and rows that need its records
 
 _ROWS_PER_TURN = 256  # handled before other requests get the event loop
+_ROWS_PER_READ = 1024  # of records with lists: more needs fewer round trips, fewer holds less before it is counted
 
 
 @dataclass(slots=True)
@@ -31,14 +32,6 @@ class Gathered:
     context: Sheet
     candidates: list[Sheet]
     report: Report
-
-
-@dataclass(slots=True)
-class Encoded:
-    context: Inputs
-    candidates: Inputs
-    rows: int
-    positions: Indices | None  # of each row in the request, unless they are in order
 
 
 class Lookup:
@@ -53,8 +46,17 @@ class Lookup:
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
 
-    async def gather(self, context: dict[str, Any], candidates: list[Any], give_up_at: float | None = None) -> Gathered:
-        """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks."""
+    async def gather(
+        self,
+        context: dict[str, Any],
+        candidates: list[Any],
+        give_up_at: float | None = None,
+        hold: Callable[[int], None] | None = None,
+    ) -> Gathered:
+        """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks.
+
+        Many records with lists are read in steps. After each, `hold` is told the bytes of lists so far, and may raise.
+        """
         sheets: list[Sheet] = []
         for start in range(0, len(candidates), _ROWS_PER_TURN):
             if start:
@@ -71,10 +73,24 @@ class Lookup:
                 report.ignore(sheet.form.ignored)
             for entity in sheet.form.lookups:
                 rounds[entity in self._chained].append((entity, sheet))
+        gathered = Gathered(own, sheets, report)
+        if hold and len(candidates) > _ROWS_PER_READ and self._layout.with_candidate_lists:
+            await self._fetch_in_steps(rounds, report, give_up_at, hold)
+            return gathered
         for uses in rounds if sheets else ():
             if uses:
                 await self._fetch(uses, report, give_up_at)
-        return Gathered(own, sheets, report)
+        return gathered
+
+    async def _fetch_in_steps(
+        self, rounds: Sequence[list[Use]], report: Report, give_up_at: float | None, hold: Callable[[int], None]
+    ) -> None:
+        held = 0
+        for uses in rounds:
+            for step in _steps(uses, self._layout.with_candidate_lists):
+                await self._fetch(step, report, give_up_at)
+                held += bytes_held(own for entity, sheet in step for own in sheet.stored_lists(entity))
+                hold(held)
 
     def _sheets(self, candidates: list[Any], start: int) -> list[Sheet]:
         types = set(map(type, candidates))
@@ -131,14 +147,33 @@ class Lookup:
             self._report(gathered.report, entity, context, [Problem("invalid")])
 
         if not sheets:
-            return Encoded({}, {}, 0, None)
+            return Encoded({}, {}, {}, {}, 0, None)
         parts: list[Inputs] = []
+        list_parts: list[PackedLists] = []
         rows = last_turn = 0
         for sheet in sheets:
             if rows - last_turn >= _ROWS_PER_TURN or len(parts) % 16 == 15:
                 last_turn = rows
                 await asyncio.sleep(0)
-            parts.append(sheet.inputs(context, on_bad_map))
+            singles, lists = sheet.inputs(context, on_bad_map)
+            parts.append(singles)
+            list_parts.append(lists)
             rows += len(sheet.positions)
         positions = np.fromiter(chain.from_iterable(sheet.positions for sheet in sheets), int) if sheets[1:] else None
-        return Encoded(context.inputs(context, on_bad_map), stacked(parts), rows, positions)
+        lists, (inputs, context_lists), widths = joined(list_parts), context.inputs(context, on_bad_map), {}
+        for name, own in lists.items():
+            widths[name] = width_of(own)
+        for name, own in context_lists.items():
+            inputs[name] = stack(own)
+            widths[name] = inputs[name].shape[1]
+        return Encoded(inputs, stacked(parts), lists, widths, rows, positions)
+
+
+def _steps(uses: list[Use], with_lists: set[str]) -> Iterator[list[Use]]:
+    """`uses` in runs, each of which ends once it asks for `_ROWS_PER_READ` records of the entities `with_lists`."""
+    start = rows = 0
+    for end, (entity, sheet) in enumerate(uses, 1):
+        rows += len(sheet.positions) if entity in with_lists else 0
+        if rows >= _ROWS_PER_READ or end == len(uses):
+            yield uses[start:end]
+            start, rows = end, 0

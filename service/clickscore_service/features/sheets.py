@@ -9,8 +9,8 @@ import numpy as np
 
 from clickscore.data.values import MAX_TEXT_LENGTH, canonical_text
 from clickscore.encoding.encoder import Inputs
-from clickscore.encoding.fields import Rows
 from clickscore.errors import BadValue, InputError
+from clickscore_service.features.encoded import PackedLists, stack
 from clickscore_service.features.forms import Form
 from clickscore_service.features.layout import Layout
 from clickscore_service.features.records import Record
@@ -69,18 +69,23 @@ class Sheet:
                 self._raw[column] = self._records[entity][at]
         return problems
 
+    def stored_lists(self, entity: str) -> Sequence[Sequence[bytes]]:
+        """For each list feature of the entity's records, each row's packed members."""
+        return self._records[entity][1 : 1 + len(self._layout.records[entity].lists)]
+
     def map_values(self, name: str, context: "Sheet") -> Iterable[Any]:
         source, at = self.form.from_maps[name]
         return map(context.raw(source)[0].get, self.raw(at), repeat(self._layout.schema.features[name].default))
 
-    def inputs(self, context: "Sheet", on_bad_map: Callable[[str], None]) -> Inputs:
+    def inputs(self, context: "Sheet", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
+        """The single-valued fields' input, and the lists."""
         layout, count, rules = self._layout, len(self._rows), self._layout.coders.features
         if entity := self.form.whole_record:
-            return {self.form.side: _stacked(self._records[entity][0])}
+            return {self.form.side: stack(self._records[entity][0])}, {}
         ids = np.empty((count, layout.widths.get(self.form.side, 0)), np.int32)
         lists: dict[str, Sequence[bytes]] = {}
         for entity, (packed, *others) in self._records.items():
-            ids[:, layout.record_columns[entity]] = _stacked(packed)
+            ids[:, layout.record_columns[entity]] = stack(packed)
             lists.update(zip(layout.records[entity].lists, others, strict=False))
         coded = {name: self._coded(name, rules[name]) for name in self.form.to_encode}
         for name in self.form.from_maps:
@@ -90,10 +95,7 @@ class Sheet:
         if coded:
             flat = np.fromiter(chain.from_iterable(coded.values()), np.int32, len(coded) * count)
             ids.T[[layout.columns[name] for name in coded]] = flat.reshape(-1, count)
-        inputs: Inputs = {layout.list_blocks[name]: _unpacked(members) for name, members in lists.items()}
-        if ids.size:
-            inputs[self.form.side] = ids
-        return inputs
+        return {self.form.side: ids} if ids.size else {}, {layout.list_blocks[name]: own for name, own in lists.items()}
 
     def _coded_from_map(self, name: str, context: "Sheet", on_bad_map: Callable[[str], None]) -> list[int]:
         """A bad value counts as missing, and harms no other candidate."""
@@ -106,11 +108,3 @@ class Sheet:
                 coded.append(rule(None))
                 on_bad_map(self.form.from_maps[name][0])
         return coded
-
-
-def _unpacked(lists: Sequence[bytes]) -> Rows:
-    return _stacked(list(map(bytes.ljust, lists, repeat(max(map(len, lists))), repeat(b"\0"))))
-
-
-def _stacked(packed: Sequence[bytes]) -> Rows:
-    return np.ndarray((len(packed), len(packed[0]) // 4), np.int32, b"".join(packed))

@@ -8,11 +8,15 @@ from clickscore.errors import Overloaded
 from clickscore_service.scoring.lanes import PLUMBING_SECONDS, Lane
 from clickscore_service.versions.costs import TURN_SECONDS
 from clickscore_service.versions.engine import Engine
+from clickscore_service.versions.planning import Plan
 
 MAX_IN_FLIGHT = 4096
 MAX_ROWS_IN_FLIGHT = 200_000
+MAX_LIST_BYTES_IN_FLIGHT = 64 * 2**20  # more lets more requests with long lists wait at once, in as much more memory
+SMALL_LIST_BYTES = 64 * 2**10  # a request with no more is never refused for them, and is spared the counting
 
 _WAITED_SHARE = 0.6  # of the time that a request has to spare, leaving room for the estimate to be wrong
+_TOLERATED_GROWTH = 1.5  # of an estimate; with more, fewer look-ups are wasted, and more deadlines pass
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Ticket:
     line: Line
     seconds: float
     rows: int
+    list_bytes: int = 0
 
 
 class Admission:
@@ -41,7 +46,7 @@ class Admission:
     def __init__(self, model_thread: Executor) -> None:
         threaded = Lane(model_thread)
         self._quick, self._slow, self._long = Line(Lane(None)), Line(threaded), Line(threaded)
-        self.in_flight = self._rows = 0
+        self.in_flight = self._rows = self._list_bytes = 0
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -49,22 +54,43 @@ class Admission:
     def longest_wait(self) -> float:
         return max(self._quick.wait, self._slow.wait, self._long.wait)
 
-    def admit(self, engine: Engine, rows: int, seconds_left: float) -> Ticket:
-        seconds = engine.seconds(rows)
-        is_slow = seconds > TURN_SECONDS or engine.needs_one_thread
-        line = self._long if rows > engine.slice_rows else self._slow if is_slow else self._quick
-        if line.requests and line.wait > _WAITED_SHARE * (seconds_left - seconds):
-            raise Overloaded(
-                f"overloaded: the queue is about {line.wait * 1000:.0f} ms long; retry, or allow more time"
-            )
-        if self.in_flight >= MAX_IN_FLIGHT or (self._rows + rows > MAX_ROWS_IN_FLIGHT and rows > engine.slice_rows):
+    def admit(self, engine: Engine, plan: Plan, rows: int, seconds_left: float) -> Ticket:
+        line = self._line(engine, plan)
+        _check_wait(line, plan, seconds_left)
+        if self.in_flight >= MAX_IN_FLIGHT or (self._rows + rows > MAX_ROWS_IN_FLIGHT and plan.slices):
             raise Overloaded("overloaded: too many requests are in flight; retry")
-        ticket = Ticket(line, seconds + PLUMBING_SECONDS, rows)
+        ticket = Ticket(line, plan.seconds + PLUMBING_SECONDS, rows)
         self._count(ticket, 1)
         return ticket
 
+    def revise(self, ticket: Ticket, engine: Engine, plan: Plan, seconds_left: float) -> None:
+        """Count a request by the plan that knows its lists. If that is much longer, it may yet be refused."""
+        line, before = self._line(engine, plan), ticket.seconds
+        ticket.line.requests -= 1
+        ticket.line.seconds -= before
+        try:
+            if plan.seconds > _TOLERATED_GROWTH * before:
+                _check_wait(line, plan, seconds_left)
+        finally:  # the ticket is released either way; its work ends at the deadline
+            ticket.line, ticket.seconds = line, min(plan.seconds, max(seconds_left, 0)) + PLUMBING_SECONDS
+            line.requests += 1
+            line.seconds += ticket.seconds
+
+    def hold(self, ticket: Ticket, list_bytes: int) -> None:
+        """Count the bytes that a request's lists take by now. Refuses it if the others' are over the limit."""
+        if list_bytes > max(SMALL_LIST_BYTES, ticket.list_bytes):
+            if self._list_bytes - ticket.list_bytes > MAX_LIST_BYTES_IN_FLIGHT:
+                raise Overloaded("overloaded: too many long lists are in flight; retry")
+            self._list_bytes += list_bytes - ticket.list_bytes
+            ticket.list_bytes = list_bytes
+
+    def _line(self, engine: Engine, plan: Plan) -> Line:
+        is_slow = plan.seconds > TURN_SECONDS or engine.needs_one_thread
+        return self._long if plan.slices else self._slow if is_slow else self._quick
+
     def release(self, ticket: Ticket) -> None:
         self._count(ticket, -1)
+        self._list_bytes -= ticket.list_bytes
 
     def _count(self, ticket: Ticket, sign: int) -> None:
         ticket.line.requests += sign
@@ -75,3 +101,8 @@ class Admission:
             self.idle.clear()
         else:
             self.idle.set()
+
+
+def _check_wait(line: Line, plan: Plan, seconds_left: float) -> None:
+    if line.requests and line.wait > _WAITED_SHARE * (seconds_left - plan.seconds):
+        raise Overloaded(f"overloaded: the queue is about {line.wait * 1000:.0f} ms long; retry, or allow more time")

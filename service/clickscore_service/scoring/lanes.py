@@ -11,9 +11,10 @@ from time import monotonic
 import numpy as np
 
 from clickscore.bundles.runtime import Logits, Scores, probabilities
-from clickscore_service.features.lookup import Encoded
+from clickscore_service.features.encoded import Encoded, RowIndex
 from clickscore_service.scoring.doorway import doorway
 from clickscore_service.versions.engine import Engine
+from clickscore_service.versions.planning import Plan, Slice
 
 PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
@@ -32,11 +33,13 @@ class CallerLeft(Exception):
 class Job:
     engine: Engine
     request: Encoded
+    plan: Plan
     has_left: Callable[[], bool]
     timeout: float  # seconds
     done: "asyncio.Future[Scores]" = field(default_factory=asyncio.Future)
     started: float = 0
-    slices: list[Scores] = field(default_factory=list)
+    scores: Scores | None = None  # filled in slice by slice
+    rows_scored: int = 0
 
 
 class Lane:
@@ -58,7 +61,7 @@ class Lane:
         return self._wall / self._work
 
     def add(self, job: Job) -> None:
-        (self._long if job.request.rows > job.engine.slice_rows else self._short).append(job)
+        (self._long if job.plan.slices else self._short).append(job)
         if not self._is_running:
             self._is_running, self._last_end = True, monotonic()
             asyncio.get_running_loop().call_soon(self._run)
@@ -74,21 +77,22 @@ class Lane:
             turn = min(turn, _TURN_SHARE_OF_DEADLINE * first.timeout)
             for job in jobs:
                 job.started = job.started or now
-            if first.request.rows > first.engine.most_batched:
-                run = partial(first.engine.run_slice, first.request, len(first.slices) * first.engine.slice_rows)
-            else:
+            part = next(first.plan.slices) if first.plan.slices else None
+            if first.plan.batch_rows:
                 run = partial(first.engine.run_batch, [job.request for job in jobs])
+            else:
+                run = partial(first.engine.run_slice, first.request, part[0] if part else None)
             if self._thread:
-                loop.run_in_executor(self._thread, run).add_done_callback(partial(self._after_thread, jobs))
+                loop.run_in_executor(self._thread, run).add_done_callback(partial(self._after_thread, jobs, part))
                 return
-            self._finish(jobs, run)
+            self._finish(jobs, part, run)
             if self._last_end > began + turn and self._short:
                 loop.call_soon(self._run)
                 return
         self._is_running = False
 
-    def _after_thread(self, jobs: list[Job], outcome: "asyncio.Future[Logits]") -> None:
-        self._finish(jobs, outcome.result)
+    def _after_thread(self, jobs: list[Job], part: Slice | None, outcome: "asyncio.Future[Logits]") -> None:
+        self._finish(jobs, part, outcome.result)
         self._run()
 
     def _next_jobs(self) -> list[Job]:
@@ -97,22 +101,22 @@ class Lane:
             while queue:
                 job = queue.popleft()
                 if _is_wanted(job):
-                    return self._batch_with(job) if job.request.rows <= job.engine.most_batched else [job]
+                    return self._batch_with(job) if job.plan.batch_rows else [job]
         return []
 
     def _batch_with(self, first: Job) -> list[Job]:
-        batch, passed_over, room = [first], [], first.engine.batch_rows - first.request.rows
-        for _ in range(min(len(self._short), 2 * room)):
+        batch, passed_over, rows, most_rows = [first], [], first.request.rows, first.plan.batch_rows
+        for _ in range(min(len(self._short), 2 * (most_rows - rows))):
             job = self._short.popleft()
-            if job.engine is not first.engine or job.request.rows > min(room, job.engine.most_batched):
+            if job.engine is not first.engine or rows + job.request.rows > min(most_rows, job.plan.batch_rows):
                 passed_over.append(job)
             elif _is_wanted(job):
                 batch.append(job)
-                room -= job.request.rows
+                rows, most_rows = rows + job.request.rows, min(most_rows, job.plan.batch_rows)
         self._short.extendleft(reversed(passed_over))
         return batch
 
-    def _finish(self, jobs: list[Job], result: Callable[[], Logits]) -> None:
+    def _finish(self, jobs: list[Job], part: Slice | None, result: Callable[[], Logits]) -> None:
         try:
             scores = probabilities(result())
         except Exception as error:  # it belongs to the callers; the lane runs on
@@ -121,17 +125,27 @@ class Lane:
                     job.done.set_exception(error)
             return
         start, work = 0, 0.0
-        for job in jobs:
-            own = scores[start : start + job.request.rows]
-            start, work = start + len(own), work + job.engine.seconds(len(own)) + PLUMBING_SECONDS
-            job.slices.append(own)
-            if len(job.slices) * job.engine.slice_rows < job.request.rows:
-                self._long.appendleft(job)
-            elif not job.done.done():
-                job.done.set_result(np.concatenate(job.slices) if job.slices[1:] else own)
+        if part:
+            self._add_slice(jobs[0], part[0], scores)
+            work = part[1] + PLUMBING_SECONDS
+        else:
+            for job in jobs:
+                if not job.done.done():
+                    job.done.set_result(scores[start : start + job.request.rows])
+                start, work = start + job.request.rows, work + job.plan.seconds + PLUMBING_SECONDS
         now = monotonic()
         self._wall, self._work = self._wall * _MEMORY + now - self._last_end, self._work * _MEMORY + work
         self._last_end = now
+
+    def _add_slice(self, job: Job, rows: RowIndex, scores: Scores) -> None:
+        if job.scores is None:
+            job.scores = np.empty(job.request.rows)
+        job.scores[rows] = scores
+        job.rows_scored += len(scores)
+        if job.rows_scored < job.request.rows:
+            self._long.appendleft(job)
+        elif not job.done.done():
+            job.done.set_result(job.scores)
 
 
 def _is_wanted(job: Job) -> bool:

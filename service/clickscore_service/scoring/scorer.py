@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from math import isfinite
 from time import monotonic
 
@@ -12,13 +13,16 @@ import numpy as np
 from clickscore.bundles.runtime import Scores
 from clickscore.errors import BundleError, ClickscoreError, DeadlinePassed, InputError
 from clickscore_service import metrics
+from clickscore_service.features.encoded import ID_BYTES, Encoded, bytes_held
 from clickscore_service.features.report import Report
 from clickscore_service.messages import MAX_TIMEOUT_MS, PredictReply, PredictRequest
-from clickscore_service.scoring.admission import Admission
+from clickscore_service.scoring.admission import SMALL_LIST_BYTES, Admission, Ticket
 from clickscore_service.scoring.lanes import Job
 from clickscore_service.scoring.routing import route
+from clickscore_service.versions.engine import Engine
 from clickscore_service.versions.loaded import LoadedVersion
 from clickscore_service.versions.model import Model
+from clickscore_service.versions.planning import Plan
 
 _MOST_SHADOWS = 4
 _SHADOW_SECONDS_OF_QUEUE = 0.005  # with a longer queue, live requests need the time
@@ -60,18 +64,23 @@ class Scorer:
     ) -> tuple[Scores, Report]:
         timeout_ms, started = min(request.timeout_ms or self._timeout_ms, MAX_TIMEOUT_MS), monotonic()
         seconds_left = caller.arrived + timeout_ms / 1000 - started
-        ticket = self.admission.admit(version.engine, len(request.candidates), seconds_left)
+        engine, rows = version.engine, len(request.candidates)
+        plan = engine.planner.by_rows(rows)
+        ticket = self.admission.admit(engine, plan, rows, seconds_left)
+        hold = partial(self.admission.hold, ticket)
         give_up_at = started + _STORE_SHARE * seconds_left if self._degrade else None
         try:
             if seconds_left <= 0:
                 raise TimeoutError
             async with asyncio.timeout(seconds_left):
-                gathered = await version.lookup.gather(request.context, request.candidates, give_up_at)
+                gathered = await version.lookup.gather(request.context, request.candidates, give_up_at, hold)
                 looked_up = monotonic()
                 encoded = await version.lookup.encode(gathered)
                 if not encoded.rows:
                     return np.empty(0), gathered.report
-                queued, job = monotonic(), Job(version.engine, encoded, caller.has_left, timeout_ms / 1000)
+                if encoded.widths:
+                    plan = self._admit_lists(ticket, engine, encoded, started + seconds_left - monotonic())
+                queued, job = monotonic(), Job(engine, encoded, plan, caller.has_left, timeout_ms / 1000)
                 ticket.line.lane.add(job)
                 scores = await job.done
         except TimeoutError:
@@ -94,6 +103,14 @@ class Scorer:
         else:
             version.drift.note(None, scores)
         return scores, gathered.report
+
+    def _admit_lists(self, ticket: Ticket, engine: Engine, encoded: Encoded, seconds_left: float) -> Plan:
+        """The second half of admission: how long a request's lists are is known only once it is encoded."""
+        if ID_BYTES * encoded.rows * sum(encoded.widths.values()) > SMALL_LIST_BYTES:
+            self.admission.hold(ticket, bytes_held(encoded.lists.values()))
+        plan = engine.planner.by_cells(encoded)
+        self.admission.revise(ticket, engine, plan, seconds_left)
+        return plan
 
     def _offer_to_shadow(self, shadow: LoadedVersion, request: PredictRequest, live: Scores) -> None:
         if len(self._shadows) >= _MOST_SHADOWS or self.admission.longest_wait > _SHADOW_SECONDS_OF_QUEUE:

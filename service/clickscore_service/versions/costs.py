@@ -26,14 +26,16 @@ class Cost:
         return int(np.clip(max(TURN_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
 
 
-def timed(run: Callable[[Tensors], object], inputs_of: Callable[[int], Tensors], clock: Callable[[], float]) -> Cost:
-    def quickest(rows: int) -> float:
-        inputs, times = inputs_of(rows), []
-        for _ in range(3):
-            started = clock()
-            run(inputs)
-            times.append(clock() - started)
-        return min(times)
+def quickest(run: Callable[[Tensors], object], inputs: Tensors, clock: Callable[[], float]) -> float:
+    """The seconds of the quickest of three runs."""
+    times = []
+    for _ in range(3):
+        started = clock()
+        run(inputs)
+        times.append(clock() - started)
+    return min(times)
 
-    one, many = quickest(1), quickest(_TIMED_ROWS)
+
+def timed(run: Callable[[Tensors], object], inputs_of: Callable[[int], Tensors], clock: Callable[[], float]) -> Cost:
+    one, many = (quickest(run, inputs_of(rows), clock) for rows in (1, _TIMED_ROWS))
     return Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))

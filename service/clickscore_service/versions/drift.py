@@ -1,5 +1,6 @@
 """Count one version's scores and feature states, many requests at a time."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,11 +9,13 @@ from clickscore.bundles.runtime import Scores
 from clickscore.encoding.encoder import Block, Encoder
 from clickscore.encoding.fields import PADDING, Rows
 from clickscore_service import metrics
-from clickscore_service.features.lookup import Encoded
+from clickscore_service.features.encoded import Encoded, joined
 
 _SCORE_BOUNDS = np.array([0.0001, 0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, np.inf])
 _BOUND_LABELS = [f"{bound:g}" for bound in _SCORE_BOUNDS[:-1]] + ["+Inf"]
 _MOST_WAITING_ROWS, _ROWS_A_REQUEST_WEIGHS = 8000, 20  # so that counting them delays nobody by much
+_MEMBERS_A_ROW_WEIGHS = 64  # more counts less often; fewer lets go of long lists sooner
+_LISTS_AT_ONCE = 1024  # more needs fewer calls, and fewer needs less memory
 
 
 class _States:
@@ -35,6 +38,10 @@ class _States:
         self._counts[0] += given - special.sum(axis=0)
         self._counts[1:] += special
 
+    def add_packed(self, lists: Sequence[bytes]) -> None:
+        for start in range(0, len(lists), _LISTS_AT_ONCE):
+            self.add([np.frombuffer(b"".join(lists[start : start + _LISTS_AT_ONCE]), np.int32)])
+
     def publish(self) -> None:
         for counter, count in zip(self._counters, self._counts.ravel().tolist(), strict=True):
             if count:
@@ -55,6 +62,8 @@ class Drift:
         """Without `request`, as for a shadow, only the scores are counted."""
         if request:
             self._requests.append(request)
+            for own in request.lists:
+                self._rows += request.rows * request.widths[own] // _MEMBERS_A_ROW_WEIGHS
         self._scores.append(scores)
         self._rows += len(scores) + _ROWS_A_REQUEST_WEIGHS
         if self._rows > _MOST_WAITING_ROWS:
@@ -66,10 +75,18 @@ class Drift:
             self._sum.inc(float(scores.sum()))
             for bucket, count in zip(self._buckets, scores.searchsorted(_SCORE_BOUNDS, "right").tolist(), strict=True):
                 bucket.inc(count)
-        for states in self._states if self._requests else ():
-            side, name = states.block.side, states.block.name
-            states.add([(each.context if side == "context" else each.candidates)[name] for each in self._requests])
+        if self._requests:
+            self._count_states()
         self._requests, self._scores, self._rows = [], [], 0
+
+    def _count_states(self) -> None:
+        lists = joined([each.lists for each in self._requests])
+        for states in self._states:
+            side, name = states.block.side, states.block.name
+            if name in lists:
+                states.add_packed(lists[name])
+            else:
+                states.add([(each.context if side == "context" else each.singles)[name] for each in self._requests])
 
     def flush(self) -> None:
         self._count()

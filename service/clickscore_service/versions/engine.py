@@ -1,6 +1,6 @@
 """One version's graphs, warmed, with what a run of each costs on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter, thread_time
 
@@ -10,9 +10,11 @@ from clickscore.bundles.bundle import Bundle, repeated
 from clickscore.bundles.padded import SIZES
 from clickscore.bundles.runtime import Hardware, Logits, Tensors
 from clickscore.encoding.encoder import Inputs, stacked
+from clickscore.schema import MAX_LIST_LENGTH
 from clickscore_service import metrics
-from clickscore_service.features.lookup import Encoded
-from clickscore_service.versions.costs import timed
+from clickscore_service.features.encoded import Encoded, RowIndex, joined, pad
+from clickscore_service.versions.costs import quickest, timed
+from clickscore_service.versions.planning import Planner
 from clickscore_service.versions.towers import TowerCache
 
 _FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate graph
@@ -20,31 +22,46 @@ _MOST_BATCHED_ROWS = 128  # on a CPU, a larger batch is no quicker and takes ten
 
 
 class Engine:
-    """A request of up to `most_batched` rows shares a batch; a larger one runs in slices of `slice_rows`."""
+    """Runs the batches and slices that its `planner` lays out."""
 
     def __init__(self, bundle: Bundle, hardware: Hardware, tower_bytes: int) -> None:
-        self._rows, self._slate = bundle.rows, bundle.slate
+        self._rows, self._slate, self._batching = bundle.rows, bundle.slate, bundle.batching
         self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
-        cost_of = partial(timed, clock=thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter)
+        clock = thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter
+        cost_of = partial(timed, clock=clock)
         context, candidates = bundle.encode(bundle.golden[-1])
+        example = context | candidates
+        fitting = max(1, self._batching.rows_that_fit({name: ids.shape[1] for name, ids in example.items()}))
 
         def tiled(rows: int) -> Inputs:
             return {name: np.resize(block, (rows, block.shape[1])) for name, block in candidates.items()}
 
-        self._rows_cost = cost_of(self._rows.logits, lambda rows: repeated(context, rows) | tiled(rows))
+        def batch(rows: int) -> Inputs:
+            return repeated(context, rows) | tiled(rows)
+
+        rows_cost = slate_cost = cost_of(self._rows.logits, batch)
         if self._slate is None:
-            self._slate_cost = self._rows_cost
-            self.most_batched = self.batch_rows = self.slice_rows = SIZES[-1]
+            most_batched = batch_rows = slice_rows = SIZES[-1]
             for size in SIZES * 3:  # a CUDA graph is captured on the third run
-                self._rows.logits(repeated(context, size) | tiled(size))
+                self._rows.logits(batch(min(size, fitting)))
         else:
-            self._slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
-            self.most_batched = _FEW_CANDIDATES
-            self.batch_rows = min(self._rows_cost.rows_per_turn, _MOST_BATCHED_ROWS)
-            self.slice_rows = self._slate_cost.rows_per_turn
-            self._rows.logits(repeated(context, self.batch_rows) | tiled(self.batch_rows))  # sets memory aside
-            self._slate.logits(context | tiled(self.slice_rows))
+            slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
+            most_batched = _FEW_CANDIDATES
+            batch_rows = min(rows_cost.rows_per_turn, _MOST_BATCHED_ROWS)
+            slice_rows = slate_cost.rows_per_turn
+            self._rows.logits(batch(min(batch_rows, fitting)))  # sets memory aside
+            self._slate.logits(context | tiled(min(slice_rows, fitting)))
+        self.planner = Planner(
+            self._batching,
+            has_slate=self._slate is not None,
+            most_batched=most_batched,
+            batch_rows=batch_rows,
+            slice_rows=slice_rows,
+            rows_cost=rows_cost,
+            slate_cost=slate_cost,
+            seconds_per_cell=self._seconds_per_cell(batch(SIZES[0]), clock) if self._batching.max_lengths else 0,
+        )
         self.needs_one_thread = self._slate is None
         self._halves, self.towers = bundle.halves, None
         if bundle.halves and tower_bytes:
@@ -54,23 +71,32 @@ class Engine:
                 return context | tiled(rows) | tower.outputs(tiled(rows))
 
             head_cost = cost_of(head.logits, with_towers)
-            head.logits(with_towers(self.slice_rows))
-            self.towers = TowerCache(tower, candidates, tower_bytes, self._slate_cost.per_row - head_cost.per_row)
+            head.logits(with_towers(min(slice_rows, fitting)))
+            self.towers = TowerCache(tower, candidates, tower_bytes, slate_cost.per_row - head_cost.per_row)
+
+    def _seconds_per_cell(self, short: Inputs, clock: Callable[[], float]) -> float:
+        """The extra time of a batch when its lists are as long as the limit on cells allows."""
+        rows, batching = SIZES[0], self._batching
+        longest = MAX_LIST_LENGTH
+        while longest > 1 and batching.rows_that_fit(batching.widths(longest)) < rows:
+            longest //= 2
+        widths = batching.widths(longest)
+        long = short | {name: np.resize(short[name], (rows, width)) for name, width in widths.items()}
+        extra = quickest(self._rows.logits, long, clock) - quickest(self._rows.logits, short, clock)
+        return max(extra, 0) / int(rows * batching.cells(widths)[1])
 
     @property
     def graphs(self) -> list[object]:
         return [self._rows, self._slate, *(self._halves or ())]
 
-    def seconds(self, rows: int) -> float:
-        return (self._rows_cost if rows <= self.most_batched else self._slate_cost).seconds(rows)
-
-    def run_slice(self, request: Encoded, start: int) -> Logits:
-        candidates, rows = request.candidates, min(request.rows - start, self.slice_rows)
-        if rows < request.rows:
-            candidates = {name: block[start : start + rows] for name, block in candidates.items()}
+    def run_slice(self, request: Encoded, rows: RowIndex | None) -> Logits:
+        """The logits of some of a request's rows, or of all."""
+        candidates = request.candidates(rows)
+        count = len(next(iter(candidates.values())))
         if self._slate is None:
-            return self.run_batch([Encoded(request.context, candidates, rows, None)])
-        self._batch_sizes["slate"].tally(rows)
+            self._batch_sizes["rows"].tally(count)
+            return self._rows.logits(repeated(request.context, count) | candidates)
+        self._batch_sizes["slate"].tally(count)
         if self._halves and self.towers and (towers := self.towers.towers(candidates)):
             return self._halves.head.logits(request.context | candidates | towers)
         return self._slate.logits(request.context | candidates)
@@ -80,5 +106,14 @@ class Engine:
         contexts, sizes = stacked([each.context for each in requests]), [each.rows for each in requests]
         if len(sizes) < sum(sizes):
             contexts = {name: block.repeat(sizes, axis=0) for name, block in contexts.items()}
+        inputs = contexts | stacked([each.singles for each in requests])
+        if requests[0].lists:
+            inputs |= {name: pad(own) for name, own in joined([each.lists for each in requests]).items()}
         self._batch_sizes["rows"].tally(sum(sizes))
-        return self._rows.logits(contexts | stacked([each.candidates for each in requests]))
+        return self._rows.logits(inputs)
+
+    def fill_towers(self, request: Encoded) -> None:
+        """Keep the towers of a request's candidates, before any traffic."""
+        if self.towers:
+            for rows in self._batching.groups(request.lengths(), request.rows, request.rows, slate=True):
+                self.towers.fill(request.candidates(rows))

@@ -62,7 +62,7 @@ class LoadedVersion:
         if served:
             with suppress(StoreDown, TimeoutError):
                 async with asyncio.timeout(most_seconds):
-                    await prefill(self.lookup, self.engine.towers, self._golden.context, served.lookup, self._gaps)
+                    await prefill(self.lookup, self.engine, self._golden.context, served.lookup, self._gaps)
 
     async def empty_caches(self) -> None:
         """Freed all at once, a large cache would stall every request."""
