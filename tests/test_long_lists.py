@@ -21,9 +21,9 @@ from clickscore.bundles.runtime import Hardware
 from clickscore.errors import BundleError, Overloaded
 from clickscore_service.scoring.admission import MAX_LIST_BYTES_IN_FLIGHT, Admission
 from clickscore_service.versions.planning import Plan
-from load_tests.processes import CLICKSCORE, Server
+from load_tests.processes import CLICKSCORE, Server, eventually
 from tests import shop
-from tests.helpers import ok, train
+from tests.helpers import Proxy, ok, train
 from tests.test_predict import refused
 
 pytestmark = pytest.mark.xdist_group("long_lists")
@@ -134,6 +134,20 @@ def test_a_row_with_too_many_combinations_is_refused_by_name(server):
 def test_a_gzip_bomb_is_not_unpacked(server):
     bomb = gzip.compress(bytes(2**24), 9) * 60
     refused(server.http.post("/predict", content=bomb, headers={"Content-Encoding": "gzip"}), 413, "8 MiB")
+
+
+def test_large_requests_at_once_read_their_records_in_steps_and_score_alike(serve, redis, expected):
+    proxy, ads = Proxy(redis.port), [*range(shop.ADS)] * 60
+    server = serve("--redis", f"redis://127.0.0.1:{proxy.port}", "--redis-timeout-ms", 20_000)
+    proxy.may_reply.clear()
+    with ThreadPoolExecutor() as threads:
+        replies = threads.map(server.predict, [shop.request(ads, user) for user in range(3)])
+        eventually(lambda: server.metric("requests_in_flight") == 3)
+        proxy.may_reply.set()
+        for user, reply in enumerate(replies):
+            close(reply["scores"], expected[1][user, ads])
+    assert server.metric("cache_hits_total", entity="ad") > 0  # a later step finds what an earlier one read
+    proxy.close()
 
 
 def test_explain_runs_long_lists_apart(crossed, tmp_path):

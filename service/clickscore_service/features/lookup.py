@@ -42,6 +42,7 @@ class Lookup:
         self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
         self._chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
         self.bare_entities = [name for name, key in self._keys.items() if (key,) == self._forms.bare_keys]
+        self._large_reads = 0  # in progress, of records with lists
 
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
@@ -55,7 +56,7 @@ class Lookup:
     ) -> Gathered:
         """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks.
 
-        Many records with lists are read in steps. After each, `hold` is told the bytes of lists so far, and may raise.
+        While a large request's records with lists come in, `hold` is told the bytes of lists so far, and may raise.
         """
         sheets: list[Sheet] = []
         for start in range(0, len(candidates), _ROWS_PER_TURN):
@@ -75,22 +76,27 @@ class Lookup:
                 rounds[entity in self._chained].append((entity, sheet))
         gathered = Gathered(own, sheets, report)
         if hold and len(candidates) > _ROWS_PER_READ and self._layout.with_candidate_lists:
-            await self._fetch_in_steps(rounds, report, give_up_at, hold)
+            await self._fetch_large(rounds, report, give_up_at, hold)
             return gathered
         for uses in rounds if sheets else ():
             if uses:
                 await self._fetch(uses, report, give_up_at)
         return gathered
 
-    async def _fetch_in_steps(
+    async def _fetch_large(
         self, rounds: Sequence[list[Use]], report: Report, give_up_at: float | None, hold: Callable[[int], None]
     ) -> None:
-        held = 0
-        for uses in rounds:
-            for step in _steps(uses, self._layout.with_candidate_lists):
-                await self._fetch(step, report, give_up_at)
-                held += bytes_held(own for entity, sheet in step for own in sheet.stored_lists(entity))
-                hold(held)
+        """A request that is alone takes one read a round. Others take several, so that they can be refused midway."""
+        held, is_alone = 0, not self._large_reads
+        self._large_reads += 1
+        try:
+            for uses in filter(None, rounds):
+                for step in [uses] if is_alone else _steps(uses, self._layout.with_candidate_lists):
+                    await self._fetch(step, report, give_up_at)
+                    held += bytes_held(own for entity, sheet in step for own in sheet.stored_lists(entity))
+                    hold(held)
+        finally:
+            self._large_reads -= 1
 
     def _sheets(self, candidates: list[Any], start: int) -> list[Sheet]:
         types = set(map(type, candidates))
