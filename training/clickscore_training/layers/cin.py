@@ -58,7 +58,8 @@ class Kernels(Folding):
 
     def _last_map(self) -> Tensor:
         """With no activation, the kernel of the last layer's weighted sum: (H, F)."""
-        return (self.outputs[-1] @ self.kernels[-1].flatten(1)).view_as(self.kernels[-1][0])
+        summed: Tensor = self.outputs[-1] @ self.kernels[-1].flatten(1)
+        return summed.view_as(self.kernels[-1][0])
 
     def _fold_factored(self, shared: int) -> Folded:
         *earlier, last = self.kernels

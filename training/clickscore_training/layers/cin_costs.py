@@ -8,8 +8,8 @@ from clickscore_training.layers.fields import Shape
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.monomials import monomial_count
 
-# Up to this many products for each coordinate, forming them all is quick and takes little memory.
-_FEW_PRODUCTS = 4096
+# Up to this many products for each coordinate (179 fields), forming them all is the quicker way, for 1.3 MB a row.
+_FEW_PRODUCTS = 1 << 14
 # Values that one fold may hold (512 MB). More would let wider shapes be served by the quicker forms.
 _MOST_FOLDED_VALUES = 1 << 27
 _VALUES_PER_QUARTIC_TERM = 40  # to find the term's place, in int64

@@ -9,10 +9,23 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import PADDING, CategoryField
+from clickscore.errors import TooLarge, quoted
 from clickscore_training.layers.fields import total
-from clickscore_training.layers.tables import Ids, Weights
+from clickscore_training.layers.footprint import Footprint
+from clickscore_training.layers.tables import Ids, Weights, list_lengths
+
+# Of one row's lists in one cross: about 1 GB in a training step. Two lists of 1,000 members have a million.
+_MOST_COMBINATIONS = 1 << 24
+_VALUES_PER_CROSS, _ACTIVATIONS_PER_CROSS = 250, 8  # its place in the groups and the graphs; its int64 codes in a row
+_VALUES_PER_GROUP = 400_000  # to trace its part of each graph
+
+Blocks = tuple[tuple[str, bool], ...]  # each one's name, and whether it is a list
+
+
+def _has_list(blocks: Blocks) -> bool:
+    return any(is_list for _, is_list in blocks)
 
 
 def _prime_from(least: int) -> int:
@@ -33,7 +46,10 @@ def _codes(encoder: Encoder, prime: int) -> Tensor:
 
 
 class Crosses(Weights):
-    """A combination's row is the product of its values' codes modulo a prime, so padding gives row 0."""
+    """A combination's row is the product of its values' codes modulo a prime, so padding gives row 0.
+
+    Lists' combinations are summed in float64: in float32, a million terms give each order of summing its own result.
+    """
 
     codes: Tensor
 
@@ -42,22 +58,70 @@ class Crosses(Weights):
         super().__init__(prime, dim=1, spread=0)
         self.register_buffer("codes", _codes(encoder, prime), persistent=False)
         self.count = len(crosses)
+        self._list_names = {block.name: block.fields[0].name for block in encoder.blocks() if block.is_list}
         places = {field.name: (block, at) for block in encoder.blocks() for at, field in enumerate(block.fields)}
         # Crosses of the same blocks are worked out together, and those within the context once for a slate.
-        self._groups: dict[tuple[tuple[str, bool], ...], list[list[int]]] = {}
+        self._groups: dict[Blocks, list[list[int]]] = {}
         for cross in crosses:
             blocks = tuple((places[name][0].name, places[name][0].is_list) for name in cross)
             self._groups.setdefault(blocks, []).append([places[name][1] for name in cross])
+
+    @staticmethod
+    def footprint(crosses: int, groups: int) -> Footprint:
+        buffers = _VALUES_PER_CROSS * crosses + _VALUES_PER_GROUP * groups
+        return Footprint(buffers=buffers, activations=_ACTIVATIONS_PER_CROSS * crosses)
+
+    def list_bytes(self, inputs: Inputs) -> float:
+        lengths, looked_up = {name: list_lengths(inputs[name]).astype(float) for name in self._list_names}, 0.0
+        for blocks, columns in self._groups.items():
+            if own := [lengths[name] for name, is_list in blocks if is_list]:
+                looked_up += len(columns) * float(np.prod(own, axis=0).sum())
+        return looked_up * self.member_bytes()
 
     def forward(self, ids: Ids) -> Tensor:  # type: ignore[override]
         """-> (1 or B,)."""
         logits = []
         for blocks, columns in self._groups.items():
-            rows = None  # (1 or B, crosses, combinations of list members)
-            for at, (name, is_list) in enumerate(blocks):
-                codes = self.codes[ids[name].long()]
-                own = codes[:, None] if is_list else codes[:, [cross[at] for cross in columns], None]
-                rows = own if rows is None else (rows[..., None] * own[:, :, None]).flatten(2) % self.num_embeddings
-            assert rows is not None
-            logits.append(self.rows(rows).sum(dim=(1, 2, 3)))
+            is_ragged = _has_list(blocks) and not torch.compiler.is_exporting()
+            logits.append((self._ragged if is_ragged else self._padded)(ids, blocks, columns))
         return total(logits)
+
+    def _single_codes(self, block: Tensor, columns: list[list[int]], at: int) -> Tensor:
+        """Of each cross's field at the given place: (1 or B, crosses)."""
+        return self.codes[block.long()][:, [cross[at] for cross in columns]]
+
+    def _padded(self, ids: Ids, blocks: Blocks, columns: list[list[int]]) -> Tensor:
+        """With sizes that follow from the inputs' sizes, as a graph needs."""
+        rows = None  # (1 or B, crosses, combinations of list members)
+        for at, (name, is_list) in enumerate(blocks):
+            block = ids[name]
+            own = self.codes[block.long()][:, None] if is_list else self._single_codes(block, columns, at)[..., None]
+            rows = own if rows is None else (rows[..., None] * own[:, :, None]).flatten(2) % self.num_embeddings
+        assert rows is not None
+        weights = self.rows(rows)
+        return (weights.double() if _has_list(blocks) else weights).sum(dim=(1, 2, 3)).to(weights.dtype)
+
+    def _ragged(self, ids: Ids, blocks: Blocks, columns: list[list[int]]) -> Tensor:
+        """Of the real members' combinations alone."""
+        count = max(len(ids[name]) for name, _ in blocks)
+        lists = [name for name, is_list in blocks if is_list]
+        lengths = torch.stack([(ids[name] != PADDING).sum(dim=1).expand(count) for name in lists])
+        if (most := int(lengths.prod(dim=0).max())) > _MOST_COMBINATIONS:
+            raise TooLarge(
+                f"crossing {' and '.join(quoted(self._list_names[name]) for name in lists)} gives {most:,} "
+                f"combinations in one row, over the limit of {_MOST_COMBINATIONS:,}; give those lists a max_length"
+            )
+        owners = torch.arange(count, device=lengths.device)  # each combination's row of the batch
+        rows = owners.new_ones(count, len(columns))  # (combinations, crosses)
+        for at, (name, is_list) in enumerate(blocks):
+            if not is_list:
+                rows = rows * self._single_codes(ids[name], columns, at) % self.num_embeddings
+        for name, own in zip(lists, lengths, strict=True):
+            repeats = own[owners]
+            earlier = torch.repeat_interleave(repeats)
+            members = torch.arange(len(earlier), device=earlier.device) - (repeats.cumsum(0) - repeats)[earlier]
+            owners = owners[earlier]
+            codes = self.codes[ids[name].expand(count, -1)[owners, members].long()]
+            rows = rows[earlier] * codes[:, None] % self.num_embeddings
+        sums = self.block_rows(rows, is_list=False).double().sum(dim=(1, 2))
+        return sums.new_zeros(count).index_add(0, owners, sums).to(self.weight.dtype)

@@ -48,4 +48,5 @@ def factored_maps(
 
 def _contracted(inner: Tensor, before: Tensor) -> Tensor:
     """(B, D, H' H) and (B, D, H) -> (B, D, H')."""
-    return (before[:, :, None] @ inner.unflatten(2, (-1, before.shape[2])).mT)[:, :, 0]
+    maps: Tensor = before[:, :, None] @ inner.unflatten(2, (-1, before.shape[2])).mT
+    return maps[:, :, 0]

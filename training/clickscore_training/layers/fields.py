@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,24 @@ class Shape:
 
     @classmethod
     def of(cls, encoder: Encoder, dim: int) -> "Shape":
-        return cls(len(encoder.schema.context), len(encoder.schema.candidate), dim)
+        return cls.of_schema(encoder.schema, dim)
+
+    @classmethod
+    def of_schema(cls, schema: Schema, dim: int) -> "Shape":
+        return cls(len(schema.context), len(schema.candidate), dim)
 
     @property
     def fields(self) -> int:
         return self.context + self.candidate
+
+    @property
+    def pairs(self) -> int:
+        return self.fields * (self.fields - 1) // 2
+
+    @property
+    def width(self) -> int:
+        """Of all the fields' vectors, end to end."""
+        return self.fields * self.dim
 
     @property
     def flat(self) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """An estimate of the memory that training a layer takes, from its sizes alone."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 _BYTES_PER_VALUE = 4
 # The weight, its gradient, Adam's two moments, the moving average, the best epoch's, and copies for a refit or export.
@@ -19,6 +20,12 @@ class Footprint:
         return Footprint(
             self.weights + other.weights, self.buffers + other.buffers, self.activations + other.activations
         )
+
+    @classmethod
+    def of_dense(cls, *widths: int) -> "Footprint":
+        """Of dense layers from each width to the next."""
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+        return cls(weights, activations=2 * widths[0] + 4 * sum(widths[1:]))
 
     @property
     def fixed_bytes(self) -> int:

@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, joined
 from clickscore_training.layers.folding import Folded, Folding
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import SplitLinear
 from clickscore_training.layers.products import batched_product, product
 from clickscore_training.layers.tables import SPREAD
@@ -120,6 +122,16 @@ class Mixing(nn.Module):
         return _tanh(self.norm(self.dense(shared, varying)))
 
 
+def new_fields(fields: int, rounds: Sequence[Round]) -> list[int]:
+    """How many each round makes."""
+    return [each.new_maps * height for each, height in zip(rounds, _heights(fields, rounds)[1:], strict=True)]
+
+
+def _heights(fields: int, rounds: Sequence[Round]) -> list[int]:
+    """The number of positions before the first round, and after each."""
+    return list(accumulate(rounds, lambda height, each: math.ceil(height / each.pool), initial=fields))
+
+
 class FeatureGeneration(nn.Module):
     def __init__(self, shape: Shape, rounds: Sequence[Round], recombines: bool = True) -> None:
         super().__init__()
@@ -133,6 +145,20 @@ class FeatureGeneration(nn.Module):
                 widths = Shape(shared * maps, (height - shared) * maps, shape.dim).flat
                 self.recombinations.append(Mixing(widths, each.new_maps * height * shape.dim))
             self.new_fields += each.new_maps * height
+
+    @staticmethod
+    def footprint(shape: Shape, rounds: Sequence[Round], recombines: bool) -> Footprint:
+        footprint, before = Footprint(), 1
+        for each, (height, pooled) in zip(rounds, pairwise(_heights(shape.fields, rounds)), strict=True):
+            maps = each.channels if recombines else each.new_maps
+            inputs, outputs = height * before, height * maps
+            # The taps, the band with its folded copies and their gradients, and the inputs' covariance.
+            buffers = each.kernel * height**2 + 8 * inputs * outputs + 2 * inputs**2
+            footprint += Footprint(buffers=buffers, activations=shape.dim * (3 * inputs + 2 * outputs))
+            if recombines:
+                footprint += Footprint.of_dense(pooled * maps * shape.dim, each.new_maps * pooled * shape.dim)
+            before = maps
+        return footprint
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, Fc, D) and (B, Fa, D) -> (B, new fields, D)."""
@@ -152,11 +178,14 @@ class DenseGeneration(nn.Module):
     def __init__(self, shape: Shape, rounds: Sequence[Round]) -> None:
         super().__init__()
         self.layers, self.new_fields = nn.ModuleList(), 0
-        widths, height = shape.flat, shape.fields
-        for each in rounds:
-            height = math.ceil(height / each.pool)
-            self.layers.append(Mixing(widths, each.new_maps * height * shape.dim))
-            self.new_fields, widths = self.new_fields + each.new_maps * height, (0, each.new_maps * height * shape.dim)
+        widths = shape.flat
+        for count in new_fields(shape.fields, rounds):
+            self.layers.append(Mixing(widths, count * shape.dim))
+            self.new_fields, widths = self.new_fields + count, (0, count * shape.dim)
+
+    @staticmethod
+    def footprint(shape: Shape, rounds: Sequence[Round]) -> Footprint:
+        return Footprint.of_dense(shape.width, *(count * shape.dim for count in new_fields(shape.fields, rounds)))
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         generated = [candidate]

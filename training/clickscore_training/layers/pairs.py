@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Shape, field_sum, joined
+from clickscore_training.layers.footprint import Footprint
+
+_VALUES_PER_PAIR_INDEX = 12  # in int64, with what it is worked out from
 
 
 class InnerProducts(nn.Module):
@@ -19,6 +22,10 @@ class InnerProducts(nn.Module):
         self.register_buffer("within", (later * shape.context + earlier)[shared], persistent=False)
         self.register_buffer("across", ((later - shape.context) * shape.fields + earlier)[~shared], persistent=False)
         self.widths = len(self.within), len(self.across)
+
+    @staticmethod
+    def footprint(shape: Shape) -> Footprint:
+        return Footprint(buffers=_VALUES_PER_PAIR_INDEX * shape.pairs, activations=2 * shape.fields**2)
 
     def forward(self, context: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
         """-> (1 or B, pairs within the context) and (B, the other pairs)."""
@@ -49,6 +56,10 @@ class Pairs(nn.Module):
         self.count = self.members.shape[1]
         self.groups = [group for group in (slice(0, within), slice(within, self.count)) if group.stop > group.start]
         self._within = within
+
+    @staticmethod
+    def footprint(shape: Shape) -> Footprint:
+        return Footprint(buffers=_VALUES_PER_PAIR_INDEX * shape.pairs, activations=8 * shape.pairs * shape.dim)
 
     def forward(self, context: Tensor, candidate: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each of `groups`, two (1 or B, its pairs, D) tensors."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.encoder import Encoder, Inputs
+from clickscore.encoding.fields import PADDING, Rows
 from clickscore.schema import Side
-from clickscore_training.layers.fields import total
+from clickscore_training.layers.fields import Shape, total
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.towers import Tower
 
 Ids = Mapping[str, Tensor]
@@ -16,6 +19,13 @@ Ids = Mapping[str, Tensor]
 SPREAD = 0.03  # of new embeddings
 
 _MULTIPLICATIONS_A_LOOKUP_COSTS = 500
+_BYTES_PER_MEMBER = 64  # the indices that looking up a member and its gradient hold
+
+
+def list_lengths(block: Rows) -> NDArray[np.intp]:
+    """The real members of each row."""
+    lengths: NDArray[np.intp] = np.count_nonzero(block != PADDING, axis=1)
+    return lengths
 
 
 class Weights(nn.Embedding):
@@ -28,9 +38,25 @@ class Weights(nn.Embedding):
     def rows(self, ids: Tensor) -> Tensor:
         return super().forward(ids)
 
+    def member_bytes(self) -> int:
+        """A training step's memory for each member of a list. A sparse gradient has a row for each."""
+        return _BYTES_PER_MEMBER + 2 * self.sparse * self.embedding_dim * self.weight.element_size()
+
+    def list_bytes(self, inputs: Inputs) -> float:
+        """A training step's memory for the lists of these rows."""
+        raise NotImplementedError
+
     def block_rows(self, ids: Tensor, is_list: bool) -> Tensor:
-        """The same. Only lists hold padding, and without it a CPU works out the gradient several times faster."""
-        if is_list or self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
+        """(B, fields) -> (B, fields, D), or a padded list -> its sum, (B, 1, D). Only a graph looks up the padding."""
+        if is_list and torch.compiler.is_exporting():
+            return self.rows(ids).sum(dim=1, keepdim=True)
+        if is_list:
+            lengths = (is_member := ids != PADDING).sum(dim=1)
+            starts = (lengths.cumsum(0) - lengths).to(ids.dtype)
+            sums = nn.functional.embedding_bag(ids[is_member], self.weight, starts, mode="sum", sparse=self.sparse)
+            return sums[:, None]
+        # With no padding to allow for, a CPU works out the gradient several times faster.
+        if self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
             return self.rows(ids)
         return self.weight.index_select(0, ids.flatten().long()).view(*ids.shape, -1)
 
@@ -42,10 +68,17 @@ class Table(Weights):
         super().__init__(encoder.table_rows, dim, spread)
         self._blocks = [(block.side, block.name, block.is_list) for block in encoder.blocks()]
 
+    @staticmethod
+    def footprint(shape: Shape) -> Footprint:
+        return Footprint(activations=3 * shape.width)
+
+    def list_bytes(self, inputs: Inputs) -> float:
+        members = sum(int(list_lengths(inputs[name]).sum()) for _, name, is_list in self._blocks if is_list)
+        return members * self.member_bytes()
+
     def side(self, ids: Ids, side: Side) -> Tensor:
         """-> (1 or B, the side's fields, D), single values first and then lists."""
-        blocks = [(self.block_rows(ids[name], is_list), is_list) for own, name, is_list in self._blocks if own == side]
-        parts = [rows.sum(dim=1, keepdim=True) if is_list else rows for rows, is_list in blocks]
+        parts = [self.block_rows(ids[name], is_list) for own, name, is_list in self._blocks if own == side]
         if not parts:
             return self.weight.new_zeros(1, 0, self.weight.shape[1])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

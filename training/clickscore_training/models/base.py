@@ -7,12 +7,15 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import InputError
+from clickscore.schema import Schema
 from clickscore.settings import Settings, Share
 from clickscore_training.layers.fields import Shape, total
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP
-from clickscore_training.layers.tables import FirstOrder, Ids, Table
+from clickscore_training.layers.tables import FirstOrder, Ids, Table, Weights
+from clickscore_training.models.memory import MAX_MEMORY_GB, check_memory
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=32)]
 SomeWidths = Annotated[Widths, Field(min_length=1)]
@@ -24,6 +27,8 @@ class ModelSettings(Settings):
     # Whether embeddings can carry a value's own effect. If not, the first-order weights need more freedom.
     embeds_effects: ClassVar[bool] = False
     may_have_towers: ClassVar[bool] = True
+    # The settings that most reduce its memory.
+    size_settings: ClassVar[str] = "dim"
 
     type: str
     l1: NonNegativeFloat = 0.0  # on all but the embeddings
@@ -32,6 +37,14 @@ class ModelSettings(Settings):
     def body(self, encoder: Encoder) -> nn.Module:
         """A module from encoded ids to (B,) logits."""
         raise NotImplementedError
+
+    def footprint(self, schema: Schema) -> Footprint:
+        """Of the body, but for its tables, which grow with the vocabulary."""
+        return Footprint(activations=4 * len(schema.features))
+
+    def check_size(self, schema: Schema, max_memory_gb: float = MAX_MEMORY_GB) -> None:
+        """Raises TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
+        check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_settings)
 
     def pretraining(self) -> "ModelSettings | None":
         """A model to train first, and to hand to `start_from`."""
@@ -50,6 +63,17 @@ class NetworkSettings(ModelSettings):
         """A Network, or any module with its `forward`."""
         raise NotImplementedError
 
+    def network_footprint(self, shape: Shape) -> Footprint:
+        """The default suits a network with few weights that holds a few copies of its input."""
+        return Footprint(activations=4 * shape.width)
+
+    def wide_footprint(self, schema: Schema) -> Footprint:
+        return super().footprint(schema)
+
+    def footprint(self, schema: Schema) -> Footprint:
+        shape = Shape.of_schema(schema, self.dim)
+        return Table.footprint(shape) + self.network_footprint(shape) + self.wide_footprint(schema)
+
     def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         """Modules on the ids themselves, whose logits are added."""
         return {}
@@ -66,10 +90,17 @@ class WithFirstOrder(NetworkSettings):
 
 class DeepSettings(NetworkSettings):
     embeds_effects = True
+    size_settings = "dim or mlp"
 
     mlp: SomeWidths = (256, 128)
     dropout: Share = 0.0
     batch_norm: bool = False
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return self.mlp_footprint(shape.width)
+
+    def mlp_footprint(self, inputs: int) -> Footprint:
+        return Footprint.of_dense(inputs, *self.mlp)
 
     def build_mlp(
         self,
@@ -109,6 +140,7 @@ class ClickModel(nn.Module):
         if Shape.of(encoder, 1).fields < settings.least_fields:
             raise InputError(f"{settings.type} crosses features, so it needs at least {settings.least_fields}")
         self.settings, self.body = settings, settings.body(encoder)
+        self._row_bytes = settings.footprint(encoder.schema).row_bytes
         self.intercept = nn.Parameter(torch.zeros(1))
         self.bias = FirstOrder(encoder, ("bias",)).requires_grad_(False) if encoder.schema.bias else None
         self._bias_defaults = [encoder.fields[name].rows(own.default)[0] for name, own in encoder.schema.bias.items()]
@@ -117,6 +149,11 @@ class ClickModel(nn.Module):
         """(B,) logits, with the bias fields at their defaults."""
         logits: Tensor = self.body(ids) + self.served_intercept()
         return logits
+
+    def batch_bytes(self, inputs: Inputs) -> float:
+        """About how much memory a training step on these rows takes, beyond the weights'."""
+        tables = [layer for layer in self.body.modules() if isinstance(layer, Weights)]
+        return len(next(iter(inputs.values()))) * self._row_bytes + sum(each.list_bytes(inputs) for each in tables)
 
     def served_intercept(self) -> Tensor:
         return self.intercept + self._default_bias()

@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense
 from clickscore_training.models.base import NetworkSettings, SomeWidths
 
@@ -36,8 +37,13 @@ class Convolutions(Network):
 
 
 class CCPM(NetworkSettings):
+    size_settings = "dim or channels"
+
     channels: SomeWidths = (8, 8)
     kernel: PositiveInt = 5
 
     def network(self, shape: Shape) -> nn.Module:
         return Convolutions(shape, self.channels, self.kernel)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return Footprint(activations=6 * shape.width * sum(self.channels))

@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
 from clickscore_training.models.base import DeepSettings, Sum
 
@@ -60,6 +61,8 @@ class MatrixCrosses(Network):
 
 
 class DCNv2(DeepSettings):
+    size_settings = "dim or rank"
+
     cross_layers: PositiveInt = 2
     rank: PositiveInt | None = None
     stacked: bool = False  # the MLP on top of the crosses, not beside them
@@ -70,3 +73,7 @@ class DCNv2(DeepSettings):
             return MatrixCrosses(shape, self.cross_layers, self.rank, self.build_mlp(crossed))
         crosses = MatrixCrosses(shape, self.cross_layers, self.rank, SplitLinear(crossed, 1, bias=False))
         return Sum(crosses=crosses, mlp=self.build_mlp(shape.flat))
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        layer = [self.rank, shape.width] if self.rank else [shape.width]
+        return Footprint.of_dense(shape.width, *layer * self.cross_layers) + self.mlp_footprint(shape.width)

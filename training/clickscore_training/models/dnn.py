@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import InputError, did_you_mean
+from clickscore.schema import Schema
 from clickscore_training.layers.crosses import Crosses
 from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
 from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import (
@@ -42,6 +44,9 @@ class FNN(DeepSettings):
     def body(self, encoder: Encoder) -> nn.Module:
         return Sum(deep=Embedded(Table(encoder, 1 + self.dim), self.network(Shape.of(encoder, 1 + self.dim))))
 
+    def footprint(self, schema: Schema) -> Footprint:
+        return super().footprint(schema) + self.mlp_footprint(Shape.of_schema(schema, 1).width)
+
     def pretraining(self) -> ModelSettings:
         return FM(type="fm", dim=self.dim)
 
@@ -69,10 +74,15 @@ class ResidualBlocks(Network):
 
 
 class DeepCrossing(NetworkSettings):
+    size_settings = "dim or blocks"
+
     blocks: SomeWidths = (128, 64)
 
     def network(self, shape: Shape) -> nn.Module:
         return ResidualBlocks(shape, self.blocks)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return Footprint.of_dense(shape.width, *(width for size in self.blocks for width in (size, shape.width)))
 
 
 class WideDeep(DeepSettings, WithFirstOrder):
@@ -81,6 +91,9 @@ class WideDeep(DeepSettings, WithFirstOrder):
 
     def network(self, shape: Shape) -> nn.Module:
         return self.build_mlp(shape.flat)
+
+    def wide_footprint(self, schema: Schema) -> Footprint:
+        return super().wide_footprint(schema) + Crosses.footprint(len(self.crosses), groups=0)
 
     def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         known = [*encoder.schema.context, *encoder.schema.candidate]

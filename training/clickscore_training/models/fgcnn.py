@@ -7,8 +7,10 @@ from pydantic import NonNegativeInt, PositiveInt, SerializeAsAny, model_validato
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.schema import Schema
 from clickscore_training.layers.fields import Shape, joined
-from clickscore_training.layers.generation import DenseGeneration, FeatureGeneration, Round
+from clickscore_training.layers.footprint import Footprint
+from clickscore_training.layers.generation import DenseGeneration, FeatureGeneration, Round, new_fields
 from clickscore_training.layers.tables import Ids, Table
 from clickscore_training.models.base import Dim, Embedded, ModelSettings, NetworkSettings, SomeWidths, Sum
 from clickscore_training.models.networks import NETWORKS, settings_of
@@ -36,8 +38,7 @@ class AugmentedFields(nn.Module):
         self.raw = Table(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
         shuffler = None if settings.field_order is None else torch.Generator().manual_seed(settings.field_order)
         self.register_buffer("order", torch.randperm(raw.fields, generator=shuffler) if shuffler else None)
-        kept = raw if settings.raw_fields else Shape(0, 0, raw.dim)
-        self.shape = Shape(kept.context, kept.candidate + self.generation.new_fields, raw.dim)
+        self.shape = settings.augmented(raw)
 
     def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:
         """New fields depend on the candidate, so they join its side."""
@@ -53,6 +54,7 @@ class AugmentedFields(nn.Module):
 class FGCNN(ModelSettings):
     embeds_effects = True
     may_have_towers = False  # every new field depends on the context
+    size_settings = "dim, channels or mlp"
 
     dim: Dim = 10
     channels: SomeWidths = (6, 8, 10, 12)
@@ -99,6 +101,24 @@ class FGCNN(ModelSettings):
 
     def rounds(self) -> list[Round]:
         return list(map(Round, self.channels, *map(self._each_round, (self.kernel, self.pool, self.new_maps))))
+
+    def augmented(self, raw: Shape) -> Shape:
+        """The fields that the classifier reads."""
+        kept = raw if self.raw_fields else Shape(0, 0, raw.dim)
+        return Shape(kept.context, kept.candidate + sum(new_fields(raw.fields, self.rounds())), raw.dim)
+
+    def footprint(self, schema: Schema) -> Footprint:
+        if not self.new_fields:
+            return self.classifier.footprint(schema)
+        raw = Shape.of_schema(schema, self.dim)
+        generation = (
+            FeatureGeneration.footprint(raw, self.rounds(), self.recombination)
+            if self.generator == "cnn"
+            else DenseGeneration.footprint(raw, self.rounds())
+        )
+        fields = self.augmented(raw)
+        classifier = self.classifier.network_footprint(fields) + self.classifier.wide_footprint(schema)
+        return Table.footprint(raw) + generation + Table.footprint(fields) + classifier
 
     def body(self, encoder: Encoder) -> nn.Module:
         if not self.new_fields:

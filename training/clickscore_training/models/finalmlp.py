@@ -7,6 +7,7 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Network, Shape
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP, Dense
 from clickscore_training.models.base import DeepSettings, SomeWidths
 
@@ -63,3 +64,10 @@ class FinalMLP(DeepSettings):
 
     def network(self, shape: Shape) -> nn.Module:
         return TwoStreams(shape, self)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        first, second = (
+            Footprint.of_dense(read or shape.width, self.gate, shape.width, *hidden)
+            for read, hidden in zip(shape.flat, (self.mlp, self.second_mlp), strict=True)
+        )
+        return first + second

@@ -7,11 +7,15 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.schema import Schema
 from clickscore_training.layers.fields import Network, Shape, joined, total
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import SplitLinear
 from clickscore_training.layers.pairs import InnerProducts, Pairs, pair_sum
 from clickscore_training.layers.tables import FirstOrder, Table
 from clickscore_training.models.base import DeepSettings, Dim, Embedded, ModelSettings, Sum, WithFirstOrder
+
+_LEAST_ROWS_OF_A_FIELD = 4  # missing, unseen and two values
 
 
 class PairTerm(Network):
@@ -60,6 +64,12 @@ class FFM(ModelSettings):
         deep = Embedded(Table(encoder, shape.fields * self.dim), FieldAwarePairs(shape))
         return Sum(deep=deep, first_order=FirstOrder(encoder))
 
+    def footprint(self, schema: Schema) -> Footprint:
+        """A table row grows with the fields, so the least table counts too."""
+        shape = Shape.of_schema(schema, self.dim)
+        vectors = shape.fields * shape.width
+        return Footprint(_LEAST_ROWS_OF_A_FIELD * vectors, shape.fields**2, activations=5 * vectors)
+
 
 class WeightedPairs(Network):
     def __init__(self, shape: Shape) -> None:
@@ -79,6 +89,9 @@ class FwFM(WithFirstOrder):
     def network(self, shape: Shape) -> nn.Module:
         return WeightedPairs(shape)
 
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return InnerProducts.footprint(shape) + Footprint.of_dense(shape.pairs, 1)
+
 
 class AttendedPairs(Network):
     def __init__(self, shape: Shape, width: int) -> None:
@@ -96,12 +109,15 @@ class AttendedPairs(Network):
 
 
 class AFM(WithFirstOrder):
-    least_fields = 2
+    least_fields, size_settings = 2, "dim or attention"
 
     attention: PositiveInt = 8
 
     def network(self, shape: Shape) -> nn.Module:
         return AttendedPairs(shape, self.attention)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return Pairs.footprint(shape) + Footprint(activations=shape.pairs * (shape.dim + 3 * self.attention))
 
 
 class PooledPairs(Network):
@@ -119,3 +135,6 @@ class NFM(DeepSettings, WithFirstOrder):
 
     def network(self, shape: Shape) -> nn.Module:
         return PooledPairs(self.build_mlp((0, shape.dim)))
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return self.mlp_footprint(shape.dim) + Footprint(activations=2 * shape.width)

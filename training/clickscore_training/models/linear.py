@@ -7,7 +7,10 @@ from pydantic import Field
 from torch import nn
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.schema import Schema
 from clickscore_training.layers.crosses import Crosses
+from clickscore_training.layers.fields import Shape
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.tables import FirstOrder
 from clickscore_training.models.base import ModelSettings, Sum
 
@@ -24,10 +27,15 @@ class LR(ModelSettings):
 
 
 class Poly2(ModelSettings):
-    least_fields = 2
+    least_fields, size_settings = 2, ""
 
     hash_buckets: Buckets = 1 << 19
 
     def body(self, encoder: Encoder) -> nn.Module:
         pairs = list(combinations([*encoder.schema.context, *encoder.schema.candidate], 2))
         return Sum(first_order=FirstOrder(encoder), crosses=Crosses(encoder, pairs, self.hash_buckets))
+
+    def footprint(self, schema: Schema) -> Footprint:
+        lists = sum(not feature.is_single for feature in (schema.context | schema.candidate).values())
+        # Each list is crossed with each other list, and with the single values of each side, apart.
+        return Crosses.footprint(Shape.of_schema(schema, 1).pairs, groups=lists * (lists + 5) // 2)

@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from clickscore_training.layers.fields import Network, Shape, field_sum
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.pairs import InnerProducts, Pairs
 from clickscore_training.models.base import DeepSettings
 
@@ -63,10 +64,16 @@ class IPNN(DeepSettings):
     def network(self, shape: Shape) -> nn.Module:
         return ProductNetwork(shape, InnerProducts(shape), self)
 
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return InnerProducts.footprint(shape) + self.mlp_footprint(shape.width + shape.pairs)
+
 
 class OPNN(DeepSettings):
     def network(self, shape: Shape) -> nn.Module:
         return ProductNetwork(shape, OuterProduct(shape), self)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        return self.mlp_footprint(shape.width + shape.dim**2)
 
 
 class PIN(DeepSettings):
@@ -77,3 +84,8 @@ class PIN(DeepSettings):
 
     def network(self, shape: Shape) -> nn.Module:
         return ProductNetwork(shape, PairNetworks(shape, self.pair_hidden, self.pair_outputs), self)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        one = Footprint.of_dense(3 * shape.dim, self.pair_hidden, self.pair_outputs)
+        networks = Footprint(shape.pairs * one.weights, activations=shape.pairs * one.activations)
+        return Pairs.footprint(shape) + networks + self.mlp_footprint(shape.width + shape.pairs * self.pair_outputs)

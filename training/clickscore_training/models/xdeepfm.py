@@ -7,7 +7,9 @@ from torch import nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.layers.cin import CIN, ActivatedCIN
+from clickscore_training.layers.cin_costs import CINCosts
 from clickscore_training.layers.fields import Shape
+from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.tables import FirstOrder
 from clickscore_training.models.base import DeepSettings, Sum, Widths
 
@@ -16,6 +18,8 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 
 class XDeepFM(DeepSettings):
     """An empty `cin` or `mlp` leaves that part out."""
+
+    size_settings = "cin, dim or mlp"
 
     first_order: bool = True
     cin: Widths = (32, 32, 32)
@@ -37,6 +41,10 @@ class XDeepFM(DeepSettings):
         if self.mlp or not self.cin:
             parts["mlp"] = self.build_mlp(shape.flat)
         return Sum(**parts)
+
+    def network_footprint(self, shape: Shape) -> Footprint:
+        cin = CINCosts(shape, self.cin, bool(self.cin_activation)).footprint if self.cin else Footprint()
+        return cin + self.mlp_footprint(shape.width)
 
     def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         return {"first_order": FirstOrder(encoder)} if self.first_order else {}
