@@ -23,6 +23,14 @@ def set_up(device: Device) -> torch.device:
     return torch.device("cuda")
 
 
+def seed_dropout(device: torch.device, seed: int) -> None:
+    """Seeds the generator that the device draws from. `torch.manual_seed` seeds every kind, which is slow."""
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
     """The penalty drives unused weights toward zero, and just above it the CPU is very slow."""

@@ -5,7 +5,7 @@ Each encodes the log for itself, so machines need share no disk, and takes its p
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from datetime import timedelta
 from io import StringIO
@@ -13,10 +13,15 @@ from typing import TypeVar
 
 import torch
 from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from clickscore.data.chunks import Indices
 
 T = TypeVar("T")
+
+# Left to choose, PyTorch takes only the backend of the accelerator that it was built for, even on a CPU.
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+_TIMEOUT = timedelta(hours=6)  # some may be encoding long after others; a hung process is noticed only then
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,12 @@ class Team:
         return rows[self.rank :: self.size]
 
     def synchronised(self, model: nn.Module) -> nn.Module:
-        return model if self.size == 1 else nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        if self.size == 1:
+            return model
+        # NCCL cannot reduce sparse gradients. Gloo can, on either device.
+        is_sparse = any(isinstance(layer, nn.Embedding) and layer.sparse for layer in model.modules())
+        group = distributed.new_group(backend="gloo", timeout=_TIMEOUT) if is_sparse else None
+        return DistributedDataParallel(model, broadcast_buffers=False, process_group=group)
 
     def from_leader(self, value: T) -> T:
         shared = [value]
@@ -49,6 +59,11 @@ class Team:
         return all(each == value for each in values)
 
 
+def accumulating(synchronised: nn.Module) -> AbstractContextManager[None]:
+    """A pass that starts within this keeps its gradients in this process, until a later pass shares their sum."""
+    return synchronised.no_sync() if isinstance(synchronised, DistributedDataParallel) else nullcontext()
+
+
 @contextmanager
 def assembled(device: torch.device) -> Iterator[Team]:
     if not distributed.is_torchelastic_launched() or os.environ.get("WORLD_SIZE") == "1":
@@ -56,7 +71,7 @@ def assembled(device: torch.device) -> Iterator[Team]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    distributed.init_process_group(timeout=timedelta(hours=6))  # some may be encoding long after others
+    distributed.init_process_group(_BACKENDS[device.type], timeout=_TIMEOUT)
     with ExitStack() as stack:
         stack.callback(distributed.destroy_process_group)
         team = Team(device, distributed.get_rank(), distributed.get_world_size())

@@ -1,0 +1,41 @@
+"""What a run asks of PyTorch for its device. No GPU is used: those calls are recorded, not made."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.distributed_c10d import BackendConfig
+
+from clickscore_training.fitting import team
+from clickscore_training.fitting.device import seed_dropout
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), ("cuda", "nccl")])
+def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, device, backend):
+    for name, value in {"TORCHELASTIC_RUN_ID": "run", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    for name in "init_process_group", "destroy_process_group", "get_rank", "get_world_size":
+        monkeypatch.setattr(distributed, name, Mock(return_value=0))
+    monkeypatch.setattr(torch.cuda, "set_device", Mock())
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+    assert BackendConfig(distributed.Backend.UNDEFINED).get_device_backend_map() == {"cuda": "nccl"}
+
+    with team.assembled(torch.device(device)):
+        chosen = BackendConfig(distributed.init_process_group.call_args.args[0]).get_device_backend_map()
+
+    assert chosen[device] == backend and chosen["cpu"] == "gloo"
+
+
+@pytest.mark.parametrize(("sparse", "group"), [(False, None), (True, "gloo")])
+def test_sparse_gradients_are_reduced_by_gloo(monkeypatch, sparse, group):
+    monkeypatch.setattr(distributed, "new_group", lambda backend, timeout: backend)
+    monkeypatch.setattr(team, "DistributedDataParallel", wrapper := Mock())
+    team.Team(torch.device("cuda"), 0, 2).synchronised(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
+    assert wrapper.call_args.kwargs["process_group"] == group
+
+
+def test_dropout_on_a_gpu_is_seeded_through_its_own_generator(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed", seed := Mock())
+    seed_dropout(torch.device("cuda"), 7)
+    seed.assert_called_once_with(7)
