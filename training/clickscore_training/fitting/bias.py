@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from clickscore.bundles.runtime import probabilities
-from clickscore_training.fitting.inference import predict
+from clickscore_training.fitting.inference import predict, read_batches
 from clickscore_training.fitting.stage import Stage
 from clickscore_training.models.base import ClickModel
 
@@ -26,13 +26,13 @@ class BiasTerms:
         self._shift = upstream_shift - np.log(non_click_rate)
         self._clicks, weights = stage.labels(self._rows)
         self._weights = weights / stage.mean_weight
-        inputs = stage.inputs(self._rows)
-        self._values = inputs["bias"].T
-        self._ads = np.zeros(len(self._rows), np.int64)
-        for block in stage.encoder.blocks(["candidate"]):
-            for column, field in enumerate(block.fields):
-                if field.name == stage.encoder.most_varied("candidate"):
-                    self._ads = np.unique(inputs[block.name][:, column], return_inverse=True)[1]
+        ad = stage.encoder.most_varied("candidate")
+        columns = [field.name == ad for field in stage.encoder.blocks(["candidate"])[0].fields]
+        values, ads = [], []
+        for inputs in read_batches(stage, self._rows):
+            values.append(inputs["bias"])
+            ads.append(inputs["candidate"][:, columns.index(True)].copy() if ad else np.zeros(len(inputs["bias"]), int))
+        self._values, self._ads = np.concatenate(values).T, np.unique(np.concatenate(ads), return_inverse=True)[1]
 
     def start(self, model: ClickModel) -> None:
         """The plain differences between slots are the prior, for ads that never change theirs."""

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,13 @@ from clickscore.errors import InputError
 from clickscore.memory import reusing_freed_memory
 from clickscore.progress import progress, say
 from clickscore_training.fitting.bias import BiasTerms
-from clickscore_training.fitting.device import flushing_denormals
+from clickscore_training.fitting.device import flushing_denormals, seed_dropout
 from clickscore_training.fitting.hiding import Hiding
-from clickscore_training.fitting.inference import tensors
+from clickscore_training.fitting.inference import micro_batches, tensors
 from clickscore_training.fitting.optimizer import Optimizer
 from clickscore_training.fitting.recipe import Recipe
 from clickscore_training.fitting.stage import Stage
-from clickscore_training.fitting.team import Team
+from clickscore_training.fitting.team import Team, accumulating
 from clickscore_training.models.base import ClickModel
 
 Validate = Callable[[ClickModel], dict[str, float | None]]
@@ -99,11 +100,8 @@ class Fit:
         with progress(f"epoch {epoch + 1}", self._stage.rows) as advance, flushing_denormals():
             for rows in islice((each for each in batches if len(each) >= 2 * self._team.size), history.step, None):
                 started = time.perf_counter()
-                random = np.random.default_rng([self._seed, epoch, history.step + 1, self._team.rank])
-                own = self._team.own_part(rows)
-                losses = self._losses(own, random) / len(own)
-                self._optimizer.step(losses.sum())
-                history.loss_sum += losses[: len(own)].sum().item()
+                random = self._seeded([self._seed, epoch, history.step + 1, self._team.rank])
+                self._optimizer.step(self._losses(self._team.own_part(rows), random))
                 if not math.isfinite(history.loss_sum):
                     raise InputError("the loss is no longer a number; lower training.learning_rate")
                 history.step, history.rows = history.step + 1, history.rows + len(rows)
@@ -116,17 +114,36 @@ class Fit:
             self._optimizer.adjust(self._bias.update)
         return {"train_loss": history.loss_sum / max(history.step, 1)}
 
-    def _losses(self, rows: Indices, random: np.random.Generator) -> Tensor:
-        """Of each row, and then of each copy that hides something."""
+    def _seeded(self, seeds: list[int]) -> np.random.Generator:
+        """A generator, with dropout's seeded alike. So a checkpoint needs no state of any process's generators."""
+        seed_dropout(self._device, int(np.random.SeedSequence(seeds).generate_state(1)[0]))
+        return np.random.default_rng(seeds)
+
+    def _losses(self, rows: Indices, random: np.random.Generator) -> Iterator[Tensor]:
+        """Each micro-batch's share of the loss of the rows, and of the copies after them that hide something.
+
+        The rows' own loss is added to the history.
+        """
         inputs, originals = self._hiding.apply(self._stage.inputs(rows), random)
         clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
-        ids, copied = tensors(inputs, self._device), torch.from_numpy(originals).to(self._device)
-        with torch.autocast(self._device.type, torch.bfloat16, self._recipe.training.precision == "bfloat16"):
-            served = self._synchronised(ids).float() + self._recipe.logit_shift
-        logits = torch.cat([(served + self._model.logged_bias(ids))[: len(rows)], served[len(rows) :]])
-        targets = torch.cat([self._targets(rows, clicks.float()), served.detach()[copied].sigmoid()])
+        copied, labels = torch.from_numpy(originals).to(self._device), self._targets(rows, clicks.float())
         weights = torch.cat([weights, weights[copied]]) / self._stage.mean_weight
-        return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="none")
+        parts, served_so_far, start = list(micro_batches(self._model, inputs)), torch.zeros_like(weights), 0
+        for part in parts:
+            ids = tensors(part, self._device)
+            with (
+                nullcontext() if part is parts[-1] else accumulating(self._synchronised),
+                torch.autocast(self._device.type, torch.bfloat16, self._recipe.training.precision == "bfloat16"),
+            ):
+                served = self._synchronised(ids).float() + self._recipe.logit_shift
+            own, logged = slice(start, start + len(served)), max(len(rows) - start, 0)
+            served_so_far[own], start = served.detach(), own.stop
+            logits = torch.cat([(served + self._model.logged_bias(ids))[:logged], served[logged:]])
+            targets = torch.cat([labels, served_so_far[copied].sigmoid()])[own]
+            losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[own], reduction="none")
+            losses = losses / len(rows)
+            yield losses.sum()
+            self._history.loss_sum += losses[:logged].sum().item()
 
     def _targets(self, rows: Indices, clicks: Tensor) -> Tensor:
         if self._stage.teacher_logits is None:
@@ -137,13 +154,14 @@ class Fit:
     def _measure_batch_norm(self) -> None:
         """Running statistics trail far behind small embeddings, and the averaged weights have none."""
         size = max(self._recipe.batch_size, 1024)
-        random = np.random.default_rng(self._seed)
+        random = self._seeded([self._seed])
 
-        def hidden(rows: Indices) -> dict[str, Tensor]:
-            return tensors(self._hiding.apply(self._stage.inputs(rows), random)[0], self._device)
+        def hidden(rows: Indices) -> Iterator[dict[str, Tensor]]:
+            for part in micro_batches(self._model, self._hiding.apply(self._stage.inputs(rows), random)[0]):
+                yield tensors(part, self._device)
 
         batches = islice(self._stage.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
-        torch.optim.swa_utils.update_bn(map(hidden, batches), self._optimizer.average)
+        torch.optim.swa_utils.update_bn(chain.from_iterable(map(hidden, batches)), self._optimizer.average)
 
     def _end_epoch(self, measured: dict[str, float | None], is_best: bool, next_share: float) -> None:
         history = self._history
@@ -160,7 +178,7 @@ class Fit:
 
     def _finish(self) -> History:
         self._model.load_state_dict(self._best)
-        self._model.eval()
+        self._model.eval().zero_grad()
         return self._history
 
     def _save(self) -> None:
@@ -170,7 +188,6 @@ class Fit:
             "optimizer": self._optimizer.state_dict(),
             "history": asdict(self._history),
             "best": self._best,
-            "random": torch.get_rng_state(),
         }
         unfinished = self._checkpoint.with_suffix(".partial")
         torch.save(state, unfinished)
@@ -180,5 +197,4 @@ class Fit:
     def _resume(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         self._history, self._best = History(**state["history"]), state["best"]
-        torch.set_rng_state(state["random"])
         say(f"resuming from the checkpoint after epoch {len(self._history.epochs)}, step {self._history.step}")

@@ -79,13 +79,17 @@ class Hiding:
     def _hide_values(self, inputs: Inputs, random: np.random.Generator) -> None:
         for block in self._blocks:
             ids = inputs[block.name]
-            draws = random.random(ids.shape, np.float32)
-            np.copyto(ids, self._unseen[block.name], where=(draws < self._chance[ids]) & self._hides[block.name])
+            places = np.flatnonzero(ids != PADDING) if block.is_list else None
+            values = ids if places is None else ids.take(places)
+            draws = random.random(values.shape, np.float32)
+            np.copyto(values, self._unseen[block.name], where=(draws < self._chance[values]) & self._hides[block.name])
             emptied = draws > 1 - self._share / 4
-            if block.is_list:
-                self._set(inputs, block.fields[0], np.flatnonzero(emptied[:, 0]), block.fields[0].missing)
-            else:
+            if places is None:
                 np.copyto(ids, self._missing[block.name], where=emptied)
+            else:
+                ids.put(places, values)
+                rows, members = np.divmod(places[emptied], ids.shape[1])
+                self._set(inputs, block.fields[0], rows[members == 0], block.fields[0].missing)
 
     def _cells(self, inputs: Inputs, field: Field) -> Rows:
         block, columns = self._places[field.name]

@@ -1,6 +1,6 @@
 """One step of learning: clipping, the penalties, Adam or FTRL, and a moving average of the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
@@ -61,10 +61,12 @@ class Optimizer:
             for group in part.param_groups:
                 group["lr"] = self._rate * group["pace"] * share
 
-    def step(self, loss: Tensor) -> None:
+    def step(self, losses: Iterable[Tensor]) -> None:
+        """One step on the sum of the losses. Each is differentiated, and so freed, before the next is asked for."""
         for part in self._parts:
             part.zero_grad()
-        loss.backward()
+        for loss in losses:
+            loss.backward()
         with torch.no_grad():
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:

@@ -3,6 +3,7 @@
 Scales are fixed here, and are the same in both graphs. Dynamic quantisation would make a score depend on its batch.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from clickscore.bundles.runtime import Graph, Hardware, probabilities
 from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Inputs
 from clickscore.progress import say
-from clickscore_training.fitting.inference import EncodedRows
+from clickscore_training.fitting.inference import EncodedRows, split_batch
 from clickscore_training.judging.metrics import Outcomes
 from clickscore_training.packing.export import save
 
@@ -26,7 +27,8 @@ Matrix = NDArray[np.float32]
 
 MOST_AUC_LOST, MOST_CLICKS_CHANGED = 0.001, 0.01
 _LEAST_WEIGHTS = 1 << 14
-_BATCH_ROWS, _CALIBRATION_ROWS, _CHECKED_ROWS = 256, 4096, 100_000
+_BATCH_ROWS, _CALIBRATION_ROWS, _CHECKED_ROWS = 128, 4096, 100_000
+_MOST_PADDED_CELLS = 1 << 16  # in a batch; fewer take less memory and more runs
 
 
 @dataclass(frozen=True)
@@ -85,9 +87,17 @@ def _dense_layers(model: ir.Model) -> Iterator[_Layer]:
 
 
 def _batches(source: EncodedRows, graph: Graph, rows: NDArray[np.int64]) -> Iterator[Inputs]:
+    names = [each.name for each in graph.session.get_inputs()]
+    lists = [each.name for each in graph.session.get_inputs() if not isinstance(each.shape[1], int)]
+
+    def fits(inputs: Inputs) -> bool:
+        """A graph works on the padding too, and may cross two lists."""
+        longest = sorted(inputs[name].shape[1] for name in lists)[-2:]
+        return len(inputs[names[0]]) * math.prod(longest) <= _MOST_PADDED_CELLS
+
     for start in range(0, len(rows), _BATCH_ROWS):
         inputs = source.inputs(rows[start : start + _BATCH_ROWS])
-        yield {each.name: inputs[each.name] for each in graph.session.get_inputs()}
+        yield from split_batch({name: inputs[name] for name in names}, fits)
 
 
 def _spread(source: EncodedRows, most: int) -> NDArray[np.int64]:
