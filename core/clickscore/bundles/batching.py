@@ -126,10 +126,10 @@ def _term(blocks: Sequence[Block]) -> tuple[tuple[str, ...], bool]:
 
 def _embedding_width(model: Mapping[str, Any], fields: int) -> int:
     """FFM has a vector for each field, and FGCNN up to two tables."""
-    return int(model.get("dim", 0)) * {"ffm": fields, "fgcnn": 2}.get(model["type"], 1)
+    return int(model.get("dim", 0)) * {"ffm": fields, "fgcnn": 2}.get(model.get("type", ""), 1)
 
 
 def _crosses(model: Mapping[str, Any], features: list[str]) -> list[Sequence[str]]:
-    if model["type"] == "poly2":
+    if model.get("type") == "poly2":
         return list(combinations(features, 2))
     return list(model.get("classifier", model).get("crosses", ()))

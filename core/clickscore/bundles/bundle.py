@@ -47,7 +47,7 @@ class Bundle:
         try:
             self.encoder = Encoder.load(self.schema, folder)
             most_cells = GPU_CELLS if hardware.cuda else CPU_CELLS
-            self.batching = Batching(self.encoder, self.manifest.config["model"], most_cells)
+            self.batching = Batching(self.encoder, self.manifest.config.get("model", {}), most_cells)
             reduced = "float16" if hardware.cuda else "int8"
             suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not hardware.exact else ""
             rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
