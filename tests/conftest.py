@@ -81,6 +81,7 @@ def load_shop(url, trained):
 def redis(running, tmp_path, trained):
     own = running(Redis(tmp_path / "redis"))
     load_shop(own.url, trained)
+    own.client.config_resetstat()
     return own
 
 

@@ -2,6 +2,8 @@ import io
 import json
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -49,6 +51,15 @@ def train(config, repository, *options, status=0):
     outcome = run("train", config, "--repository", repository, "--json", *options)
     assert outcome.status == status, outcome.err
     return outcome
+
+
+def peak_mb(*command):
+    """A command's peak memory and its output. A child's peak starts from its parent's size, so one stands between."""
+    measured = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    measured += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", measured, *map(str, command)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(done.stderr.split()[-1]) / 2**10, done.stdout
 
 
 def offline_scores(name, rows, repository, *options):

@@ -23,7 +23,7 @@ from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("feature types")
 
-CATEGORIES = [0, 1, 17, -3, 2**53 + 1, 0.1, 1.5, 1e20, True, False, "017", "1.10", "NA", "é, x"]
+CATEGORIES = [0, 1, 17, -3, 2**53 + 1, 0.1, 1.5, 1e15, True, False, "017", "1.10", "NA", "é, x"]
 MONDAY = int(datetime(2024, 3, 4, tzinfo=UTC).timestamp())
 EXPERIMENT = """
 name: kinds

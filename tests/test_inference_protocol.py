@@ -199,10 +199,10 @@ def test_what_may_be_misread_is_refused_from_format_2_on(server, bundles, change
     body, manifest = message(**changes), Manifest.read(bundles[1])
 
     def read(format_version):
-        own = manifest.model_copy(update={"format_version": format_version})
+        own = manifest.features.model_copy(update={"format_version": format_version})
         return Inference(json.dumps(body).encode(), {}).request(own, "shop", None)
 
-    assert infer(server, body).status_code == (400 if words and manifest.format_version >= 2 else 200)
+    assert infer(server, body).status_code == (400 if words else 200)
     assert len(read(1).candidates) == 2
     if words:
         with pytest.raises(InputError, match=words):

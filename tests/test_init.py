@@ -55,8 +55,11 @@ def test_a_log_alone_gets_types_sides_a_time_and_reasons(tmp_path):
     experiment = read_experiment(tmp_path / "my_log.yaml")
     assert experiment.data.time == "when" and "clickscore train my_log.yaml" in said
     assert types(experiment.context) == {"user_id": "category", "device": "category"}
-    categories = dict.fromkeys(["ad", "zip", "x3", "late text", "no", 'a: "b" #c'], "category")
-    assert types(experiment.candidate) == categories | {"x1": "number", "x2": "number", "words": "list"}
+    categories = dict.fromkeys(["ad", "zip", "x3", "no", 'a: "b" #c'], "category")
+    assert types(experiment.candidate) == categories | dict.fromkeys(["x1", "x2", "late text"], "number") | {
+        "words": "list"
+    }
+    assert "row 4000, column 'late text': 'many' is not a number" in said
     reasons = left_out((tmp_path / "my_log.yaml").read_text())
     expected = {
         "row": "row id",
@@ -70,6 +73,7 @@ def test_a_log_alone_gets_types_sides_a_time_and_reasons(tmp_path):
 
     text = (tmp_path / "my_log.yaml").read_text()
     (tmp_path / "my_log.yaml").write_text(text.replace("  # slot:", "  slot:").replace("  # when:", "  when:"))
+    pl.DataFrame(columns).head(-1).write_parquet("my log.parquet")
     assert train("my_log.yaml", "models", "--set", "training.epochs=1").json["version"] == 1
 
 
@@ -104,6 +108,72 @@ def test_raw_files_become_a_served_model_with_no_edit(tmp_path, running):
         {"model": "shop", "context": {"user_id": 3}, "candidates": [0, 1]}
     )
     assert reply.keys() == {"model", "version", "scores"} and reply["scores"][0] > reply["scores"][1]
+
+
+def small_log(rows=3000):
+    random = np.random.default_rng(0)
+    tab, ad = random.integers(3, size=rows), random.integers(20, size=rows)
+    columns = {"time": 1_700_000_000 + 600 * np.arange(rows), "ad_id": ad, "noise": random.integers(5, size=rows)}
+    return pl.DataFrame(columns | {"tab": tab, "click": random.random(rows) < 0.1 + 0.2 * tab + ad / 100})
+
+
+def test_undecided_columns_come_first_by_their_gain_and_can_be_enabled(tmp_path):
+    late = pl.when("click").then(pl.col("time") + 5)
+    small_log().with_columns(opened_at=late, blob=b"\xff").write_parquet("log.parquet")
+    pl.DataFrame({"adid": range(20), "topic": ["a", "b"] * 10}).write_csv("ad.csv", include_header=False)
+    command = ["init", "log.parquet", "--label", "click", "--table", "ad=ad.csv", "--table-columns", "ad=adid,topic"]
+
+    said = ok(*command, "--out", "a.yaml").out
+
+    name, gain = said.splitlines()[2].split()[:2]
+    assert name == "tab" and float(gain) > 0.1 and "opened_at: gives away" in said and "blob: it holds binary" in said
+    ok(*command, "--enable", "TAB", "--out", "b.yaml")
+    assert list(read_experiment(tmp_path / "b.yaml").context) == ["tab"]
+    assert train("b.yaml", "models", "--set", "model=lr", "--set", "training.epochs=1", "--force").json["joins"] == {
+        "ad": 1
+    }
+    assert "did you mean 'tab'" in mistake(*command, "--enable", "tabs", "--out", "c.yaml")
+
+
+@pytest.mark.parametrize("cell", [None, "soon", "0"])
+def test_one_odd_time_is_named_and_the_column_stays_the_logs_time(tmp_path, cell):
+    log = small_log().cast({"time": pl.String})
+    log[1234, "time"] = cell
+    log.write_csv("log.csv")
+    assert "row 1236, column 'time'" in ok("init", "log.csv", "--label", "click", "--out", "a.yaml").out
+    assert read_experiment(tmp_path / "a.yaml").data.time == "time"
+
+
+def test_a_packed_time_is_offered_and_read_once_it_is_stated(tmp_path):
+    packed = pl.from_epoch("time").dt.strftime("%y%m%d%H")
+    small_log().with_columns(hour=packed).drop("time").write_csv("log.csv")
+    command = ["init", "log.csv", "--label", "click"]
+    assert "--time hour --time-format %y%m%d%H" in ok(*command, "--out", "a.yaml").out
+    ok(*command, "--time", "hour", "--time-format", "%y%m%d%H", "--enable", "hour", "--out", "b.yaml")
+    result = train("b.yaml", "models", "--set", "model=lr", "--set", "training.epochs=1", "--force").json
+    assert result["trained_until"].startswith("2023-12-05T18")
+
+
+def test_a_history_is_joined_on_its_start_without_what_closes_a_row_and_a_late_column_is_optional(tmp_path):
+    (tmp_path / "log").mkdir()
+    small_log().head(1000).drop("tab").write_csv("log/1.csv")
+    small_log().tail(2000).write_csv("log/2.csv")
+    rows = [
+        row
+        for ad in range(20)
+        for row in [(ad, "2023-11-20", "2023-01-01", "N", ad % 3), (ad, "2099-01-01", "2023-11-20", "Y", ad % 4)]
+    ]
+    pl.DataFrame(rows, ["ad_id", "t1", "t0", "live", "topic"], orient="row").write_csv("ad.csv")
+
+    ok("init", "log", "--label", "click", "--table", "ad=ad.csv", "--enable", "tab", "--out", "a.yaml")
+
+    experiment = read_experiment(tmp_path / "a.yaml")
+    assert experiment.entities["ad"].time == "t0" and list(experiment.candidate) == ["ad_id", "ad.topic"]
+    assert experiment.context["tab"].optional
+    assert (
+        "train: 2,700 rows"
+        in train("a.yaml", "models", "--set", "model=lr", "--set", "training.epochs=1", "--force").err
+    )
 
 
 def test_criteos_format_is_recognised_without_a_header(tmp_path):

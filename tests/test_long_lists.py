@@ -3,8 +3,6 @@
 import gzip
 import json
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +21,7 @@ from clickscore_service.scoring.admission import MAX_LIST_BYTES_IN_FLIGHT, Admis
 from clickscore_service.versions.planning import Plan
 from load_tests.processes import CLICKSCORE, Server, eventually
 from tests import shop
-from tests.helpers import Proxy, ok, train
+from tests.helpers import Proxy, ok, peak_mb, train
 from tests.test_predict import refused
 
 pytestmark = pytest.mark.xdist_group("long_lists")
@@ -156,14 +154,11 @@ def test_explain_runs_long_lists_apart(crossed, tmp_path):
         options = [*shop.table_options(crossed), "--repository", crossed / "models", "--json"]
         return list(map(str, ["explain", tmp_path / "request.json", *options]))
 
-    # A child's peak starts from its parent's size, so a small process stands between.
-    measured = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    measured += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
     ads = [1] * 50 + [LONG_AD] + [2] * 49
-    done = subprocess.run([sys.executable, "-c", measured, *CLICKSCORE, *command(ads)], capture_output=True, check=True)
-    assert int(done.stderr.split()[-1]) < 400 * 2**10
+    megabytes, output = peak_mb(*CLICKSCORE, *command(ads))
+    assert megabytes < 400
     for at in (0, 50, 99):
-        together, [apart] = json.loads(done.stdout)["candidates"][at], ok(*command([ads[at]])).json["candidates"]
+        together, [apart] = json.loads(output)["candidates"][at], ok(*command([ads[at]])).json["candidates"]
         assert together["features"] == apart["features"] and together["score"] == pytest.approx(
             apart["score"], abs=1e-6
         )

@@ -83,7 +83,7 @@ DAMAGE = {
     "checksum": damage_weights(lambda weights: bytes(len(weights))),
     "is missing": lambda folder: (folder / "slate.onnx").unlink(),
     "incomplete or corrupt": lambda folder: (folder / "manifest.json").write_text('{"format_version": 1, "cre'),
-    "upgrade clickscore": lambda folder: edit_manifest(folder, format_version=2),
+    "upgrade clickscore": lambda folder: edit_manifest(folder, format_version=3),
     "not valid": lambda folder: edit_manifest(folder, files={"../../x": {"bytes": 1, "sha256": ""}}),
     "differ from PyTorch": lambda folder: (
         damage_weights(lambda weights: b"\xff" * len(weights))(folder),

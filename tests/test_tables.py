@@ -9,13 +9,14 @@ import polars as pl
 import pytest
 
 from clickscore.cpus import one_ahead
-from clickscore.data import formats
+from clickscore.data import delimited, formats, json_lines
 from clickscore.data.chunks import Chunk
 from clickscore.data.hashing import NO_ROW, value_hash
 from clickscore.data.keys import KeyIndex
+from clickscore.data.lists import members
 from clickscore.data.tables import open_table
 from clickscore.data.times import read_times, to_datetime
-from clickscore.data.values import canonical_text, members, number
+from clickscore.data.values import canonical_text, number
 from clickscore.errors import InputError
 from tests import shop
 from tests.helpers import mistake, offline_scores, ok
@@ -63,7 +64,8 @@ def meaning(path):
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, monkeypatch, name, zipped, block_bytes):
-    monkeypatch.setattr(formats, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(json_lines, "BLOCK_BYTES", block_bytes)
     path = tmp_path / (name + ".gz" * zipped)
     path.write_bytes((gzip.compress if zipped else bytes)(SAVED_AS[name].encode()))
     assert meaning(path) == MEANING
@@ -98,7 +100,7 @@ def test_no_type_is_guessed_from_the_first_rows_and_chunks_lose_nothing(tmp_path
         ("a.csv", b"id,prize,tags\n1,2,3\n", "no column 'price' .did you mean 'prize'"),
         ("a.csv", b"id,Price,PRICE,tags\n1,2,3,4\n", "'Price' or 'PRICE'"),
         ("a.csv", b"title\nid;price;tags\n1;2;3\n\n2;1,234;3\n", "row 5, column 'price': '1,234' could be"),
-        ("a.csv", b"id,price,tags\n1,2,3\n1,2,5,4\n", "row 3 has 4 cells"),
+        ("a.csv", b"id,price,tags\n1,2,3\n1,2,5,4\n", "row 3: it has 4 cells"),
         ("a.csv", b"id,price,tags\n1,2,3\n1,2\n4,5,6\n", None),
         ("a.csv", "id,price,tags\nJosé,2,3\n".encode("latin-1"), "UTF-8"),
         ("a.csv", CLEAN.encode("utf-16"), "UTF-8"),
@@ -150,7 +152,7 @@ def test_a_date_is_its_midnight_and_an_unclear_one_is_an_error():
 def test_slashed_dates_are_read_when_some_day_shows_their_order(tmp_path):
     for rows in (["01/03/2024 14:30", "25/03/2024"], ["3/1/2024 2:30 PM", "3/25/2024"]):
         (tmp_path / "a.csv").write_text("t,x\n" + "".join(f"{row},1\n" for row in rows))
-        (chunk,) = open_table(tmp_path / "a.csv", ["t"])[0].chunks(["t"])
+        (chunk,) = open_table(tmp_path / "a.csv", ["t"])[0].chunks(["t"], dates=["t"])
         assert to_datetime(int(read_times(chunk, "t")[0])) == MOMENT
 
 
@@ -170,7 +172,7 @@ def test_a_join_takes_the_latest_row_strictly_before_the_impression(tmp_path, se
     history.write_csv(tmp_path / "h.csv")
     keys, times = random.integers(8, size=200), random.integers(22, size=200)
 
-    index = KeyIndex(open_table(tmp_path / "h.csv", ["key"]), "key", "t")
+    index = KeyIndex(open_table(tmp_path / "h.csv", ["key"]), "key", "t", "epoch_s")
     found = index.rows_of(np.array([value_hash(int(key)) for key in keys], np.uint64), times * 10**6)
 
     for key, time, row in zip(keys, times, found, strict=True):
@@ -193,7 +195,9 @@ class TestScore:
         assert joined.tolist() == inline.tolist() and joined[0] == joined[1] != joined[2]
 
     def test_a_failure_leaves_the_output_as_it_was(self, trained, repository, tmp_path):
-        (rows := tmp_path / "rows.csv").write_text("user_id,device,ad_id,time,hour\n1,phone,1,5,9\n1,phone,1,5,noon\n")
+        (rows := tmp_path / "rows.csv").write_text(
+            "user_id,device,ad_id,time,hour\n1,phone,1,1.7e9,9\n1,phone,1,1.7e9,noon\n"
+        )
         (out := tmp_path / "out.csv").write_text("kept")
         command = ["score", "shop", rows, "--repository", repository, "--out"]
         assert "row 3, column 'hour'" in mistake(*command, out, *shop.table_options(trained))
@@ -205,6 +209,46 @@ class TestScore:
             "out.csv",
             "rows.csv",
         ]
+
+    @pytest.mark.parametrize("name", ["out.parquet", "out.csv.gz", "out.tsv", "out.jsonl"])
+    def test_the_output_follows_its_suffix_and_carries_columns_over(self, trained, repository, tmp_path, name):
+        rows = shop.tables()["log"].head(6).with_columns(row=pl.Series(["007", "b", "-c_1", "d", "=1+1", None]))
+        (tmp_path / "in").mkdir()
+        rows[:3].write_csv(tmp_path / "in/1.csv")
+        rows[3:].write_parquet(tmp_path / "in/2.parquet")
+        options = ["--repository", repository, *shop.table_options(trained)]
+
+        ok("score", "shop", tmp_path / "in", "--out", tmp_path / name, "--keep", "row", "--keep", "ad_id", *options)
+
+        content = (tmp_path / name).read_bytes()
+        assert content.startswith(
+            {"out.parquet": b"PAR1", "out.csv.gz": b"\x1f\x8b", "out.tsv": b"row\tad_id\tscore"}.get(name, b"{")
+        )
+        chunks = open_table(tmp_path / name, ["score"])[0].chunks(["row", "ad_id", "score"])
+        written = pl.concat(pl.DataFrame(chunk.columns) for chunk in chunks)
+        formula = "'=1+1" if "sv" in name else "=1+1"
+        assert written["row"].to_list() == ["007", "b", "-c_1", "d", formula, None]
+        assert written["ad_id"].cast(int).equals(rows["ad_id"])
+        expected = offline_scores("shop", tmp_path / "in", repository, *shop.table_options(trained))
+        assert written["score"].cast(float).to_list() == expected.tolist()
+
+    def test_skipped_rows_and_a_feature_that_is_mostly_unseen_are_reported(self, trained, repository, tmp_path):
+        command = [
+            "score",
+            "shop",
+            tmp_path / "rows.csv",
+            "--repository",
+            repository,
+            *shop.table_options(trained),
+            "--out",
+        ]
+        shop.tables()["log"].write_csv(tmp_path / "rows.csv")
+        assert "warning" not in ok(*command, tmp_path / "out.csv").err
+        assert "cannot write" in mistake(*command, tmp_path / "out.xlsx")
+        (tmp_path / "rows.csv").write_text(shop.tables()["log"].write_csv().replace("phone", "PHONE") + ",,\n")
+        said = ok(*command, tmp_path / "out.csv").err
+        assert "of the values of 'device' are unseen, against 0% in training" in said and said.count("warning") == 1
+        assert "skipped 1 row with no cell filled" in said
 
     def test_no_rows_give_a_header(self, trained, repository, tmp_path):
         (rows := tmp_path / "rows.csv").write_text("user_id,device,ad_id,time\n")

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from clickscore.bundles.repository import Repository
-from clickscore.data import formats
+from clickscore.data import delimited
 from clickscore.data.hashing import value_hash
 from clickscore_training.config import read_experiment
 from clickscore_training.fitting import fit
@@ -100,7 +100,7 @@ def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened
             raise KeyboardInterrupt
         step(optimizer, loss)
 
-    monkeypatch.setattr(formats, "BLOCK_BYTES", 9000)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 9000)
     monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(fit.Optimizer, "step", interrupted)
     monkeypatch.setattr(socket, "socket", None)
@@ -130,7 +130,7 @@ def test_a_bundle_holds_no_pickle_no_user_and_no_path(trained, bundles):
     manifest = json.loads((bundles[1] / "manifest.json").read_text())
     assert {file.name for file in bundles[1].iterdir()} == {"manifest.json", *manifest["files"]}
     assert {file.suffix for file in bundles[1].iterdir()} == {".json", ".html", ".onnx", ".bin", ".npy", ".safetensors"}
-    assert manifest["format_version"] == 1 and manifest["config"]["training"]["seed"] == 0
+    assert manifest["format_version"] == 2 and manifest["config"]["training"]["seed"] == 0
     assert {each["context"]["user_id"] for each in json.loads((bundles[1] / "golden.json").read_text())} == {"example"}
     for file in bundles[1].iterdir():
         assert not any(str(path).encode() in file.read_bytes() for path in (trained, ROOT)), file

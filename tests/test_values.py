@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.formats import series_of
+from clickscore.data.dtypes import series_of
 from clickscore.data.hashing import text_hash, value_hash
-from clickscore.data.values import canonical_text, mapping, members, number
+from clickscore.data.lists import members
+from clickscore.data.values import canonical_text, mapping, number, plain_text
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import NumberField
 from clickscore.encoding.readings import Reading
@@ -21,7 +22,7 @@ scalars = st.one_of(
     st.none(),
     st.booleans(),
     st.integers(-(2**70), 2**70),
-    st.floats(allow_infinity=False),
+    st.floats(1 - 2**53, 2**53 - 1) | st.just(float("nan")),
     st.text(max_size=8),
     st.sampled_from(["17", "17.0", " 17 ", "017", "TRUE", "NA"]),
 )
@@ -31,7 +32,7 @@ scalars = st.one_of(
     ("value", "text"),
     [
         (17, "17"), (17.0, "17"), ("17.00", "17"), (" 17 ", "17"), ("-3.0", "-3"), (-0.0, "0"),
-        (2**53 + 1, "9007199254740993"), (2.0**53, "9007199254740992"), (2.0**54, "1.8014398509481984e+16"),
+        (2**53 + 1, "9007199254740993"), (2.0**53 - 1, "9007199254740991"),
         (True, "true"), ("FALSE", "false"), (0.1, "0.1"),
         ("017", "017"), ("017.0", "017.0"), ("1.10", "1.10"), ("NA", "NA"), ("78e20390", "78e20390"),
         (None, None), (float("nan"), None), ("", None), ("  ", None),
@@ -39,6 +40,11 @@ scalars = st.one_of(
 )  # fmt: skip
 def test_canonical_text_follows_the_bundle_format(value, text):
     assert canonical_text(value) == text
+
+
+def test_format_1_keeps_the_text_of_what_format_2_refuses_or_rewrites():
+    values = [2.0**53, 2.0**54, "1e+05", "\\N", "Zu\u0308rich"]
+    assert list(map(plain_text, values)) == ["9007199254740992", "1.8014398509481984e+16", *values[2:]]
 
 
 def test_the_hash_is_xxh3_64_of_utf8():

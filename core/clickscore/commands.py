@@ -21,7 +21,10 @@ Version = Annotated[int, Argument(metavar="VERSION", min=1)]
 def score(
     name: ModelName,
     file: Annotated[str, Argument(metavar="FILE", help="The rows to score: a file, a folder or a glob.")],
-    out: Annotated[Path, Option(help="The CSV file to write.")],
+    out: Annotated[Path, Option(help="The file to write: .csv, .tsv or .jsonl, perhaps with .gz; or .parquet.")],
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy this column of FILE to the output. Repeat for more.")
+    ] = None,
     version: Annotated[int | None, Option(min=1, help="Default: the served version.")] = None,
     table: Tables = None,
     device: DeviceName = "auto",
@@ -33,7 +36,7 @@ def score(
     from clickscore.scoring import load
 
     model = load(name, version, repository, device)
-    rows = model.score_to_file(file, parse_table_options(table or []), out)
+    rows = model.score_to_file(file, parse_table_options(table or []), out, keep or [])
     say(f"wrote {rows:,} scores from {name} version {model.version} to {out}")
 
 

@@ -3,7 +3,9 @@
 ClickscoreError
 ├── InputError            a file, setting or request that the user must change
 │   ├── BadValue          one cell or JSON value
-│   └── TooLarge          past a stated limit
+│   ├── BadColumn         the same, with its place in a table
+│   ├── TooLarge          past a stated limit
+│   └── UnsupportedEncoding   of a request's body
 ├── NotFound              no such model or version
 ├── BundleError           a stored version that cannot be trusted
 ├── Unavailable           may succeed if tried again
@@ -28,7 +30,20 @@ class BadValue(InputError):
     pass
 
 
+class BadColumn(InputError):
+    def __init__(self, place: str, column: str, cause: object) -> None:
+        super().__init__(place, column, cause)
+        self.place, self.column, self.cause = place, column, str(cause)
+
+    def __str__(self) -> str:
+        return f"{self.place}, column '{self.column}': {self.cause}"
+
+
 class TooLarge(InputError):
+    pass
+
+
+class UnsupportedEncoding(InputError):
     pass
 
 

@@ -19,4 +19,9 @@ RepositoryPath = Annotated[
 Tables = Annotated[
     list[str] | None, Option("--table", metavar="ENTITY=FILE", help="An entity's table. Repeat for each.")
 ]
+TimeFormat = Annotated[
+    str | None,
+    Option(metavar="FORMAT", help="How the time is written: a pattern such as %y%m%d%H, epoch_s, epoch_ms or excel."),
+]
+ColumnNames = Annotated[str | None, Option(metavar="A,B,C", help="The columns' names, for a file with no header.")]
 DeviceName = Annotated[Literal["auto", "cpu", "cuda"], Option("--device", help="auto uses CUDA if it works.")]

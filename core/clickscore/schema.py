@@ -1,29 +1,61 @@
 """What a model reads: its features, which side of a request each is on, and where each comes from."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, field_validator, model_validator
 
-from clickscore.errors import did_you_mean
+from clickscore.errors import InputError, did_you_mean, quoted
 from clickscore.settings import Settings, seconds
 
 Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
 ENTITY_NAME = r"[a-z][a-z0-9_]*"
 MAX_LIST_LENGTH = 1000
+FORMAT_VERSION = 2  # of the bundles that this release writes
+
+# The names of time formats; any other is a pattern for `strptime`.
+EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3}  # in microseconds
+ANY_EPOCH, EXCEL_DAYS = "epoch", "excel"
 
 _SETTINGS_OF_TYPES = {
     "buckets": ["number"],
     "zone": ["timestamp"],
+    "format": ["timestamp"],
     "max_length": ["list"],
     "shares": ["list"],
     **{setting: ["category", "list"] for setting in ("min_count", "max_values", "hash_buckets")},
 }
 
+
+def _checked_time_format(given: str) -> str:
+    names, moment = [*EPOCH_UNITS, ANY_EPOCH, EXCEL_DAYS], datetime(2024, 3, 17, tzinfo=UTC)
+    with suppress(ValueError, re.error):
+        if given in names or datetime.strptime(moment.strftime(given), given).date() == moment.date():
+            return given
+    raise ValueError(
+        f"{quoted(given)} is not a time format; give a pattern with year, month and day, such as '%y%m%d%H', "
+        f"or one of {', '.join(names)}"
+    )
+
+
+def check_time_options(time: str | None, time_format: str | None) -> None:
+    """A command's --time and --time-format."""
+    if time_format and not time:
+        raise InputError("--time-format needs --time, to name the column")
+    try:
+        _checked_time_format(time_format or ANY_EPOCH)
+    except ValueError as error:
+        raise InputError(f"--time-format: {error}") from None
+
+
+TimeFormat = Annotated[str, AfterValidator(_checked_time_format)]
 EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
 Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
 
@@ -36,6 +68,7 @@ class Feature(Settings):
     hash_buckets: Annotated[int, Field(ge=2, le=2**30)] | None = None
     shares: str | None = None
     zone: str | None = None
+    format: TimeFormat | None = None
     buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
@@ -75,7 +108,9 @@ class Feature(Settings):
 class Entity(Settings):
     key: Name
     table_key: Name | None = None
+    columns: tuple[Name, ...] | None = None
     time: Name | None = None
+    time_format: TimeFormat | None = None
     cache: str | None = None
 
     @field_validator("cache", mode="before")
@@ -95,6 +130,8 @@ class Schema(Settings):
     candidate: dict[Name, Feature] = Field(min_length=1)
     bias: dict[Name, Feature] = Field(default_factory=dict)
     time: Name | None = None
+    time_format: TimeFormat | None = None
+    format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # the bundle's, which says how values are read
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -166,6 +203,11 @@ class Schema(Settings):
         """Columns whose value is looked up, in the store or in a map."""
         in_maps = [feature.at for feature in self.candidate.values() if feature.at]
         return frozenset([entity.key for entity in self.entities.values()] + in_maps)
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        """Columns whose values name something, so that every digit counts."""
+        return self.keys | {name for name, feature in self.features.items() if feature.type in ("category", "list")}
 
     def entity_of(self, column: str) -> str | None:
         entity, dot, _ = column.partition(".")

@@ -1,7 +1,6 @@
 """Score rows offline, with the encoder and the graph that serve."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,17 @@ from clickscore.bundles.catalog import Catalog
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Device, Logits, Scores, choose_hardware, probabilities
 from clickscore.cpus import in_parallel
+from clickscore.data.chunks import Chunk, Indices
 from clickscore.data.joins import Joiner, Matches
-from clickscore.data.tables import Source, TableFile, open_table
-from clickscore.encoding.encoder import Inputs
+from clickscore.data.tables import Source, TableFile, open_table, skipped_rows
+from clickscore.data.writing import write_table
+from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
+from clickscore.encoding.encoder import Columns, batch_of
+from clickscore.encoding.ragged import Ragged
 from clickscore.errors import InputError, did_you_mean
 from clickscore.progress import progress, say
 
+_NOTABLE_RISE = 0.2  # in a feature's missing or unseen share; the drift alert has the same
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 128, 4096  # on a CPU, a batch's tensors should stay in its cache
 
 
@@ -30,53 +34,74 @@ class Model:
 
     def score(self, rows: Source, tables: Mapping[str, Source] | None = None) -> Scores:
         """A click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
-        return np.concatenate([np.empty(0), *self._scores(rows, tables or {}, Matches())])
+        files = self._open(rows, ())
+        scores = np.concatenate([np.empty(0), *(own for _, own in self._scored(files, tables or {}, (), Matches()))])
+        for line in skipped_rows(files):
+            say(line)
+        return scores
 
-    def score_to_file(self, rows: str, tables: Mapping[str, str], out: Path) -> int:
-        """Write a `score` column, in bounded memory. `out` changes only if every row is scored."""
-        if out.exists() and any(Path(path).exists() and out.samefile(path) for path in [rows, *tables.values()]):
+    def score_to_file(self, rows: str, tables: Mapping[str, str], out: Path, keep: Sequence[str] = ()) -> int:
+        """Write the `keep` columns and a `score` column, in bounded memory. `out` changes only if all are scored."""
+        files, keep = self._open(rows, keep), list(dict.fromkeys(keep))
+        inputs = [*(file.address for file in files), *tables.values()]
+        if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
             raise InputError(f"--out {out} is one of the inputs; choose another name")
-        if out.is_dir() or not out.parent.is_dir():
-            raise InputError(f"--out must name a file in a folder that exists; got {out}")
-        is_stream = (
-            out.exists() and not out.is_file()
-        ) or out.is_symlink()  # such as /dev/stdout, which must not be replaced
-        unfinished, count, matches = (
-            out if is_stream else out.with_name(f".{out.name}.{os.getpid()}.partial"),
-            0,
-            Matches(),
-        )
-        try:
-            with unfinished.open("wb") as written, progress("scoring") as advance:
-                written.write(b"score\n")
-                for scores in self._scores(rows, tables, matches):
-                    written.write(pl.DataFrame({"score": scores}).write_csv(include_header=False).encode())
-                    count += len(scores)
-                    advance(len(scores))
-            unfinished.replace(out)
-        finally:
-            if not is_stream:
-                unfinished.unlink(missing_ok=True)
-        for entity in matches.tried:
-            say(matches.line(entity))
+        if "score" in keep:
+            raise InputError("--keep score: the output has its own column of that name; rename the input's")
+        matches, coverage, count = Matches(), CoverageCounter(self._bundle.encoder), 0
+
+        def frames() -> Iterator[pl.DataFrame]:
+            nonlocal count
+            for chunk, scores in self._scored(files, tables, keep, matches, coverage):
+                yield pl.DataFrame(chunk.only(keep).columns | {"score": scores})
+                count += len(scores)
+                advance(len(scores))
+            if not count:
+                yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | {"score": pl.Float64})
+
+        with progress("scoring") as advance:
+            write_table(frames(), out)
+        for line in [*skipped_rows(files), *map(matches.line, matches.tried), *self._drift(coverage)]:
+            say(line)
         return count
 
-    def _scores(self, rows: Source, tables: Mapping[str, Source], matches: Matches) -> Iterator[Scores]:
+    def _drift(self, coverage: CoverageCounter) -> Iterator[str]:
+        for name, shares in coverage.shares().items():
+            for state, share in shares.items():
+                usual = getattr(self.manifest.coverage.get(name), state, 0)
+                if share > usual + _NOTABLE_RISE:
+                    yield (
+                        f"warning: {share:.0%} of the values of '{name}' are {state}, against {usual:.0%} in training; "
+                        "check that they are written as they were then"
+                    )
+
+    def _scored(
+        self,
+        files: list[TableFile],
+        tables: Mapping[str, Source],
+        keep: Sequence[str],
+        matches: Matches,
+        coverage: CoverageCounter | None = None,
+    ) -> Iterator[tuple[Chunk, Scores]]:
         schema = self._bundle.schema
         for entity in tables.keys() - schema.entities.keys():
             raise InputError(
                 f"the model has no entity '{entity}' for that table{did_you_mean(entity, schema.entities)}"
             )
-        files, features = self._open(rows), [*schema.context, *schema.candidate]
+        features = [*schema.context, *schema.candidate]
         joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
-        for file in files:
-            for chunk in file.chunks(joiner.log_columns(file)):
-                matches.add(joined := joiner.join(chunk))
-                yield probabilities(self._logits(self._bundle.encoder.encode_chunk(joined), len(chunk)))
+        for chunk in (chunk for file in files for chunk in joiner.chunks(file, keep)):
+            matches.add(joined := joiner.join(chunk))
+            columns = self._bundle.encoder.encode_columns(joined)
+            for start in range(0, len(chunk), SCAN_ROWS):
+                if coverage:
+                    coverage.add(batch_of(columns, slice(start, start + SCAN_ROWS)))
+            yield chunk, probabilities(self._logits(columns, len(chunk)))
 
-    def _open(self, rows: Source) -> list[TableFile]:
+    def _open(self, rows: Source, keep: Sequence[str]) -> list[TableFile]:
         """A model that was trained on files without a header also scores such files."""
-        expected, data = self._bundle.schema.column_sides, self.manifest.config["data"]
+        schema, data = self._bundle.schema, self.manifest.config["data"]
+        expected = [*schema.column_sides, *keep, *filter(None, [schema.time])]
         files, headerless = open_table(rows, expected), data["columns"]
         if headerless and not any(files[0].find(name) for name in expected):
             if len(files[0].names.all) == len(headerless) - 1:
@@ -84,13 +109,15 @@ class Model:
             return open_table(rows, expected, headerless)
         return files
 
-    def _logits(self, inputs: Inputs, count: int) -> Logits:
-        def of_batch(start: int) -> Logits:
-            return self._bundle.rows.logits(
-                {name: ids[start : start + self._batch_rows] for name, ids in inputs.items()}
-            )
+    def _logits(self, columns: Columns, count: int) -> Logits:
+        logits = np.empty(count, np.float32)
 
-        return np.concatenate(in_parallel(of_batch, range(0, count, self._batch_rows)))
+        def run(rows: Indices) -> None:
+            logits[rows] = self._bundle.rows.logits(batch_of(columns, rows))
+
+        lengths = {name: column.lengths for name, column in columns.items() if isinstance(column, Ragged)}
+        in_parallel(run, self._bundle.batching.groups(lengths, count, self._batch_rows))
+        return logits
 
 
 def load(name: str, version: int | None = None, repository: str | Path = "models", device: Device = "auto") -> Model:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from clickscore.options import DEFAULT_REPOSITORY, RepositoryPath, Tables
+from clickscore.options import DEFAULT_REPOSITORY, ColumnNames, RepositoryPath, Tables, TimeFormat
 from clickscore_service.settings import (
     CacheSettings,
     LoggedRequests,
@@ -132,15 +132,18 @@ def load(
         ),
     ],
     time: Annotated[str | None, Option(metavar="COLUMN", help="For a history: store each key's latest row.")] = None,
+    time_format: TimeFormat = None,
+    columns: ColumnNames = None,
     prefix: Prefix = StoreSettings.prefix,
     ttl: Annotated[int | None, Option(metavar="SECONDS", min=1, help="Let the records expire.")] = None,
     replace: Annotated[bool, Option("--replace", help="Allow dropping columns that the last load had.")] = False,
 ) -> None:
     """Write a table's rows to Redis, one JSON record for each key."""
     from clickscore_service.stores.redis.address import RedisAddress
-    from clickscore_service.stores.redis.loading import load_table
+    from clickscore_service.stores.redis.loading import TableOptions, load_table
 
-    print(load_table(RedisAddress(redis, prefix), entity, file, key, time, ttl, replace))
+    table = TableOptions(file, key, time, time_format, columns.split(",") if columns else None)
+    print(load_table(RedisAddress(redis, prefix), entity, table, ttl, replace))
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from clickscore.errors import InputError
-from clickscore.options import DEFAULT_REPOSITORY, DeviceName, RepositoryPath, Tables
+from clickscore.options import DEFAULT_REPOSITORY, ColumnNames, DeviceName, RepositoryPath, Tables, TimeFormat
 from clickscore.training import require_extra
 
 app = Typer()
@@ -42,13 +42,23 @@ def init(
     table: Tables = None,
     name: Annotated[str | None, Option(help="The model's name. Default: from --out, or from the log's path.")] = None,
     out: Annotated[Path | None, Option(help="The experiment file to write. Default: NAME.yaml.")] = None,
+    enable: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="It is known before the ad is shown. Repeat for more.")
+    ] = None,
+    time: Annotated[str | None, Option(metavar="COLUMN", help="When the ad was shown. Default: found.")] = None,
+    time_format: TimeFormat = None,
+    columns: ColumnNames = None,
+    table_columns: Annotated[list[str] | None, Option(metavar="ENTITY=A,B,C", help="The same for a table.")] = None,
 ) -> None:
     """Look at a log and its tables, and write an experiment file that trains as it stands."""
     require_extra()
     from clickscore.data.joins import parse_table_options
-    from clickscore_training.drafting.init import write_draft
+    from clickscore_training.drafting.init import Stated, write_draft
 
-    print(write_draft(log, label, parse_table_options(table or []), name, out))
+    of_tables = parse_table_options(table_columns or [], "--table-columns takes ENTITY=A,B,C")
+    names = {entity: own.split(",") for entity, own in of_tables.items()}
+    stated = Stated(time, time_format, columns.split(",") if columns else None, names, enable or ())
+    print(write_draft(log, label, parse_table_options(table or []), name, out, stated))
 
 
 @app.command()

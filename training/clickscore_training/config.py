@@ -22,10 +22,11 @@ from pydantic import (
 from clickscore.bundles.repository import MODEL_NAME
 from clickscore.data.names import folded
 from clickscore.errors import InputError
-from clickscore.schema import Entity, EntityName, Feature, Name, Schema
+from clickscore.schema import Entity, EntityName, Feature, Name, Schema, TimeFormat
 from clickscore.settings import Duration, Settings, Share, first_problem
 from clickscore.storage import is_remote
 from clickscore_training.models import AnyModel
+from clickscore_training.models.memory import MAX_MEMORY_GB
 
 Paths = Annotated[
     tuple[str, ...],
@@ -41,6 +42,7 @@ class Data(Settings):
     test: Paths | None = None
     label: Name
     time: Name | None = None
+    time_format: TimeFormat | None = None
     columns: tuple[Name, ...] | None = None
     negative_rate: Rate = 1.0
     weight: Name | None = None
@@ -49,8 +51,8 @@ class Data(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.window or self.label_delay) and not self.time:
-            raise ValueError("'window' and 'label_delay' need 'time'")
+        if (self.window or self.label_delay or self.time_format) and not self.time:
+            raise ValueError("'window', 'label_delay' and 'time_format' need 'time'")
         return self
 
 
@@ -79,6 +81,7 @@ class Training(Settings):
     teacher_share: Rate = 0.7
     sparse: bool = False
     precision: Literal["float32", "bfloat16"] = "float32"
+    max_memory_gb: PositiveFloat = MAX_MEMORY_GB
 
 
 class Serving(Settings):
@@ -114,13 +117,18 @@ class Experiment(Settings):
     @cached_property
     def features(self) -> Schema:
         entities = {name: Entity(**entity.model_dump(exclude={"table"})) for name, entity in self.entities.items()}
-        return Schema(
-            entities=entities,
-            context=self.context,
-            candidate=self.candidate,
-            bias=self.bias,
-            time=self.data.time,
-        )
+        sides = {"context": self.context, "candidate": self.candidate, "bias": self.bias}
+        time, time_format = self.data.time, self.data.time_format
+        for side, features in sides.items():  # a column that is both the log's time and a feature has one format
+            if time in features and features[time].type == "timestamp":
+                time_format = time_format or features[time].format
+                stamp = features[time].model_copy(update={"format": features[time].format or time_format})
+                sides[side] = features | {time: stamp}
+        return Schema.model_validate({"entities": entities, "time": time, "time_format": time_format} | sides)
+
+    def check_size(self) -> None:
+        """Not part of validation: a published version's settings must always open."""
+        self.model.check_size(self.features, self.training.max_memory_gb)
 
     def tables(self, folder: Path) -> dict[str, list[str]]:
         return {name: located(entity.table, folder) for name, entity in self.entities.items() if entity.table}

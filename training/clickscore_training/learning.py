@@ -1,6 +1,7 @@
 """From encoded rows to a trained model and its figures."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +14,7 @@ from clickscore.bundles.manifest import Coverage
 from clickscore.data.times import to_datetime
 from clickscore.progress import say
 from clickscore_training.config import Experiment
+from clickscore_training.dataset.learned_rows import LearnedRows
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.dataset.selection import Split
 from clickscore_training.fitting.fit import Fit, History
@@ -24,6 +26,7 @@ from clickscore_training.fitting.warm_start import earlier_rows, take_weights
 from clickscore_training.judging.groups import find_gaps
 from clickscore_training.judging.metrics import Estimate, Floats, Outcomes
 from clickscore_training.models.base import ClickModel, ModelSettings
+from clickscore_training.packing.provenance import BeforeRefit, Provenance
 from clickscore_training.packing.reduced import Reduction
 from clickscore_training.packing.restore import Restored
 
@@ -111,7 +114,6 @@ class Learner:
             "joins": self._dataset.matches.shares(),
             "click_rate": asdict(self._click_rate()),
             "refitted": "valid" in self._dataset.final_splits,
-            "valid_rows_digest": shards["valid"].digest("clicks", "weights", "times"),
         }
         odds = stage.logged_odds * self._experiment.data.negative_rate
         return Learned(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
@@ -139,10 +141,23 @@ class Learner:
         stage = self._stage_of(self._dataset.final_splits)
         return Reduction(precision, stage, stage.view_of(self._dataset.shards["valid"]), self._valid)
 
+    def provenance(self, learned: Learned, ancestors: Sequence[Restored]) -> Provenance:
+        def rows_of(splits: tuple[Split, ...]) -> LearnedRows:
+            inherited = [ancestor.provenance.learned_rows for ancestor in ancestors]
+            return self._dataset.row_sampler.learned(self._last_time(splits), "valid" in splits, inherited)
+
+        if "valid" not in self._dataset.final_splits:
+            return Provenance(rows_of(("train",)))
+        before = BeforeRefit(learned.model.state_dict(), rows_of(("train",)), self._stage.stands_for)
+        return Provenance(rows_of(self._dataset.final_splits), before)
+
     def trained_until(self) -> datetime | None:
-        if not self._experiment.data.time:
-            return None
-        return to_datetime(max(self._dataset.shards[split].totals.last_time for split in self._dataset.final_splits))
+        last = self._last_time(self._dataset.final_splits)
+        return None if last is None else to_datetime(last)
+
+    def _last_time(self, splits: tuple[Split, ...]) -> int | None:
+        last = max(self._dataset.shards[split].totals.last_time for split in splits)
+        return last if self._experiment.data.time else None
 
     def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
         if self._experiment.training.recalibrate:

@@ -15,7 +15,7 @@ from clickscore_training.dataset.prepare import prepare
 from clickscore_training.fitting.device import set_up
 from clickscore_training.fitting.team import assembled
 from clickscore_training.fitting.workspace import default_work_root, digest, workspace
-from clickscore_training.guidance import find_teacher, teacher_logits, warm_start
+from clickscore_training.guidance import find_teacher, teacher_logits, usable_teacher, warm_start
 from clickscore_training.judging.verdict import hold_reasons
 from clickscore_training.learning import Guidance, Learner
 from clickscore_training.models.gbdt import GBDT
@@ -38,6 +38,7 @@ def train(
     experiment, folder, repository = read_experiment(config, overrides), config.parent, Repository(repository_address)
     if isinstance(experiment.model, GBDT):
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
+    experiment.check_size()
     name, log = experiment.name, Log(experiment, folder)
     with (
         assembled(set_up(device)) as team,
@@ -46,7 +47,8 @@ def train(
         served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
         served_version = team.from_leader(served_version)
         served = restore(repository, name, served_version) if served_version else None
-        start, teacher = warm_start(experiment, served), find_teacher(experiment, repository, team)
+        start, log = warm_start(experiment, served, log)
+        teacher, log = usable_teacher(find_teacher(experiment, repository, team), log)
         dataset = prepare(experiment, log, space.scratch, start.encoder.fields if start else {}, not force)
         sources = [each and each.manifest.files for each in (start, teacher)]
         fingerprint = digest(experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], sources)
@@ -67,6 +69,7 @@ def train(
             space.scratch / "bundle",
             report=bundle_page(experiment, learned, failed_gates),
             reduction=learner.reduction(),
+            provenance=learner.provenance(learned, [each for each in (start, teacher) if each]),
             held=failed_gates + (["held by --hold"] if hold else []),
             trained_until=learner.trained_until(),
             config=experiment.model_dump(mode="json"),

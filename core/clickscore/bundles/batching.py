@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Block, Encoder, Inputs
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.ragged import PADDING
 from clickscore.errors import TooLarge
 from clickscore.schema import MAX_LIST_LENGTH, Feature
 

@@ -16,6 +16,7 @@ from clickscore.errors import BundleError
 
 GOLDEN_FILE = "golden.json"
 LOGIT_TOLERANCE = 1e-4
+_RELATIVE_TOLERANCE = 1e-5  # of a logit past 10, such as a very long list can give, where float32 has no such digits
 _TF32_LOGIT_TOLERANCE = 2e-2
 _CHECKED_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
 
@@ -77,9 +78,9 @@ class Bundle:
             inputs = repeated(context, len(request.candidates)) | candidates
             for rows, group in self.batching.split(inputs, _CHECKED_ROWS):
                 for role, logits in self._logits_by_role(context, group).items():
-                    error = np.abs(logits - np.take(request.logits, rows)).max()
-                    if not error <= self._tolerance:
-                        raise BundleError(f"the {role} graph's logits differ from PyTorch's by {error:.2g}")
+                    errors = np.abs(logits - (expected := np.take(request.logits, rows)))
+                    if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
+                        raise BundleError(f"the {role} graph's logits differ from PyTorch's by {errors.max():.2g}")
 
     def _logits_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Logits]:
         """`inputs` are the rows graph's, which repeat `context`."""

@@ -6,15 +6,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, ValidationInfo, field_validator
 
 from clickscore.errors import BundleError
-from clickscore.schema import Schema
+from clickscore.schema import ANY_EPOCH, FORMAT_VERSION, SIDES, Schema
 from clickscore.settings import first_problem
 
-FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-PARAMETERS_FILE, REPORT_FILE = "parameters.safetensors", "report.html"  # a server needs neither
+# A server needs none of these.
+PARAMETERS_FILE, REPORT_FILE = "parameters.safetensors", "report.html"
+VALIDATED_FILE, LEARNED_ROWS_FILE = "validated.safetensors", "learned_rows.safetensors"
+_NOT_SERVED = (PARAMETERS_FILE, REPORT_FILE, VALIDATED_FILE, LEARNED_ROWS_FILE)
 
 T = TypeVar("T", bound=BaseModel)
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
@@ -53,6 +55,20 @@ class Manifest(Part):
     graphs: dict[str, FileName]
     files: dict[FileName, FileEntry]
 
+    @field_validator("features")
+    @classmethod
+    def _as_its_format_reads(cls, schema: Schema, info: ValidationInfo) -> Schema:
+        """Format 1 has its own grammar for text, and takes any number as a time."""
+        if info.data.get("format_version") != 1:
+            return schema
+        content = schema.model_dump()
+        content |= {"format_version": 1, "time_format": schema.time and ANY_EPOCH}
+        for entity in content["entities"].values():
+            entity["time_format"] = entity["time"] and ANY_EPOCH
+        for feature in (feature for side in SIDES for feature in content[side].values()):
+            feature["format"] = ANY_EPOCH if feature["type"] == "timestamp" else None
+        return Schema.model_validate(content)
+
     @classmethod
     def parse(cls, content: bytes) -> Self:
         return parse_stored(cls, content, MANIFEST_FILE, FORMAT_VERSION)
@@ -66,7 +82,7 @@ class Manifest(Part):
 
     @property
     def serving_files(self) -> list[str]:
-        return [name for name in self.files if name not in (PARAMETERS_FILE, REPORT_FILE)]
+        return [name for name in self.files if name not in _NOT_SERVED]
 
     def verify(self, folder: Path, names: list[str]) -> None:
         for name in names:

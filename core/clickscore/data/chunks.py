@@ -8,10 +8,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from clickscore.errors import BadValue, InputError
+from clickscore.errors import BadColumn, BadValue
 
 T = TypeVar("T")
 Indices = NDArray[np.integer[Any]]
+
+ROWS_AS_OBJECTS = 4096  # at a time: fewer mean more calls, and more take much memory where cells are long lists
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ class Chunk:
     def each(self, name: str, rule: Callable[[Any], T]) -> list[T]:
         results: list[T] = []
         try:
-            results.extend(map(rule, self.columns[name].to_list()))
+            for start in range(0, len(self), ROWS_AS_OBJECTS):
+                results.extend(map(rule, self.columns[name].slice(start, ROWS_AS_OBJECTS).to_list()))
         except BadValue as error:
-            raise InputError(f"{self.place(len(results))}, column '{name}': {error}") from None
+            raise BadColumn(self.place(len(results)), name, error) from None
         return results
 
     def convert(self, name: str, rule: Callable[[Any], T]) -> tuple[list[T], Indices]:

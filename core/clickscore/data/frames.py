@@ -1,23 +1,27 @@
 """A pandas or Polars frame, read as a file would be."""
 
+import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from clickscore.data.formats import CHUNK_ROWS, ROW, Format, plain, series_of
+from clickscore.data.dtypes import TRAILING_ZEROS, series_of
+from clickscore.data.formats import ROW, Format, chunk_rows
 
 
 class Frame(Format):
     def __init__(self, frame: Any) -> None:
+        super().__init__()
         self._frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
         self.names = list(map(str, self._frame.columns))
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
         columns = {name: self._column(self.names.index(name)) for name in names}
         frame = pl.DataFrame({ROW: pl.int_range(len(self._frame), eager=True), **columns})
-        return frame.select(plain(pl.nth(at), dtype) for at, dtype in enumerate(frame.dtypes)).iter_slices(CHUNK_ROWS)
+        return frame.iter_slices(chunk_rows(len(names)))
 
     def _column(self, at: int) -> pl.Series:
         if isinstance(self._frame, pl.DataFrame):
@@ -25,6 +29,8 @@ class Frame(Format):
         column = self._frame.iloc[:, at]  # polars.from_pandas would need PyArrow, and one type for each column
         if type(column.dtype).__module__.startswith("numpy") and column.dtype.kind in "biufM":
             return pl.Series(column.to_numpy())
+        if str(column.dtype).lower().startswith("float32"):  # a nullable one
+            return pl.Series(column.to_numpy("float32", na_value=np.nan))
         return series_of(
             [None if is_missing else _native(value) for value, is_missing in zip(column, column.isna(), strict=True)]
         )
@@ -37,5 +43,7 @@ def _native(value: Any) -> Any:
         return {str(_native(key)): _native(item) for key, item in value.items()}
     if getattr(value, "dtype", None) in ("float32", "float16"):
         return float(str(value))
+    if isinstance(value, Decimal):
+        return None if value.is_nan() else re.sub(TRAILING_ZEROS, r"\1", f"{value:f}")
     value = value.item() if hasattr(value, "item") else value
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,6 +1,9 @@
 """Values as the hashes of their canonical text, one at a time or a column at a time."""
 
-from itertools import chain
+import re
+from array import array
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -8,32 +11,31 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from clickscore.data.chunks import Chunk, Indices
-from clickscore.data.values import MAX_TEXT_LENGTH, canonical_text, members
-from clickscore.schema import Feature
+from clickscore.data.values import MAX_TEXT_LENGTH, NULL_WORDS, TextRule, canonical_text
 
 Hashes = NDArray[np.uint64]
 NO_HASH = 0  # stands for a missing value
 NO_ROW = -1
 
-# `canonical_text` changes nothing else: what it trims is not printable ASCII, a fraction has a point.
-_MAY_CHANGE = r"[^!-~]|\.|^(?i:true|false)?$"
+# No rule for text changes anything else: what is trimmed or composed is not printable ASCII; a fraction has a point.
+_MAY_CHANGE = r"[^!-~]|\.|^-?[0-9][eE][+-]|^(?i:true|false)?$|^(" + "|".join(map(re.escape, sorted(NULL_WORDS))) + ")$"
 
 
 def text_hash(text: str) -> int:
     return xxh3_64_intdigest(text.encode())
 
 
-def value_hash(value: object) -> int:
-    text = canonical_text(value)
+def value_hash(value: object, rule: TextRule = canonical_text) -> int:
+    text = rule(value)
     return NO_HASH if text is None else xxh3_64_intdigest(text.encode())
 
 
-def hash_members(value: object, feature: Feature) -> list[int]:
+def hash_members(value: object, rule: Callable[[object], list[str]]) -> list[int]:
     """An empty list has one member, which is missing."""
-    return list(map(text_hash, members(value, feature.separator, feature.max_length))) or [NO_HASH]
+    return list(map(text_hash, rule(value))) or [NO_HASH]
 
 
-def hash_column(chunk: Chunk, name: str) -> tuple[Hashes, Indices]:
+def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indices]:
     """The hashes of a column's distinct values, and each row's index into them."""
     distinct, codes = chunk.distinct(name)
     texts = distinct.columns[name]
@@ -43,19 +45,27 @@ def hash_column(chunk: Chunk, name: str) -> tuple[Hashes, Indices]:
         plain = (~texts.str.contains(_MAY_CHANGE) & (texts.str.len_bytes() <= MAX_TEXT_LENGTH)).fill_null(False)
         is_plain = plain.to_numpy()
         hashes[is_plain] = np.fromiter(map(xxh3_64_intdigest, texts.filter(plain).cast(pl.Binary).to_list()), np.uint64)
-    hashes[~is_plain] = np.array(distinct.where(~is_plain).each(name, value_hash), np.uint64)
+    hashes[~is_plain] = np.array(distinct.where(~is_plain).each(name, partial(value_hash, rule=rule)), np.uint64)
     return hashes, codes
 
 
-def read_hashes(chunk: Chunk, name: str) -> Hashes:
-    hashes, codes = hash_column(chunk, name)
+def read_hashes(chunk: Chunk, name: str, rule: TextRule) -> Hashes:
+    hashes, codes = hash_column(chunk, name, rule)
     return hashes[codes]
 
 
-def hash_lists(chunk: Chunk, name: str, feature: Feature) -> tuple[Hashes, NDArray[np.int64], Indices]:
+def hash_lists(
+    chunk: Chunk, name: str, rule: Callable[[object], list[str]]
+) -> tuple[Hashes, NDArray[np.int64], Indices]:
     """The distinct lists' members end to end, those lists' lengths, and each row's index into them."""
-    lists, codes = chunk.convert(name, lambda value: hash_members(value, feature))
-    return np.fromiter(chain.from_iterable(lists), np.uint64), np.fromiter(map(len, lists), np.int64), codes
+    hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
+
+    def add(value: object) -> int:
+        hashes.extend(members := hash_members(value, rule))
+        return len(members)
+
+    lengths, codes = chunk.convert(name, add)
+    return np.array(hashes, np.uint64), np.array(lengths, np.int64), codes
 
 
 def positions(ordered: Hashes, wanted: Hashes) -> NDArray[np.int64]:

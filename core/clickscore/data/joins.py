@@ -1,42 +1,77 @@
 """A log and its entity tables in; chunks with one column for each feature out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice, repeat
 
+import numpy as np
 import polars as pl
 
 from clickscore.data.chunks import Chunk, Indices
-from clickscore.data.formats import concatenated, series_of
+from clickscore.data.dates import undecided_dates
+from clickscore.data.dtypes import as_text, concatenated, series_of
+from clickscore.data.grammar import Grammar
 from clickscore.data.hashing import NO_ROW, read_hashes
 from clickscore.data.keys import KeyIndex
-from clickscore.data.readers import reader_of
 from clickscore.data.tables import Source, TableFile, open_table
 from clickscore.data.times import read_times
-from clickscore.data.values import canonical_text, mapping
+from clickscore.data.values import read_numbers
 from clickscore.errors import InputError
-from clickscore.schema import Feature, Schema
+from clickscore.schema import Schema
 
 
-def open_entity_table(schema: Schema, entity: str, patterns: Source) -> list[TableFile]:
-    return open_table(patterns, [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))])
+def open_entity_table(schema: Schema, entity: str, patterns: Source, every_column: bool = False) -> list[TableFile]:
+    settings = schema.entities[entity]
+    expected = [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))]
+    return open_table(patterns, [*expected, *filter(None, [settings.time])], settings.columns, every_column)
+
+
+def _nulls(count: int) -> pl.Series:
+    return pl.repeat(None, count, dtype=pl.String, eager=True)
+
+
+def in_some_file(files: Sequence[TableFile], names: Iterable[str]) -> list[str]:
+    """An optional column may be absent from a table's older parts. One that all parts lack is a mistake."""
+    return [name for name in names if any(file.find(name) for file in files)]
+
+
+def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
+    feature, grammar = schema.features.get(column), Grammar.of(schema)
+    if feature and feature.type == "number":
+        read_numbers(chunk, name)
+    else:
+        rule = grammar.rule(feature) if feature else grammar.map if column in schema.maps else grammar.key
+        chunk.convert(name, lambda value: rule(value) is None)
 
 
 class EntityTable:
     """The columns of an entity's table that a model needs, checked and held in memory."""
 
     def __init__(self, schema: Schema, entity: str, patterns: Source, columns: Sequence[str]) -> None:
-        settings = schema.entities[entity]
-        files = open_entity_table(schema, entity, patterns)
-        self.index = KeyIndex(files, schema.table_key(entity), settings.time)
-        chunks = [chunk for file in files for chunk in file.chunks(map(schema.stored_name, columns))]
+        settings, grammar = schema.entities[entity], Grammar.of(schema)
+        files, stored = (
+            open_entity_table(schema, entity, patterns),
+            {name: schema.stored_name(name) for name in columns},
+        )
+        self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
+        ids = [name for column, name in stored.items() if column in schema.ids and grammar.is_strict]
+        absent_ok = in_some_file(files, [name for column, name in stored.items() if schema.is_optional(column)])
+        chunks = [
+            chunk
+            for file in files
+            for chunk in file.chunks(
+                [name for name in stored.values() if name not in absent_ok or file.find(name)], ids=ids
+            )
+        ]
         self.columns: dict[str, pl.Series] = {}
-        for column in columns:
-            name = schema.stored_name(column)
-            feature = schema.features.get(column, Feature())
+        for column, name in stored.items():
             for chunk in chunks:  # a bad cell is reported here, where its file and row are known
-                chunk.convert(name, mapping if column in schema.maps else reader_of(feature))
-            self.columns[column] = concatenated([chunk.columns[name] for chunk in chunks])
+                chunk.columns.setdefault(name, _nulls(len(chunk)))
+                _check_cells(chunk, name, column, schema)
+            # As text, a list or a map is shared by the log's rows that join it, and is parsed once for them.
+            parts = [chunk.columns[name] for chunk in chunks]
+            self.columns[column] = concatenated([as_text(part) if part.dtype.is_nested() else part for part in parts])
 
     def column(self, name: str, rows: Indices) -> pl.Series:
         return self.columns[name].gather(pl.Series(rows).replace(NO_ROW, None))
@@ -58,7 +93,7 @@ class Joiner:
         features: Iterable[str],
         may_be_absent: Iterable[str] = (),
     ) -> None:
-        self._schema, self._patterns = schema, tables
+        self._schema, self._patterns, self._grammar = schema, tables, Grammar.of(schema)
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}
         self._from_log = {
@@ -69,8 +104,12 @@ class Joiner:
             for entity, columns in self._from_tables.items()
         }
 
-    def log_columns(self, file: TableFile) -> list[str]:
-        return self._from_log[file.address]
+    def chunks(self, file: TableFile, also: Iterable[str] = ()) -> Iterator[Chunk]:
+        """A file of the log, with the columns that `join` needs and those named."""
+        schema = self._schema
+        stamps = [(name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"]
+        dates = undecided_dates([*stamps, (schema.time, schema.time_format)])
+        return file.chunks([*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else ())
 
     def _sources(self, file: TableFile, column: str) -> list[str]:
         """The log's columns that `column` is worked out from."""
@@ -88,6 +127,7 @@ class Joiner:
             return sources
         if column not in self._may_be_absent:
             file.require(column, f", and there is no table for entity '{entity}'" if entity else "")
+        file.refuse_if_nested(column)
         return []
 
     def join(self, chunk: Chunk) -> Joined:
@@ -103,19 +143,31 @@ class Joiner:
         if feature and feature.source and feature.at:
             self._fill(chunk, feature.source)
             self._fill(chunk, feature.at)
-            chunk.columns[column] = _from_map(chunk, feature.source, feature.at, feature.default)
+            chunk.columns[column] = self._from_map(chunk, feature.source, feature.at, feature.default)
         elif entity in self.tables:
             if entity not in chunk.table_rows:
                 chunk.table_rows[entity] = self._match(chunk, entity)
             chunk.columns[column] = self.tables[entity].column(column, chunk.table_rows[entity])
         else:
-            chunk.columns[column] = pl.repeat(None, len(chunk), dtype=pl.String, eager=True)
+            chunk.columns[column] = _nulls(len(chunk))
 
     def _match(self, chunk: Joined, entity: str) -> Indices:
         settings = self._schema.entities[entity]
         self._fill(chunk, settings.key)
-        before = read_times(chunk, self._schema.time) if settings.time and self._schema.time else None
-        return self.tables[entity].index.rows_of(read_hashes(chunk, settings.key), before)
+        time = settings.time and self._schema.time
+        before = read_times(chunk, time, self._schema.time_format) if time else None
+        return self.tables[entity].index.rows_of(read_hashes(chunk, settings.key, self._grammar.key), before)
+
+    def _from_map(self, chunk: Chunk, source: str, at: str, default: object) -> pl.Series:
+        """Each distinct map is parsed once and then dropped: all of them as dicts would take gigabytes."""
+        keys, key_codes = chunk.convert(at, self._grammar.key)
+        maps, map_codes = chunk.distinct(source)
+        order, parse = np.argsort(map_codes, kind="stable"), self._grammar.map
+        wanted, counts = map(keys.__getitem__, key_codes[order].tolist()), iter(np.bincount(map_codes).tolist())
+        found = maps.each(
+            source, lambda cell: list(map(parse(cell).get, islice(wanted, next(counts)), repeat(default)))
+        )
+        return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
 
 
 class Matches:
@@ -138,19 +190,12 @@ class Matches:
         return f"join {entity}: matched {found:,} of {tried:,} rows ({found / tried:.1%})"
 
 
-def _from_map(chunk: Chunk, source: str, at: str, default: object) -> pl.Series:
-    maps, map_codes = chunk.convert(source, mapping)
-    keys, key_codes = chunk.convert(at, canonical_text)
-    pairs = zip(map_codes.tolist(), key_codes.tolist(), strict=True)
-    return series_of([maps[of_user].get(keys[of_ad], default) for of_user, of_ad in pairs])
-
-
-def parse_table_options(options: Iterable[str]) -> dict[str, str]:
+def parse_table_options(options: Iterable[str], usage: str = "--table takes ENTITY=FILE") -> dict[str, str]:
     """`--table ENTITY=FILE` options, by entity."""
     tables: dict[str, str] = {}
     for option in options:
         entity, _, path = option.partition("=")
         if not entity or not path or entity in tables:
-            raise InputError(f"--table takes ENTITY=FILE, once for each entity; got '{option}'")
+            raise InputError(f"{usage}, once for each entity; got '{option}'")
         tables[entity] = path
     return tables

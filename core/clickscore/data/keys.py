@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk, Indices
+from clickscore.data.dates import undecided_dates
+from clickscore.data.grammar import CURRENT, Grammar
 from clickscore.data.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
 from clickscore.data.tables import TableFile
 from clickscore.data.times import Times, read_times
@@ -19,12 +21,20 @@ class RepeatedKey(InputError):
 class KeyIndex:
     """Holds a few integers a row, whatever the table's width."""
 
-    def __init__(self, files: Sequence[TableFile], key: str, time: str | None) -> None:
+    def __init__(
+        self,
+        files: Sequence[TableFile],
+        key: str,
+        time: str | None,
+        time_format: str | None = None,
+        grammar: Grammar = CURRENT,
+    ) -> None:
         self._files, self._key, self._time = files, key, time
+        self._ids, self._dates = [key] if grammar.is_strict else [], undecided_dates([(time, time_format)])
         hashes, times = [], []
         for chunk in self._chunks():
-            hashes.append(read_hashes(chunk, key))
-            times.append(read_times(chunk, time) if time else np.zeros(len(chunk), np.int64))
+            hashes.append(read_hashes(chunk, key, grammar.key))
+            times.append(read_times(chunk, time, time_format) if time else np.zeros(len(chunk), np.int64))
             if (empty := hashes[-1] == NO_HASH).any():
                 raise InputError(f"{chunk.place(int(empty.argmax()))}: the key '{key}' is empty")
         if not hashes:
@@ -52,7 +62,7 @@ class KeyIndex:
 
     def _chunks(self) -> Iterator[Chunk]:
         for file in self._files:
-            yield from file.chunks([self._key, self._time] if self._time else [self._key])
+            yield from file.chunks([self._key, self._time] if self._time else [self._key], self._dates, self._ids)
 
     def _repeat_error(self, *rows: int) -> RepeatedKey:
         start, places, key = 0, [], None

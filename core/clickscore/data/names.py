@@ -14,12 +14,12 @@ class Names:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.all = list(names)
-        self._by_folded: dict[str, list[str]] = {}
+        self.folded: dict[str, list[str]] = {}
         for name in self.all:
-            self._by_folded.setdefault(folded(name), []).append(name)
+            self.folded.setdefault(folded(name), []).append(name)
 
     def find(self, wanted: str) -> str | None:
-        alike = self._by_folded.get(folded(wanted), [])
+        alike = self.folded.get(folded(wanted), [])
         matches = [name for name in alike if name == wanted] or alike
         if len(matches) > 1:
             raise InputError(f"{quoted(wanted)} could be {' or '.join(map(quoted, matches[:3]))}; rename one")

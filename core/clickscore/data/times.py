@@ -1,27 +1,37 @@
-"""Times, as microseconds since 1970 in UTC. A time that names no zone is in UTC."""
+"""The grammar of times, which are read as microseconds since 1970 in UTC. A time that names no zone is in UTC."""
 
 import re
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.values import canonical_text
-from clickscore.errors import BadValue, quoted
+from clickscore.data.values import PLAIN_NUMBER, is_blank, plain_text
+from clickscore.errors import BadColumn, BadValue, quoted
+from clickscore.schema import ANY_EPOCH, EPOCH_UNITS, EXCEL_DAYS
 
 Times = NDArray[np.int64]
 SECOND = 1_000_000
+NO_TIME = int(np.iinfo(np.int64).min)
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_YEAR_1990, _YEAR_2100, _DAY = 631_152_000 * SECOND, 4_102_444_800 * SECOND, 86_400 * SECOND
+_EXCEL_DAY_OF_1970 = 25_569
+_UNITS_BY_SIZE = list(zip([1e11, 1e14, 1e17, 9e18], EPOCH_UNITS.values(), strict=True))  # below this size, that unit
+_PACKED = ["%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%y%m%d%H%M", "%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H%M%S"]
+_PACKED_DATES = {"%Y%m%d": (19700101, 20991231), "%Y%m%d%H%M%S": (19700101000000, 20991231235959)}  # read unasked
+
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _CLOCK = r"(?:,?[ T]+(?P<hour>\d\d?)(?P<rest>:[\d:.]+) ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[+-][\d:]+)?)?"
 _SPELLINGS = [
-    re.compile(date + _CLOCK, re.IGNORECASE)
+    re.compile(date + _CLOCK, re.IGNORECASE | re.ASCII)
     for date in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
         r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
@@ -30,78 +40,119 @@ _SPELLINGS = [
         r"(?P<first>\d\d?)[/-](?P<second>\d\d?)[/-](?P<year>\d{4})",
     )
 ]
-# Numbers that spell a date, which no real log's epoch time does: the lowest, the highest and the format.
-_PACKED_DATES = [(19700101, 20991231, "%Y%m%d"), (19700101000000, 20991231235959, "%Y%m%d%H%M%S")]
-_EPOCH_UNITS = [(1e11, 1e6), (1e14, 1e3), (1e17, 1.0), (9e18, 1e-3)]  # below this size, so many microseconds each
+# Trino's "... Europe/Berlin", Java's "...+01:00[Europe/Berlin]", and the abbreviation in Go's "... +0100 CET".
+_ZONE_NAME = re.compile(r"[ \[]([A-Z]\w+(?:/[\w+-]+)+)\]?$|(?<=[+-]\d{4}) [\w+-]{2,5}$|\[UTC\]$", re.ASCII)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
+_PLAIN_ISO = r"^(19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,9})?(Z|\+00:00)?$"
 
 
-def read_times(chunk: Chunk, name: str) -> Times:
-    column = chunk.columns[name]
-    if column.dtype == pl.String:
-        column = column.str.strip_chars().cast(pl.Float64, strict=False)
-    if column.dtype.is_numeric():
-        numbers = column.cast(pl.Float64).to_numpy()
-        if (np.abs(numbers) < _EPOCH_UNITS[-1][0]).all():
-            return _from_numbers(numbers)
-    results, codes = chunk.convert(name, partial(_required_time, day_first=_is_day_first(chunk.columns[name])))
-    return np.array(results, np.int64)[codes]
-
-
-def _is_day_first(column: pl.Series) -> bool | None:
-    """Whether 01/03/2024 is in March, if another date in the column shows it."""
-    if column.dtype != pl.String:
+def time_of(value: object, time_format: str | None = None) -> int | None:
+    """None if it is missing. ISO 8601 is read whatever the format, since that is how typed columns arrive."""
+    text = plain_text(value)
+    if text is None or is_blank(text):
         return None
-    parts = column.str.extract_groups(r"^\s*([0-9][0-9]?)[/-]([0-9][0-9]?)[/-][0-9]{4}").struct.unnest()
-    first, second = (bool((part.cast(pl.Int8) > 12).any()) for part in parts)
-    return first if first != second else None
-
-
-def _from_numbers(numbers: NDArray[np.float64]) -> Times:
-    for lowest, highest, spelling in _PACKED_DATES:
-        if len(numbers) and lowest <= numbers.min() and numbers.max() <= highest:
-            dates = pl.Series(numbers.astype(np.int64)).cast(pl.String).str.to_datetime(spelling, strict=False)
-            if not dates.has_nulls():
-                return dates.dt.epoch("us").to_numpy()
-    limits, units = np.array(_EPOCH_UNITS).T
-    return np.array(np.rint(numbers * units[limits.searchsorted(np.abs(numbers), side="right")]), np.int64)
-
-
-def _from_number(amount: float) -> int:
-    if any(lowest <= amount <= highest for lowest, highest, _ in _PACKED_DATES):
-        return int(_from_numbers(np.array([amount]))[0])
-    return round(amount * next(unit for limit, unit in _EPOCH_UNITS if abs(amount) < limit))
-
-
-def _required_time(value: object, day_first: bool | None) -> int:
-    moment = time_of(value, day_first)
+    if time_format and "%" in time_format:
+        moment = _by_pattern(text, time_format)
+        moment = _from_words(text) if moment is None and _ISO_DATE.match(text) else moment
+    elif PLAIN_NUMBER.fullmatch(text):
+        moment = _from_number(float(text), time_format)
+    else:
+        moment = _from_words(text)
     if moment is None:
-        raise BadValue("the time is missing")
+        raise BadValue(_why_not_a_time(text, time_format))
     return moment
 
 
-def time_of(value: object, day_first: bool | None = None) -> int | None:
-    """Epoch seconds, milliseconds, microseconds or nanoseconds; 20240301; or a date in words or digits."""
-    text = canonical_text(value)
-    if text is None:
+def read_times(chunk: Chunk, name: str, time_format: str | None = None, required: bool = True) -> Times:
+    """A column by the rule of `time_of`, with NO_TIME for missing. Plain epochs and plain ISO need no Python."""
+    times = _plain_times(chunk.columns[name], time_format).fill_null(NO_TIME).to_numpy(writable=True)
+    if (is_odd := times == NO_TIME).any():
+        moments, codes = chunk.only([name]).where(is_odd).convert(name, partial(time_of, time_format=time_format))
+        times[is_odd] = np.array([NO_TIME if moment is None else moment for moment in moments], np.int64)[codes]
+        if required and (is_missing := times == NO_TIME).any():
+            raise BadColumn(chunk.place(int(is_missing.argmax())), name, "the time is missing")
+    return times
+
+
+def _plain_times(column: pl.Series, time_format: str | None) -> pl.Series:
+    """Null where `time_of` must decide."""
+    undecided = pl.repeat(None, len(column), dtype=pl.Int64, eager=True)
+    if "%" in (time_format or "") or not (column.dtype == pl.String or column.dtype.is_numeric()):
+        return undecided
+    numbers = column.cast(pl.Float64, strict=False)
+    if isinstance(middle := numbers.median(), float):
+        unit = EPOCH_UNITS.get(time_format or "") or _unit_by_size(middle)
+        if unit is None or time_format == EXCEL_DAYS:
+            return undecided
+        scaled = numbers * unit
+        return scaled.round().cast(pl.Int64, strict=False).zip_with(scaled.is_between(_YEAR_1990, _soon()), undecided)
+    if column.dtype != pl.String:
+        return undecided
+    texts = column.str.strip_suffix("Z").str.strip_suffix("+00:00").str.replace("T", " ", literal=True)
+    parsed = texts.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False, cache=False)
+    return parsed.dt.epoch("us").zip_with(column.str.contains(_PLAIN_ISO), undecided)
+
+
+def _unit_by_size(amount: float) -> float | None:
+    return next((unit for limit, unit in _UNITS_BY_SIZE if abs(amount) < limit), None)
+
+
+def _soon() -> int:
+    """A year from now. A log's epoch times come before it, so a later one that spells a date is in doubt."""
+    return time.time_ns() // 1000 + 365 * _DAY
+
+
+def _from_number(amount: float, time_format: str | None) -> int | None:
+    if time_format == EXCEL_DAYS:
+        return round((amount - _EXCEL_DAY_OF_1970) * 86_400) * SECOND if 0 <= amount < 3e6 else None
+    if unit := EPOCH_UNITS.get(time_format or ""):
+        return round(amount * unit) if abs(amount * unit) < 9e18 else None
+    if (unit := _unit_by_size(amount)) is None:
         return None
-    with suppress(ValueError):
-        if abs(amount := float(text)) < _EPOCH_UNITS[-1][0]:
-            return _from_number(amount)
-    for to_iso in (str, partial(_as_iso, day_first=day_first)):
-        with suppress(ValueError):
-            moment = datetime.fromisoformat(to_iso(text))
-            return from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
-    raise BadValue(f"{quoted(value)} is not a time with one meaning; write 2024-03-01 14:30 or epoch seconds")
+    digits, is_stated = str(int(amount)), time_format == ANY_EPOCH
+    for pattern, (lowest, highest) in _PACKED_DATES.items():
+        if lowest <= amount <= highest and (moment := _by_pattern(digits, pattern)) is not None:
+            return moment if is_stated or len(list(packed_formats(digits))) == 1 else None
+    moment = round(amount * unit)
+    is_plausible = _YEAR_1990 <= moment <= _YEAR_2100 and (moment <= _soon() or not any(packed_formats(digits[:10])))
+    return moment if is_stated or is_plausible else None
 
 
-def _as_iso(text: str, day_first: bool | None) -> str:
-    if slashed := re.match(r"(\d\d?)[/-](\d\d?)[/-]\d{4}", text):
-        first, second = map(int, slashed.groups())
-        day_first = first > 12 if max(first, second) > 12 or first == second else day_first
-    parts = next((match.groupdict("") for spelling in _SPELLINGS if (match := spelling.fullmatch(text))), None)
-    if parts and "first" in parts and day_first is not None:
-        parts["day"], parts["month"] = (parts["first"], parts["second"])[:: 1 if day_first else -1]
-    if not parts or "day" not in parts:
+def packed_formats(digits: str) -> Iterator[str]:
+    """The formats under which a run of digits is a time since 1970."""
+    for pattern in _PACKED if len(digits) <= 14 else [f"{_PACKED[-1]}%f"]:
+        if (moment := _by_pattern(digits, pattern)) is not None and 0 <= moment < _YEAR_2100:
+            yield pattern
+
+
+def _by_pattern(text: str, pattern: str) -> int | None:
+    try:
+        moment = datetime.strptime(text, pattern)
+    except ValueError:
+        return None
+    # `strptime` lets a field have one digit, and in a run of digits nothing shows which field that is.
+    lacks_digits = text.isdigit() and len(text) < len(moment.strftime(pattern.replace("%f", "0")))
+    return None if lacks_digits else from_datetime(moment)
+
+
+def _from_words(text: str) -> int | None:
+    zone = None
+    with suppress(ValueError, KeyError, OSError):  # the last two are ZoneInfo's
+        if named := _ZONE_NAME.search(text):
+            text, zone = text[: named.start()], ZoneInfo(named[1]) if named[1] else None
+        for to_iso in (str, _as_iso):
+            with suppress(ValueError):
+                moment = datetime.fromisoformat(to_iso(text))
+                return from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=zone))
+    return None
+
+
+def _as_iso(text: str) -> str:
+    parts = next((match.groupdict("") for spelling in _SPELLINGS if (match := spelling.fullmatch(text))), {})
+    if "first" in parts:
+        month, day = sorted([int(parts["first"]), int(parts["second"])])
+        parts |= {"day": str(day), "month": str(month)} if day > 12 or day == month else {}
+    if "day" not in parts:
         raise ValueError(text)
     month = int(parts["month"]) if parts["month"].isdigit() else 1 + _MONTHS.index(parts["month"].lower())
     hour = int(parts["hour"] or 0)
@@ -111,8 +162,21 @@ def _as_iso(text: str, day_first: bool | None) -> str:
     return f"{parts['year']}-{month:02}-{parts['day']:0>2} {hour:02}{parts['rest']}{zone}"
 
 
+def _why_not_a_time(text: str, time_format: str | None) -> str:
+    if time_format and time_format != ANY_EPOCH:
+        return f"{quoted(text)} is not a time in the format {quoted(time_format)}, nor in ISO 8601"
+    if PLAIN_NUMBER.fullmatch(text):
+        fitting = list(packed_formats(text)) or ([EXCEL_DAYS] if 32_874 <= float(text) < 73_051 else ["epoch_s"])
+    else:
+        fitting = ["%d/%m/%Y %H:%M"]
+    return (
+        f"{quoted(text)} is not a time with one meaning; write 2024-03-01 14:30, or state the column's format, "
+        f"such as {' or '.join(map(repr, fitting))} (a timestamp's `format`, or `time_format` beside `time`)"
+    )
+
+
 def from_datetime(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MICROSECOND
+    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
 
 def to_datetime(microseconds: int) -> datetime:

@@ -1,10 +1,13 @@
-"""One value, one meaning, whether it came from a file, from Redis or from a request.
+"""The grammar of single values: categories, keys, numbers and maps, from a file, from Redis or from a request.
 
-Vocabularies hold hashes of `canonical_text`, so its rule is part of the bundle format.
+Vocabularies hold hashes of `canonical_text`, and Redis keys hold `key_text`, so both are part of the stored formats.
 """
 
 import math
 import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -13,24 +16,32 @@ import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.errors import BadValue, quoted
-from clickscore.schema import MAX_LIST_LENGTH
+from clickscore.errors import BadColumn, BadValue, quoted
+
+TextRule = Callable[[object], str | None]
 
 MAX_TEXT_LENGTH = 4096
+# What databases, data frames and spreadsheets write for null. Missing in every type.
+NULL_WORDS = frozenset(["\\N", "NULL", "null", "None", "NaN", "nan", "NaT", "<NA>", "#N/A", "N/A", "n/a"])
+PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
+# Missing only where text cannot be a value: as a category, NA is Namibia.
+_BLANKS = frozenset([*map(str.lower, NULL_WORDS), "", "na", "nil", "-", "?"])
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _WHOLE_WITH_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
-_PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+# It has a point or a signed exponent, which a hexadecimal id such as 78e20390 never has.
+_EXPONENT_FORM = re.compile(r"-?([0-9](?:\.[0-9]+|(?=[eE][+-])))[eE]([+-]?)[0-9]{1,3}")
+_EXACT_IN_FLOAT64 = 2**53
+_DIGITS_WHEN_ROUNDED = 6  # Excel and C's %g print this many; R drops trailing zeros only
 _COMMA_EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _GROUPED_WITH_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}([,' \xa0\u202f][0-9]{3})+(\.[0-9]+)?")
 _GROUPED_WITH_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2}([.' \xa0\u202f][0-9]{3})+(,[0-9]+)?")
-_QUOTED_MEMBER = re.compile(r"'([^']*)'|\"([^\"]*)\"|(-?[0-9][0-9.]*)")
-_NUMBERS_ONLY = re.compile(r"\[[-0-9.\s]*\]")
-_MISSING_NUMBERS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "\\n", "-", "?"])
-_BOOLEANS = {"true": 1.0, "false": 0.0}
+_POINT_EITHER_WAY = r"^\s*[+-]?[1-9][0-9]{0,2}\.[0-9]{3}\s*$"
+_DECIMAL_COMMA = r"^\s*[+-]?([0-9]+,([0-9]{1,2}|[0-9]{4,})|[0-9]{1,3}(\.[0-9]{3})+,[0-9]+)\s*$"
 
 
-def canonical_text(value: object) -> str | None:
-    """The one text of a category, list member or key; None if it is missing."""
+def plain_text(value: object) -> str | None:
+    """A single value as trimmed text, in which 17.0 is 17 and TRUE is true; None if it is null or empty."""
     if type(value) is str:
         if len(value) > MAX_TEXT_LENGTH:
             raise BadValue(f"text of {len(value):,} characters is over the limit of {MAX_TEXT_LENGTH:,}")
@@ -54,6 +65,61 @@ def canonical_text(value: object) -> str | None:
     raise BadValue(f"expected one value, got {_kind(value)}")
 
 
+def key_text(value: object) -> str | None:
+    """The one text of a key: `plain_text` in Unicode's composed form, with a number's exponent written out.
+
+    An id that has been through a float, and may have lost digits there, is refused.
+    """
+    if type(value) is int:
+        return str(value)
+    text = plain_text(value)
+    if text is None or text == "\\N":
+        return None
+    if not text.isascii():
+        return unicodedata.normalize("NFC", text)
+    if len(text) > 15 and text.lstrip("-").isdigit():
+        if str(value).strip() == repr(float(text)) and abs(int(text)) >= _EXACT_IN_FLOAT64:
+            raise lost_digits(value)
+    elif not text.isalnum() and (form := _EXPONENT_FORM.fullmatch(text)):
+        return _without_exponent(text, digits=len(form[1].replace(".", "")), may_be_rounded=bool(form[2]))
+    return text
+
+
+def canonical_text(value: object) -> str | None:
+    """The one text of a category or a list's member: `key_text`, or None for a word that means null."""
+    if type(value) is str and 5 < len(value) <= MAX_TEXT_LENGTH and value.isalnum() and value.isascii():
+        return value  # no rule changes it, and most ids are like this
+    text = key_text(value)
+    return None if text in NULL_WORDS else text
+
+
+def unicode_forms(text: str) -> list[str]:
+    """A text, and then its composed and its decomposed form where they differ."""
+    if text.isascii():
+        return [text]
+    return list(dict.fromkeys([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]))
+
+
+def _without_exponent(text: str, digits: int, may_be_rounded: bool) -> str | None:
+    """Java writes no sign in the exponent, and never rounds."""
+    amount = Decimal(text)
+    if abs(amount) >= _EXACT_IN_FLOAT64 or (may_be_rounded and _DIGITS_WHEN_ROUNDED <= digits <= amount.adjusted()):
+        raise lost_digits(text)
+    return plain_text(float(text))
+
+
+def lost_digits(value: object) -> BadValue:
+    return BadValue(
+        f"{quoted(value)} has been through a floating-point number, so as an id it may have lost digits; "
+        "write ids as integers or text, or make the feature a number"
+    )
+
+
+def is_blank(text: str | None) -> bool:
+    """Whether trimmed text means missing, as a number, a time or a map."""
+    return text is None or text.lower() in _BLANKS
+
+
 def number(value: object) -> float | None:
     """A finite number; None if it is missing."""
     if type(value) is float:
@@ -61,7 +127,7 @@ def number(value: object) -> float | None:
     elif value is None:
         return None
     elif isinstance(value, str):
-        result = float(value) if len(value) < 30 and _PLAIN_NUMBER.fullmatch(value) else _number_from_text(value)
+        result = float(value) if len(value) < 30 and PLAIN_NUMBER.fullmatch(value) else _number_from_text(value)
     elif isinstance(value, int):
         result = float(value if -(2**63) < value < 2**63 else str(value))
     else:
@@ -69,7 +135,7 @@ def number(value: object) -> float | None:
     if math.isfinite(result):
         return result
     if math.isinf(result):
-        raise BadValue(f"{quoted(value)} is not a finite number")
+        raise BadValue(f"{quoted(value)} is not a finite number; write it as missing, or as a large number")
     return None
 
 
@@ -81,56 +147,58 @@ def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:
     numbers = column.cast(pl.Float64, strict=False).to_numpy(writable=True)
     is_odd = ~np.isfinite(numbers) & column.is_not_null().to_numpy()
     if is_odd.any():
-        numbers[is_odd] = chunk.only([name]).where(is_odd).floats(name, number)
+        odd = chunk.only([name]).where(is_odd)
+        numbers[is_odd] = odd.floats(name, number)
+        if column.dtype == pl.String and odd.columns[name].str.contains(_DECIMAL_COMMA).any():
+            _refuse_thousands_points(chunk, name)
     return numbers
 
 
+def _refuse_thousands_points(chunk: Chunk, name: str) -> None:
+    """Beside 2,5 a cell such as 1.234 may mean a thousand, which a request or a record could never show."""
+    for row in chunk.columns[name].str.contains(_POINT_EITHER_WAY).arg_true().head(1):
+        raise BadColumn(chunk.place(row), name, _either_way(chunk.columns[name][row], "."))
+
+
+def _either_way(text: str, mark: str) -> BadValue:
+    return BadValue(
+        f"{quoted(text)} could be {text.replace(mark, '')} or {text.replace(mark, '.')}; "
+        "write numbers with a decimal point and no thousands separator"
+    )
+
+
 def _number_from_text(value: str) -> float:
-    text = canonical_text(value) or ""
-    if _PLAIN_NUMBER.fullmatch(text):
+    text = plain_text(value) or ""
+    if PLAIN_NUMBER.fullmatch(text):
         return float(text)
-    if text.lower() in _MISSING_NUMBERS:
+    if is_blank(text):
         return math.nan
     if text in _BOOLEANS:
         return _BOOLEANS[text]
+    if text.lower().lstrip("+-") in ("inf", "infinity"):
+        return math.inf
     if _COMMA_EITHER_WAY.fullmatch(text):
-        raise BadValue(
-            f"{quoted(text)} could be {text.replace(',', '')} or {text.replace(',', '.')}; "
-            "write numbers with a decimal point and no thousands separator"
-        )
+        raise _either_way(text, ",")
     if _GROUPED_WITH_POINT.fullmatch(text):
         return float(re.sub(r"[^0-9.-]", "", text))
     if _GROUPED_WITH_COMMA.fullmatch(text):
         text = re.sub(r"[^0-9,-]", "", text)
-    if _PLAIN_NUMBER.fullmatch(text := text.replace(",", ".")):
+    if PLAIN_NUMBER.fullmatch(text := text.replace(",", ".")):
         return float(text)
     raise BadValue(f"{quoted(value)} is not a number")
 
 
-def members(value: object, separator: str, max_length: int | None) -> list[str]:
-    """A list's members, from an array, from an array's text or from separated text."""
+def mapping(value: object, key: TextRule = key_text) -> dict[str | None, Any]:
+    """A user x ad map, by each key's text."""
     if isinstance(value, str):
-        text = value.strip()
-        value = _array(text) if text.startswith("[") and text.endswith("]") else text.split(separator)
-    items = value if isinstance(value, list) else [value]
-    if max_length is None and len(items) > MAX_LIST_LENGTH:
-        raise BadValue(
-            f"a list of {len(items):,} members is over the limit of {MAX_LIST_LENGTH:,}; "
-            "shorten it, or give the feature a max_length"
-        )
-    kept = items[-max_length:] if max_length else items
-    return [text for text in map(canonical_text, kept) if text is not None]
-
-
-def mapping(value: object) -> dict[str | None, Any]:
-    """A user x ad map, by canonical key."""
-    if isinstance(value, str) and value.strip():
-        value = _json(value)
+        if is_blank(value.strip()):
+            return {}
+        value = parsed_json(value)
         if not isinstance(value, dict):
             raise BadValue('expected a JSON object such as {"17": 3}')
     if isinstance(value, dict):
-        return {canonical_text(key): item for key, item in value.items() if item is not None}
-    if isinstance(value, list) or canonical_text(value) is not None:
+        return {key(name): item for name, item in value.items() if item is not None}
+    if isinstance(value, list) or plain_text(value) is not None:
         raise BadValue(f'expected a JSON object such as {{"17": 3}}, got {_kind(value)}')
     return {}
 
@@ -139,20 +207,13 @@ def cell_text(value: object) -> str | None:
     """Any value as text that means the same, for a column whose values differ in type."""
     if isinstance(value, list | dict):
         return msgspec.json.encode(value).decode()
-    return value if isinstance(value, str) else canonical_text(value)
+    if isinstance(value, str) or (isinstance(value, float) and abs(value) >= _EXACT_IN_FLOAT64):
+        return str(value)
+    return plain_text(value)
 
 
-def _array(text: str) -> object:
-    """JSON, or a list as Python, NumPy or Spark prints one: ['a', 'b'], [1 2] or [a, b]."""
-    parsed = _json(text)
-    if parsed is not None:
-        return parsed
-    if "'" in text:
-        return ["".join(groups) for groups in _QUOTED_MEMBER.findall(text)]
-    return text[1:-1].split("," if "," in text or not _NUMBERS_ONLY.fullmatch(text) else None)
-
-
-def _json(text: str) -> object:
+def parsed_json(text: str) -> object:
+    """None unless the text is JSON."""
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):

@@ -10,22 +10,16 @@ from typing import Self
 import numpy as np
 
 from clickscore.cpus import in_parallel
-from clickscore.data.chunks import Chunk
+from clickscore.data.chunks import Chunk, Indices
+from clickscore.data.grammar import Grammar
 from clickscore.data.hashing import Hashes
-from clickscore.encoding.fields import (
-    PADDING,
-    CategoryField,
-    Field,
-    ListField,
-    NumberField,
-    Rows,
-    TimestampField,
-    padded,
-)
+from clickscore.encoding.fields import CategoryField, Field, ListField, NumberField, TimestampField
+from clickscore.encoding.ragged import PADDING, Ragged, Rows, padded
 from clickscore.encoding.readings import Reading, read_features
 from clickscore.schema import SIDES, Schema, Side
 
-Inputs = dict[str, Rows]
+Inputs = dict[str, Rows]  # a batch, by graph input
+Columns = Mapping[str, Rows | Ragged]  # any number of rows, by graph input
 SERVED_SIDES: tuple[Side, ...] = ("context", "candidate")
 
 _FIELDS_FILE, _VOCABULARY_FILE = "encoder.json", "vocabulary.npy"
@@ -49,7 +43,7 @@ class Encoder:
     def __init__(
         self, schema: Schema, vocabularies: Mapping[str, Hashes], edges: Mapping[str, Sequence[float]]
     ) -> None:
-        self.schema = schema
+        self.schema, self.grammar = schema, Grammar.of(schema)
         self.fields: dict[str, Field] = {}
         self.table_rows = PADDING + 1
         for name, feature in schema.features.items():
@@ -59,7 +53,8 @@ class Encoder:
                 field = TimestampField(name, feature, self.table_rows)
             else:
                 kind = ListField if feature.type == "list" else CategoryField
-                field = kind(name, feature, self.table_rows, _NO_HASHES if feature.shares else vocabularies[name])
+                hashes = _NO_HASHES if feature.shares else vocabularies[name]
+                field = kind(name, feature, self.table_rows, hashes, self.grammar)
             self.fields[name] = field
             self.table_rows = field.end
         self.vocabularies = {
@@ -88,15 +83,21 @@ class Encoder:
         return max(names, key=lambda name: len(self.vocabularies[name].hashes), default=None)
 
     def encode_chunk(self, chunk: Chunk) -> Inputs:
+        """As one padded batch, which suits few rows or short lists."""
+        return batch_of(self.encode_columns(chunk), slice(None))
+
+    def encode_columns(self, chunk: Chunk) -> Columns:
         return self.encode_readings(read_features(chunk, self.schema, [*self.schema.context, *self.schema.candidate]))
 
-    def encode_readings(self, readings: Mapping[str, Reading], sides: Iterable[Side] = SERVED_SIDES) -> Inputs:
-        inputs = {}
+    def encode_readings(self, readings: Mapping[str, Reading], sides: Iterable[Side] = SERVED_SIDES) -> Columns:
+        encoded: dict[str, Rows | Ragged] = {}
         for block in self.blocks(sides):
             columns = in_parallel(lambda field: field.column(readings[field.name]), block.fields)
             # Stacked as rows and then turned: writing a column at a time would stride through all of memory each time.
-            inputs[block.name] = columns[0] if block.is_list else np.stack([each[:, 0] for each in columns]).T.copy()
-        return inputs
+            encoded[block.name] = (
+                columns[0] if block.is_list else np.stack([each[:][:, 0] for each in columns]).T.copy()
+            )
+        return encoded
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
         """Encode value by value, as the service does."""
@@ -126,6 +127,10 @@ class Encoder:
                 vocabularies[name] = hashes[start : start + field["values"]]
                 start += field["values"]
         return cls(schema, vocabularies, edges)
+
+
+def batch_of(columns: Columns, rows: Indices | slice) -> Inputs:
+    return {name: column[rows] for name, column in columns.items()}
 
 
 def stacked(batches: Sequence[Inputs]) -> Inputs:

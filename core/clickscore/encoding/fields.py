@@ -14,14 +14,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
+from clickscore.data.grammar import CURRENT, Grammar
 from clickscore.data.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
-from clickscore.data.times import time_of, to_datetime
+from clickscore.data.times import NO_TIME, time_of, to_datetime
 from clickscore.data.values import number
-from clickscore.encoding.readings import NO_TIME, Reading
+from clickscore.encoding.ragged import Ragged, Rows
+from clickscore.encoding.readings import Reading
 from clickscore.schema import Feature
-
-Rows = NDArray[np.int32]
-PADDING = 0
 
 _EDGES_COMPARED_IN_TURN = 200  # up to here, that is quicker than a binary search
 
@@ -41,8 +40,8 @@ class Field(ABC):
         """The rows of one raw value: one, unless they are to be summed."""
 
     @abstractmethod
-    def column(self, reading: Reading) -> Rows:
-        """The rows of a whole column: (rows, 1), or (rows, longest) with padding."""
+    def column(self, reading: Reading) -> Rows | Ragged:
+        """The rows of a whole column: (rows, 1) unless they are to be summed."""
 
 
 class NumberField(Field):
@@ -82,12 +81,12 @@ class TimestampField(Field):
         return [self.first_known + local.hour, self.first_known + 24 + local.weekday()]
 
     def rows(self, value: object) -> list[int]:
-        moment = time_of(value)
+        moment = time_of(value, self.feature.format)
         return [self.missing] if moment is None else self._rows_at(moment)
 
-    def column(self, reading: Reading) -> Rows:
-        rows = [[self.missing, PADDING] if each == NO_TIME else self._rows_at(each) for each in reading.values.tolist()]
-        return np.array(rows, np.int32)[reading.codes]
+    def column(self, reading: Reading) -> Ragged:
+        rows = [[self.missing] if moment == NO_TIME else self._rows_at(moment) for moment in reading.values.tolist()]
+        return Ragged.of(np.concatenate(rows, dtype=np.int32), np.array(list(map(len, rows))), reading.codes)
 
 
 def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
@@ -98,8 +97,9 @@ def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
 class CategoryField(Field):
     """`hashes` is sorted, and may be memory-mapped."""
 
-    def __init__(self, name: str, feature: Feature, start: int, hashes: Hashes) -> None:
+    def __init__(self, name: str, feature: Feature, start: int, hashes: Hashes, grammar: Grammar = CURRENT) -> None:
         super().__init__(name, feature, start, len(hashes))
+        self._rule = grammar.rule(feature)
         self.hashes, self._searchable, self._buckets = hashes, hashes.data, feature.hash_buckets
 
     def share(self, owner: "CategoryField") -> None:
@@ -121,12 +121,12 @@ class CategoryField(Field):
         return np.where(wanted == NO_HASH, self.missing, rows).astype(np.int32)
 
     def row(self, value: object) -> int:
-        return self._row_of(value_hash(value))
+        return self._row_of(value_hash(value, self._rule))
 
     def rows(self, value: object) -> list[int]:
         return [self.row(value)]
 
-    def column(self, reading: Reading) -> Rows:
+    def column(self, reading: Reading) -> Rows | Ragged:
         return self.rows_of_hashes(reading.values).take(reading.codes)[:, None]
 
 
@@ -134,14 +134,7 @@ class ListField(CategoryField):
     """An empty list is missing."""
 
     def rows(self, value: object) -> list[int]:
-        return list(map(self._row_of, hash_members(value, self.feature)))
+        return list(map(self._row_of, hash_members(value, self._rule)))
 
-    def column(self, reading: Reading) -> Rows:
-        return padded(self.rows_of_hashes(reading.values), reading.lengths)[reading.codes]
-
-
-def padded(members: Rows, lengths: NDArray[np.int64]) -> Rows:
-    """Lists that lie end to end, as one row each."""
-    block = np.full((len(lengths), lengths.max(initial=1)), PADDING, np.int32)
-    block[np.arange(block.shape[1]) < lengths[:, None]] = members
-    return block
+    def column(self, reading: Reading) -> Ragged:
+        return Ragged.of(self.rows_of_hashes(reading.values), reading.lengths, reading.codes)

@@ -2,16 +2,12 @@
 
 import zlib
 
-from clickscore.errors import InputError, quoted
+from clickscore.errors import InputError, UnsupportedEncoding, quoted
 
 ACCEPTED_ENCODINGS = b"gzip, deflate"
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib tells the two apart by their headers
 _MOST_STREAMS = 1024  # gzip allows several end to end: more suits more writers, and each costs time even if empty
-
-
-class UnsupportedEncoding(InputError):
-    pass
 
 
 class Decompressor:

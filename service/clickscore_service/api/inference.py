@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from clickscore.bundles.manifest import Manifest
+from clickscore.data.grammar import Grammar
 from clickscore.data.names import Names
 from clickscore.data.values import canonical_text
 from clickscore.errors import InputError, quoted
@@ -22,7 +22,6 @@ from clickscore_service.messages import PredictReply, PredictRequest, check_coun
 
 OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
-_STRICT_FORMAT = 2  # bundles from this format on refuse what may be misread; earlier ones keep their scores
 
 
 class Parameters(Struct):
@@ -70,8 +69,8 @@ class Inference:
         if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MOST_VALUES:
             raise InputError(f"the inputs hold over {MOST_VALUES:,} values; send fewer candidates")
 
-    def request(self, manifest: Manifest, model: str, version: int | None) -> PredictRequest:
-        schema, is_strict = manifest.features, manifest.format_version >= _STRICT_FORMAT
+    def request(self, schema: Schema, model: str, version: int | None) -> PredictRequest:
+        is_strict = Grammar.of(schema).is_strict
         given = Names(dict.fromkeys(tensor.name for tensor in self._message.inputs))
         columns = {given.find(column): column for column in schema.column_sides}
         sides = {name: schema.column_sides[column] for name, column in columns.items()}
@@ -85,7 +84,7 @@ class Inference:
             if not flat_list:
                 check_count(tensor.rows)
             values = self._reader.values(tensor)
-            if is_strict and _holds_ids(schema, column):
+            if is_strict and column in schema.ids:
                 check_exact_ids(tensor, values)
             if sides.get(name) == "candidate":
                 candidates[name] = as_rows(tensor, values)
@@ -126,10 +125,6 @@ class Inference:
         return Reply(
             200, [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(head))], head + binary
         )
-
-
-def _holds_ids(schema: Schema, column: str) -> bool:
-    return column in schema.keys or (column in schema.features and schema.features[column].type in ("category", "list"))
 
 
 def _is_repeated(values: list[Any]) -> bool:

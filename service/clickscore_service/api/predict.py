@@ -80,6 +80,6 @@ class PredictEndpoint:
         self, path: re.Match[str], content: bytes, headers: dict[bytes, bytes]
     ) -> tuple[Inference, PredictRequest]:
         name, version = path[1], version_number(path[2])
-        manifest = loaded_version(name, self._service.manager.find(name).lineup, version).manifest
+        schema = loaded_version(name, self._service.manager.find(name).lineup, version).manifest.features
         inference = Inference(content, headers)
-        return inference, inference.request(manifest, name, version)
+        return inference, inference.request(schema, name, version)

@@ -6,7 +6,7 @@ from http.client import responses
 from msgspec import Struct
 
 from clickscore import errors
-from clickscore_service.api.compression import ACCEPTED_ENCODINGS, UnsupportedEncoding
+from clickscore_service.api.compression import ACCEPTED_ENCODINGS
 from clickscore_service.messages import encode_json
 
 Headers = list[tuple[bytes, bytes]]
@@ -33,7 +33,7 @@ _KINDS: list[tuple[type[Exception], int, str]] = [  # the first that fits: its s
     (errors.StoreDown, 503, "store_down"),
     (errors.Unavailable, 503, "unavailable"),
     (errors.TooLarge, 413, "too_large"),
-    (UnsupportedEncoding, 415, "invalid"),
+    (errors.UnsupportedEncoding, 415, "invalid"),
     (errors.InputError, 422, "invalid"),
     (errors.NotFound, 404, "not_found"),
     (Exception, 500, "error"),

@@ -8,7 +8,7 @@ from random import random
 from sys import getsizeof
 from time import monotonic
 
-from clickscore.data.values import canonical_text
+from clickscore.data.values import plain_text, unicode_forms
 from clickscore_service.features.records import Record
 
 Key = str | int | None
@@ -90,7 +90,7 @@ class RecordCache:
                 del self._by_integer[int(key)]
 
     def invalidate(self, keys: list[str]) -> None:
-        for key in keys:
+        for key in chain.from_iterable(map(unicode_forms, keys)):
             self._reads.pop(key, None)
             self._remove(key)
 
@@ -112,6 +112,6 @@ class RecordCache:
         seen: set[Key] = {None}
         keys = chain(*reversed(self._recent), list(islice(self._records, _MOST_HANDED_ON)))
         for key in filterfalse(seen.__contains__, keys):
-            if (text := canonical_text(key)) and text not in seen:
+            if (text := plain_text(key)) and text not in seen:
                 yield text
             seen.update((key, text))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from clickscore.data.values import canonical_text, mapping
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import CategoryField, Field, NumberField
 
@@ -40,8 +39,8 @@ class Coders:
     def __init__(self, encoder: Encoder) -> None:
         schema = encoder.schema
         self.features = {name: _coder(field) for name, field in encoder.fields.items()}
-        self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, canonical_text)
-        self.raw |= dict.fromkeys(schema.maps, mapping)
+        self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, encoder.grammar.key)
+        self.raw |= dict.fromkeys(schema.maps, encoder.grammar.map)
 
     def forgetting(self) -> Iterator[None]:
         """Each step frees one feature's remembered values."""

@@ -9,7 +9,7 @@ import numpy as np
 from clickscore.bundles.batching import Lengths
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Inputs
-from clickscore.encoding.fields import Rows
+from clickscore.encoding.ragged import Rows
 
 PackedLists = dict[str, Sequence[bytes]]  # by list input, each row's members as packed int32, shared with its record
 RowIndex = slice | Indices

@@ -7,7 +7,8 @@ from operator import not_
 from time import monotonic
 from typing import Any
 
-from clickscore.data.values import canonical_text
+from clickscore.data.grammar import Grammar
+from clickscore.data.values import unicode_forms
 from clickscore.errors import StoreDown
 from clickscore.schema import Schema
 from clickscore.settings import seconds
@@ -35,7 +36,7 @@ class Fetcher:
     def __init__(
         self, schema: Schema, coders: Mapping[str, RecordCoder], store: FeatureStore, settings: CacheSettings
     ) -> None:
-        self._coders, self._store = coders, store
+        self._coders, self._store, self._grammar = coders, store, Grammar.of(schema)
         self._modes = {
             entity: mode for entity, mode in cache_modes(schema).items() if settings.bytes and store.has(entity)
         }
@@ -86,11 +87,11 @@ class Fetcher:
         """The records that are at hand, and by position the canonical text of each other key."""
         cache = self.caches.get(entity)
         if cache is None:
-            return [None] * len(keys), dict(enumerate(map(canonical_text, keys)))
+            return [None] * len(keys), dict(enumerate(map(self._grammar.key, keys)))
         records, lacking, (hits, misses) = cache.get(keys), {}, self._counters[entity]
         if not all(records):
             for at in compress(count(), list(map(not_, records))):
-                records[at] = cache.peek(text := canonical_text(keys[at]))
+                records[at] = cache.peek(text := self._grammar.key(keys[at]))
                 if not records[at]:
                     lacking[at] = text
             misses.inc(len(set(lacking.values()) - {None}))
@@ -110,11 +111,20 @@ class Fetcher:
         try:
             found, records = await self._store.read(wanted), {}
             for entity, keys in wanted.items():
+                if self._grammar.is_strict and None in found[entity]:
+                    await self._find_decomposed(entity, keys, found[entity])
                 records[entity] = await self._encode(entity, keys, found[entity], this_read, started)
             return records
         finally:
             for entity in cached:
                 self.caches[entity].end_read(wanted[entity], this_read)
+
+    async def _find_decomposed(self, entity: str, keys: Collection[str], stored: list[bytes | None]) -> None:
+        """A key is asked for in Unicode's composed form, and its writer may have used the other."""
+        others = {at: form for at, key in enumerate(keys) if stored[at] is None for form in unicode_forms(key)[1:]}
+        if others:
+            for at, record in zip(others, (await self._store.read({entity: others.values()}))[entity], strict=True):
+                stored[at] = record
 
     async def _encode(
         self, entity: str, keys: Collection[str], stored: list[bytes | None], read: object, started: float

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.data.values import MAX_TEXT_LENGTH, canonical_text
+from clickscore.data.values import MAX_TEXT_LENGTH
 from clickscore.encoding.encoder import Inputs
 from clickscore.errors import BadValue, InputError
 from clickscore_service.features.encoded import PackedLists, stack
@@ -39,10 +39,8 @@ class Sheet:
     def raw(self, column: str) -> Sequence[Any]:
         """Each row's key text, or map."""
         if column not in self._raw:
-            rule = self._layout.coders.raw[column]
-            self._raw[column] = self._coded(
-                column, repr if self._bare == _INTEGERS and rule is canonical_text else rule
-            )
+            rule, is_key = self._layout.coders.raw[column], column not in self._layout.schema.maps
+            self._raw[column] = self._coded(column, repr if self._bare == _INTEGERS and is_key else rule)
         return self._raw[column]
 
     def keys(self, column: str) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from random import random
 from xxhash import xxh3_64_intdigest
 
 from clickscore.data.names import Names
-from clickscore.data.values import canonical_text, cell_text
+from clickscore.data.values import cell_text, plain_text
 from clickscore.errors import NotFound, Unavailable
 from clickscore_service.messages import PredictRequest
 from clickscore_service.versions.loaded import LoadedVersion
@@ -33,7 +33,7 @@ def loaded_version(name: str, lineup: Lineup, version: int | None) -> LoadedVers
 
 def _draw(request: PredictRequest, served: LoadedVersion, seed: int) -> float:
     """The same for the same key, so raising the percentage only adds keys. Each canary gets other keys."""
-    texts = [canonical_text(request.routing_key)]
+    texts = [plain_text(request.routing_key)]
     if texts[0] is None:
         given = Names(request.context)
         spellings = map(
@@ -41,7 +41,7 @@ def _draw(request: PredictRequest, served: LoadedVersion, seed: int) -> float:
             sorted(served.manifest.features.request_columns(["context"]) or served.manifest.features.context),
         )
         values = [request.context[name] for name in spellings if name is not None]
-        texts = [cell_text(value) if isinstance(value, list | dict) else canonical_text(value) for value in values]
+        texts = [cell_text(value) if isinstance(value, list | dict) else plain_text(value) for value in values]
     if not any(texts):
         return random()
     return xxh3_64_intdigest("\0".join(text or "" for text in texts).encode(), seed) / 2**64

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from threading import Lock
 
+from clickscore.data.grammar import Grammar
 from clickscore.data.joins import open_entity_table
 from clickscore.errors import InputError
 from clickscore.schema import Schema
@@ -26,8 +27,10 @@ class EmbeddedStore(FeatureStore):
             for entity in schema.entities.keys() & self._tables.keys():
                 key = schema.table_key(entity)
                 if entity not in self._records:
-                    files = open_entity_table(schema, entity, self._tables[entity])
-                    batches = TableRecords(files, key, schema.entities[entity].time).batches()
+                    files = open_entity_table(schema, entity, self._tables[entity], every_column=True)
+                    settings = schema.entities[entity]
+                    table = TableRecords(files, key, settings.time, settings.time_format, Grammar.of(schema))
+                    batches = map(table.records, table.chunks())
                     self._records[entity] = {own: text.encode() for batch in batches for own, text in batch.items()}
                     self._keys[entity] = key
                 if self._keys[entity] != key:

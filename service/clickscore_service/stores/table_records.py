@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import polars as pl
 
+from clickscore.data.chunks import Chunk
+from clickscore.data.dates import undecided_dates
+from clickscore.data.grammar import CURRENT, Grammar
 from clickscore.data.keys import KeyIndex, RepeatedKey
 from clickscore.data.tables import TableFile
-from clickscore.data.values import canonical_text
-from clickscore.errors import InputError
+from clickscore.data.values import key_text, plain_text
+from clickscore.errors import BadValue, InputError
 
 _NAMES_A_TIME = re.compile(r"time|date|updated|modified|as_?of|valid_from|(^|_)(at|ts|dt|day)$", re.IGNORECASE)
 
@@ -16,15 +20,23 @@ _NAMES_A_TIME = re.compile(r"time|date|updated|modified|as_?of|valid_from|(^|_)(
 class TableRecords:
     """Construction reads the whole table, and refuses it if any row is bad."""
 
-    def __init__(self, files: Sequence[TableFile], key: str, time: str | None) -> None:
-        self._files, self._key, self.time = files, key, time
+    def __init__(
+        self,
+        files: Sequence[TableFile],
+        key: str,
+        time: str | None,
+        time_format: str | None = None,
+        grammar: Grammar = CURRENT,
+    ) -> None:
+        self._files, self._key, self._grammar = files, key, grammar
+        self.time, self.time_format = time and files[0].require(time), time_format
         self.columns = [name for name in files[0].names.all if name.strip()]
         for file in files:
             for name in self.columns:
                 file.require(name)
             for name in filter(str.strip, file.names.all):
                 files[0].require(name)
-        self._is_latest = KeyIndex(files, key, time).is_latest()
+        self._is_latest = KeyIndex(files, key, time, time_format, grammar).is_latest()
         self.count = int(self._is_latest.sum())
 
     @classmethod
@@ -43,16 +55,29 @@ class TableRecords:
                 raise InputError(f"{repeat} with --time") from None
             return histories[0]
 
-    def batches(self) -> Iterator[dict[str, str]]:
-        start = 0
+    def chunks(self) -> Iterator[Chunk]:
+        """Each key's latest row."""
+        start, dates = 0, undecided_dates([(self.time, self.time_format)])
         for file in self._files:
-            for whole in file.chunks(dict.fromkeys([*self.columns, self._key])):
-                chunk = whole.where(self._is_latest[start : start + len(whole)])
+            for whole in file.chunks(dict.fromkeys([*self.columns, self._key]), dates):
+                yield whole.where(self._is_latest[start : start + len(whole)])
                 start += len(whole)
-                keys, codes = chunk.convert(self._key, canonical_text)
-                cells = pl.DataFrame({name: _without_empty_text(chunk.columns[name]) for name in self.columns})
-                records = cells.to_struct().struct.json_encode().to_list()
-                yield {str(keys[code]): record for code, record in zip(codes.tolist(), records, strict=True)}
+
+    def keys(self, chunk: Chunk) -> list[str]:
+        return list(map(str, chunk.each(self._key, self._grammar.key)))
+
+    def records(self, chunk: Chunk) -> dict[str, str]:
+        """By key. Where the bundle formats spell a key differently, the record is under both spellings."""
+        cells = pl.DataFrame({name: _without_empty_text(chunk.columns[name]) for name in self.columns})
+        records = cells.to_struct().struct.json_encode().to_list()
+        spellings = [chunk.each(self._key, rule) for rule in (_current_key, plain_text)]
+        return {str(key): record for keys in spellings for key, record in zip(keys, records, strict=True)}
+
+
+def _current_key(value: object) -> str | None:
+    with suppress(BadValue):  # a table that is read for a format 1 bundle may hold such a key
+        return key_text(value) or plain_text(value)
+    return plain_text(value)
 
 
 def _without_empty_text(column: pl.Series) -> pl.Series:

@@ -7,7 +7,7 @@ import numpy as np
 
 from clickscore.bundles.runtime import Scores
 from clickscore.encoding.encoder import Block, Encoder
-from clickscore.encoding.fields import PADDING, Rows
+from clickscore.encoding.ragged import PADDING, Rows
 from clickscore_service import metrics
 from clickscore_service.features.encoded import Encoded, joined
 

@@ -14,6 +14,7 @@ import numpy as np
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Device
 from clickscore.data.hashing import Hashes, read_hashes
+from clickscore.data.values import key_text
 from clickscore.errors import InputError, did_you_mean
 from clickscore.progress import say
 from clickscore_training.comparing.latency import slate_ms
@@ -26,7 +27,7 @@ from clickscore_training.dataset.selection import Split
 from clickscore_training.fitting.device import set_up
 from clickscore_training.fitting.team import Team
 from clickscore_training.fitting.workspace import default_work_root, digest, workspace
-from clickscore_training.guidance import find_teacher, teacher_logits
+from clickscore_training.guidance import fair_teacher, find_teacher, teacher_logits
 from clickscore_training.judging.metrics import Floats, Outcomes
 from clickscore_training.learning import Guidance, Learner
 from clickscore_training.models.gbdt import GBDT
@@ -58,7 +59,7 @@ class Arena:
                 name for name in experiment.features.request_columns(["context"]) if name in experiment.features.keys
             ]
             user = self._user or next(iter(keys), dataset.encoder.most_varied("context"))
-            users = [read_hashes(rows.chunk, user) for rows in log.read([_reported(dataset)])] if user else []
+            users = [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported(dataset)])] if user else []
             self._prepared[key] = log, dataset, np.concatenate(users) if users else None
         return self._prepared[key]
 
@@ -69,7 +70,7 @@ class Arena:
             own: Outcomes.of(dataset.shards[own].labels, experiment.data.negative_rate) for own in ("valid", split)
         }
         with TemporaryDirectory(dir=self._scratch) as scratch:
-            teacher = find_teacher(experiment, self._repository, self._team)
+            teacher = fair_teacher(find_teacher(experiment, self._repository, self._team), log)
             guidance = Guidance(None, teacher_logits(teacher, dataset, log, self._folder, Path(scratch), self._team))
         runs = []
         for seed in range(experiment.training.seed, experiment.training.seed + seeds):
@@ -118,6 +119,8 @@ def compare(
 ) -> Comparison:
     """The best is chosen on the validation rows, so that the test rows judge that choice too."""
     first = next(iter(contestants.values()))
+    for experiment in contestants.values():
+        experiment.check_size()
     with workspace(work or default_work_root(), f"compare-{first.name}") as space:
         arena = Arena(folder, repository, Team(set_up(device)), space.scratch, user)
         dataset = arena.prepared(first)[1]

@@ -9,6 +9,7 @@ import numpy as np
 from clickscore.cpus import one_ahead
 from clickscore.data.chunks import Chunk
 from clickscore.data.joins import Matches
+from clickscore.data.tables import skipped_rows
 from clickscore.data.times import to_datetime
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field
@@ -17,7 +18,9 @@ from clickscore.errors import InputError
 from clickscore.progress import progress, say
 from clickscore.schema import SIDES
 from clickscore_training.config import Experiment
-from clickscore_training.dataset.log import SPLITS, Impressions, Log
+from clickscore_training.dataset.learned_rows import RowSampler
+from clickscore_training.dataset.list_members import ListCheck
+from clickscore_training.dataset.log import Impressions, Log
 from clickscore_training.dataset.selection import Split
 from clickscore_training.dataset.shards import Shard
 from clickscore_training.dataset.spill import Part, Spill
@@ -36,6 +39,7 @@ class Dataset:
     sample: Chunk  # some raw training rows
     matches: Matches
     clicks_by_key: ClicksByKey
+    row_sampler: RowSampler
 
 
 def prepare(
@@ -45,15 +49,20 @@ def prepare(
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
     statistics, matches = Statistics(experiment.features, experiment.training), Matches()
     clicks_by_key, spill = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
-    sample, clicks, counted = None, 0, 0
+    splits: list[Split] = ["train", *log.held_out_splits]
+    sample, clicks, counted, row_sampler = None, 0, 0, RowSampler(log.identifying_columns)
+    lists = ListCheck(experiment.features)
 
     def with_readings(rows: Impressions) -> tuple[Impressions, dict[str, Reading]]:
         return rows, read_features(rows.chunk, experiment.features, experiment.features.features)
 
     with progress("reading") as advance:
-        for rows, readings in one_ahead(map(with_readings, one_ahead(log.read(SPLITS)))):
+        for rows, readings in one_ahead(map(with_readings, one_ahead(log.read(splits)))):
             spill.add(Part(rows.split, readings, rows.labels))
-            clicks_by_key.add(rows)
+            clicks_by_key.add(rows, readings)
+            if rows.split != "test":
+                row_sampler.add(rows.chunk, readings, is_valid=rows.split == "valid")
+            lists.add(rows.chunk)
             if rows.split in final_splits:
                 statistics.count(readings)
                 matches.add(rows.chunk)
@@ -63,6 +72,7 @@ def prepare(
                 if sample is None or len(sample) < min(len(rows.chunk), _SAMPLE_ROWS):
                     sample = rows.chunk.take(np.argsort(rows.draws)[-_SAMPLE_ROWS:])
             advance(len(rows.chunk))
+    lists.finish()
     if sample is None:
         raise InputError(f"{log.files['train'][0].address} has no rows to train on")
     if clicks in (0, counted):
@@ -75,7 +85,7 @@ def prepare(
     for name, feature in experiment.bias.items():
         if encoder.fields[name].rows(feature.default)[0] < encoder.fields[name].first_known:
             raise InputError(f"bias '{name}' is served at {feature.default!r}, which the log (almost) never has")
-    shards = {split: Shard(folder / split, encoder) for split in SPLITS if split != "test" or log.data.test}
+    shards = {split: Shard(folder / split, encoder) for split in splits}
     with progress("encoding", spill.rows) as advance:
         for part, inputs in one_ahead((part, encoder.encode_readings(part.readings, SIDES)) for part in spill.drain()):
             shards[part.split].append(inputs, part.labels)
@@ -83,11 +93,11 @@ def prepare(
     for split, shard in shards.items():
         if not (shard.totals.weights.all() if split == "train" else shard.totals.weights.any()):
             raise InputError(f"there are too few {split} rows with a weight; the log is too small or too recent")
-    for entity in matches.tried:
-        say(matches.line(entity))
+    for line in [*skipped_rows(log.all_files), *map(matches.line, matches.tried)]:
+        say(line)
     for split, shard in shards.items():
         say(_describe(split, shard, timed=log.data.time is not None))
-    return Dataset(encoder, shards, final_splits, sample, matches, clicks_by_key)
+    return Dataset(encoder, shards, final_splits, sample, matches, clicks_by_key, row_sampler)
 
 
 def _check_joins(matches: Matches) -> None:

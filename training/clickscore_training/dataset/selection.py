@@ -7,11 +7,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from clickscore.data.dates import undecided_dates
 from clickscore.data.tables import TableFile
 from clickscore.data.times import SECOND, Times, read_times
 from clickscore.errors import InputError
 from clickscore.settings import seconds
 from clickscore_training.config import Data
+from clickscore_training.dataset.learned_rows import mixed
 
 Split = Literal["train", "valid", "test"]
 VALID_SHARE = 0.1
@@ -22,10 +24,9 @@ _TIMES_KEPT_PER_CHUNK = 4096
 
 def lottery(ordinals: NDArray[np.int64]) -> NDArray[np.float64]:
     """A fixed draw from [0, 1) for each row's position in the log (SplitMix64), whatever the file's format."""
-    mixed = (ordinals.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return (mixed >> np.uint64(11)) / 2.0**53
+    return (
+        mixed((ordinals.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(11)
+    ) / 2.0**53
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class Selection:
         return {"train": used & ~is_valid, "valid": used & is_valid}
 
 
-def select(data: Data, files: Mapping[Split, Sequence[TableFile]]) -> Selection:
+def select(data: Data, time_format: str | None, files: Mapping[Split, Sequence[TableFile]]) -> Selection:
     """`label_delay` counts back from the log's last row, and `window` from where that leaves it."""
     cuts_valid = "valid" not in files
     if not data.time or not (cuts_valid or data.window or data.label_delay):
         return Selection(cuts_valid)
-    times, counts = _time_sketch(files["train"], data.time)
+    times, counts = _time_sketch(files["train"], data.time, time_format)
     if not len(times):
         return Selection(cuts_valid)
     delay = round(seconds(data.label_delay or "0s") * SECOND)
@@ -64,23 +65,23 @@ def select(data: Data, files: Mapping[Split, Sequence[TableFile]]) -> Selection:
     held_out_until = _NEVER
     if delay:
         held_out = [file for split in files if split != "train" for file in files[split]]
-        held_out_until = int(_time_sketch(held_out, data.time)[0].max(initial=times[-1])) - delay
+        held_out_until = int(_time_sketch(held_out, data.time, time_format)[0].max(initial=times[-1])) - delay
     valid_from = None
     if cuts_valid:
         if data.window:  # a short window in a long log needs a sketch of its own
-            times, counts = _time_sketch(files["train"], data.time, start, until)
+            times, counts = _time_sketch(files["train"], data.time, time_format, start, until)
         valid_from = _latest_share_from(times[times <= until], counts[times <= until], data.time)
     return Selection(cuts_valid, start, until, held_out_until, valid_from)
 
 
 def _time_sketch(
-    files: Iterable[TableFile], column: str, start: int = -_NEVER, until: int = _NEVER
+    files: Iterable[TableFile], column: str, time_format: str | None, start: int = -_NEVER, until: int = _NEVER
 ) -> tuple[Times, NDArray[np.float64]]:
     """Rising times, with the first and the last, and about how many rows each stands for."""
     kept, weights = [np.empty(0, np.int64)], [np.empty(0)]
     for file in files:
-        for chunk in file.chunks([column]):
-            times = np.sort(read_times(chunk, column))
+        for chunk in file.chunks([column], undecided_dates([(column, time_format)])):
+            times = np.sort(read_times(chunk, column, time_format))
             times = times[(times >= start) & (times <= until)]
             spread = np.linspace(0, len(times) - 1, min(len(times), _TIMES_KEPT_PER_CHUNK)).round()
             kept.append(times[spread.astype(int)])

@@ -1,5 +1,6 @@
 """Encoded rows on disk, a file for each column, read back through memory maps."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from xxhash import xxh3_128
 
 from clickscore.data.chunks import Indices
 from clickscore.data.times import Times
-from clickscore.encoding.encoder import Encoder, Inputs
-from clickscore.encoding.fields import PADDING, Rows, padded
+from clickscore.encoding.encoder import Columns, Encoder, Inputs, batch_of
+from clickscore.encoding.ragged import Ragged, Rows
 from clickscore.schema import SIDES
 
 
@@ -19,6 +20,10 @@ class Labels(NamedTuple):
     clicks: NDArray[np.bool_]
     weights: NDArray[np.float32]  # from data.weight
     times: Times  # zeros without data.time
+
+
+def labels_digest(labels: Iterable[NDArray[Any]]) -> str:
+    return xxh3_128(b"".join(xxh3_128(np.ascontiguousarray(column).data).digest() for column in labels)).hexdigest()
 
 
 class Totals:
@@ -49,16 +54,15 @@ class Shard:
     def __len__(self) -> int:
         return self._rows
 
-    def append(self, inputs: Inputs, rows: Labels) -> None:
-        for name, block in inputs.items():
-            if name in self._members:
-                lengths = (block != PADDING).sum(axis=1)
-                starts = self._members[name] + lengths.cumsum() - lengths
-                self._write(f"{name}.spans", np.column_stack([starts, lengths]).astype(np.int64))
-                self._members[name] += int(lengths.sum())
-            ids = block[block != PADDING] if name in self._members else block.ravel()
+    def append(self, columns: Columns, rows: Labels) -> None:
+        for name, column in columns.items():
+            if isinstance(column, Ragged):
+                spans = np.column_stack([self._members[name] + column.starts, column.lengths])
+                self._write(f"{name}.spans", spans.astype(np.int64))
+                self._members[name] += len(column.members)
+            ids, uses = (column.members, column.uses()) if isinstance(column, Ragged) else (column.ravel(), 1)
             self._write(name, ids)
-            np.add.at(self.counts, ids.astype(np.intp), 1)
+            np.add.at(self.counts, ids.astype(np.intp), uses)
         self._write("clicks", rows.clicks)
         self._write("weights", rows.weights)
         self._write("times", rows.times)
@@ -78,29 +82,21 @@ class Shard:
         return Labels(self._map("clicks", bool), self._map("weights", np.float32), self._map("times", np.int64))
 
     @cached_property
-    def _ids(self) -> dict[str, Rows]:
-        return {block.name: self._map(block.name, np.int32) for block in self._blocks}
+    def _columns(self) -> Columns:
+        def column(name: str) -> Rows | Ragged:
+            if name not in self._members:
+                return self._map(name, np.int32).reshape(self._rows, -1)
+            return Ragged(self._map(name, np.int32), *self._map(f"{name}.spans", np.int64).reshape(-1, 2).T)
 
-    @cached_property
-    def _spans(self) -> dict[str, NDArray[np.int64]]:
-        return {name: self._map(f"{name}.spans", np.int64).reshape(-1, 2) for name in self._members}
+        return {block.name: column(block.name) for block in self._blocks}
 
     def inputs(self, rows: Indices) -> Inputs:
-        inputs = {}
-        for name, ids in self._ids.items():
-            if name in self._spans:
-                starts, lengths = self._spans[name][rows].T
-                members = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
-                inputs[name] = padded(ids[members], lengths)
-            else:
-                inputs[name] = ids.reshape(self._rows, -1)[rows]
-        return inputs
+        return batch_of(self._columns, rows)
 
     def unmap(self) -> None:
         """Pages that were read count as the process's memory until their map is dropped."""
-        for name in ("_ids", "_spans", "labels"):
+        for name in ("_columns", "labels"):
             vars(self).pop(name, None)
 
-    def digest(self, *columns: str) -> str:
-        """Of the named columns, or of all."""
-        return xxh3_128(b"".join(self._content[name].digest() for name in columns or self._content)).hexdigest()
+    def digest(self) -> str:
+        return xxh3_128(b"".join(content.digest() for content in self._content.values())).hexdigest()

@@ -14,27 +14,42 @@ class Line:
     side: Side
     feature: dict[str, Any]
     left_out: str | None = None  # why
+    is_undecided: bool = False  # left out only until the user says that it is known in time
+    gain: float | None = None  # in AUC, if it is undecided
+    doubt: str | None = None  # about a line that the user enabled
+
+    @property
+    def column(self) -> str:
+        """The one that is read for it."""
+        return str(self.feature.get("from", self.name))
+
+    @property
+    def entity(self) -> str:
+        return self.column.rpartition(".")[0] and self.column.partition(".")[0]
 
 
 @dataclass
 class Draft:
     name: str
     data: dict[str, Any]
-    entities: dict[str, dict[str, str]] = field(default_factory=dict)
+    entities: dict[str, dict[str, Any]] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)
+    log_rows: int = 1
+    bad_cells: list[str] = field(default_factory=list)  # in columns that are enabled
 
     def enabled(self, side: Side) -> list[Line]:
         return [line for line in self.lines if line.side == side and not line.left_out]
 
-    def used_entities(self) -> dict[str, dict[str, str]]:
-        used = {line.name.partition(".")[0] for line in self.lines if not line.left_out and "." in line.name}
+    def used_entities(self) -> dict[str, dict[str, Any]]:
+        used = {line.entity for line in self.lines if not line.left_out}
         used |= {self.entities[name]["key"].partition(".")[0] for name in used & self.entities.keys()}
         return {name: entity for name, entity in self.entities.items() if name in used}
 
     def text(self) -> str:
         cut = "the latest 10% of the rows" if "time" in self.data else "a random 10% of the rows"
         parts = [
-            "# Proposed by `clickscore init`. It trains as it stands; to enable a line, remove its first '# '.",
+            "# Proposed by `clickscore init`. To enable a line, remove its first '# '.",
+            *(f"# Mend before training: {_yaml_comment(cell)}" for cell in dict.fromkeys(self.bad_cells)),
             "# Use only columns that are known before the ad is shown.",
             f"name: {_yaml(self.name)}",
             f"data:  # paths start from this file's folder; {cut} validate, unless you add `valid`",

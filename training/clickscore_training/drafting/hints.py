@@ -8,7 +8,20 @@ QUANTITY = {
     *("price", "cost", "bid", "amount", "budget", "income", "age", "duration", "length", "size", "distance"),
     *("days", "hours", "minutes", "seconds", "ms", "views", "clicks", "impressions", "width", "height"),
 }
-LIST = {"tag", "tags", "ids", "list", "seq", "sequence", "history", "genres", "keywords", "categories", "interests"}
+LIST = {
+    "tag",
+    "tags",
+    "ids",
+    "list",
+    "seq",
+    "sequence",
+    "history",
+    "hist",
+    "genres",
+    "keywords",
+    "categories",
+    "interests",
+}
 TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "updated", "when", "epoch"}
 POSITION = {"position", "pos", "slot", "rank"}
 CONTEXT = {
@@ -25,6 +38,17 @@ OUTCOME = {
     *("conversion", "converted", "purchase", "purchased", "bought", "installed", "revenue"),
     *("dwell", "stay", "play", "watched", "nonclk"),
 }
+
+
+# A history's columns that are filled in when the next row arrives.
+CLOSES_A_ROW = re.compile(
+    r"(valid|effective|eff|row|record)[ _]?(to|until|end)|is[ _]?(current|latest)|current[ _]?(flag|ind)", re.IGNORECASE
+)
+
+
+def stem(name: str) -> str:
+    """What a key's name says it is the key of: user, for user_id, userid and users."""
+    return re.sub(r"[ _-]?(id|key)$", "", name.strip().casefold()).removesuffix("s")
 
 
 def suggests(name: str, words: set[str]) -> bool:

@@ -3,35 +3,54 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from clickscore.bundles.repository import MODEL_NAME
+from clickscore.data.hashing import text_hash
 from clickscore.data.names import Names
 from clickscore.data.tables import TableFile, open_table
-from clickscore.errors import InputError, quoted
-from clickscore.schema import Side
+from clickscore.data.values import number
+from clickscore.errors import InputError, did_you_mean, quoted
+from clickscore.schema import Side, check_time_options
 from clickscore.storage import is_remote
-from clickscore_training.config import Experiment, parse_yaml
-from clickscore_training.dataset.log import SPLITS, Log, read_clicks
-from clickscore_training.dataset.tallies import ClicksByKey
+from clickscore_training.dataset.log import read_clicks
 from clickscore_training.drafting import hints
 from clickscore_training.drafting.columns import Column
 from clickscore_training.drafting.draft import Draft, Line
 from clickscore_training.drafting.giveaways import why_it_leaks
-from clickscore_training.drafting.samples import sample_of
+from clickscore_training.drafting.samples import or_none, sample_of
+from clickscore_training.drafting.summary import summary
 from clickscore_training.drafting.tables import Join, Table, find_join
-from clickscore_training.judging.leaks import leaked_columns
+from clickscore_training.drafting.trial import try_out
 
 _CRITEO_NUMBERS, _CRITEO_CATEGORIES = [f"I{n}" for n in range(1, 14)], [f"C{n}" for n in range(1, 27)]
 _CRITEO_ROW = re.compile(r"[01](\t-?\d*(\.0)?){13}(\t([0-9a-f]{8})?){26}")
 _PLAIN_NAMES = {"train", "log", "logs", "data", "clicks", "impressions", "day", "part"}
+_IF_KNOWN = "enable it if it is known before the ad is shown"
 
 
-def write_draft(log: str, label: str, tables: Mapping[str, str], name: str | None, out: Path | None) -> str:
+@dataclass(frozen=True)
+class Stated:
+    """What the user says, since the files cannot."""
+
+    time: str | None = None
+    time_format: str | None = None
+    columns: list[str] | None = None
+    table_columns: Mapping[str, list[str]] = field(default_factory=dict)
+    enabled: Sequence[str] = ()
+
+
+def write_draft(
+    log: str, label: str, tables: Mapping[str, str], name: str | None, out: Path | None, stated: Stated
+) -> str:
     """Returns what to tell the user."""
+    check_time_options(stated.time, stated.time_format)
+    for entity in stated.table_columns.keys() - tables.keys():
+        raise InputError(f"--table-columns names '{entity}', which has no --table{did_you_mean(entity, tables)}")
     name = name or _name_for(str(out or log))
     if not re.fullmatch(MODEL_NAME, name):
         raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
@@ -39,19 +58,34 @@ def write_draft(log: str, label: str, tables: Mapping[str, str], name: str | Non
     if out.exists():
         raise InputError(f"{out} exists already; delete it, or choose another file with --out")
     out.parent.mkdir(parents=True, exist_ok=True)
-    files, draft = open_table(log, [label]), Draft(name, {"train": _relative(log, out), "label": label})
+    files = open_table(log, [label], stated.columns, every_column=True)
+    draft = Draft(
+        name, {"train": _relative(log, out), "label": label} | ({"columns": stated.columns} if stated.columns else {})
+    )
     if files[0].find(label) is None and _CRITEO_ROW.fullmatch("\t".join(files[0].names.all)):
         _draft_criteo(draft)
     else:
-        _draft_columns(draft, files, tables, out)
+        _draft_columns(draft, files, tables, out, stated)
+    _enable(draft, stated.enabled)
     if not draft.enabled("candidate"):
         for line in draft.enabled("context"):
             line.side = "candidate"
     if not draft.enabled("candidate"):
         raise InputError(f"{log} has no column that can be a feature")
-    _leave_out_computed_columns(draft, out)
+    try_out(draft, out)
+    _enable(draft, stated.enabled)
     out.write_text(draft.text(), encoding="utf-8")
-    return _next_steps(draft, tables, out)
+    return summary(draft, tables, out)
+
+
+def _enable(draft: Draft, names: Sequence[str]) -> None:
+    lines = {line.name: line for line in draft.lines} | {line.column: line for line in draft.lines}
+    for name in names:
+        if (found := Names(lines).find(name)) is None:
+            raise InputError(f"--enable: there is no column {quoted(name)} to enable{did_you_mean(name, lines, 0)}")
+        line = lines[found]
+        line.doubt = line.doubt if line.is_undecided or not line.left_out else line.left_out
+        line.left_out, line.is_undecided = None, False
 
 
 def _name_for(path: str) -> str:
@@ -75,41 +109,68 @@ def _draft_criteo(draft: Draft) -> None:
     draft.lines += [Line(name, "candidate", {"type": "category"}) for name in _CRITEO_CATEGORIES]
 
 
-def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, str], out: Path) -> None:
-    label = files[0].require(draft.data["label"])
+def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, str], out: Path, stated: Stated) -> None:
+    label, time = files[0].require(draft.data["label"]), stated.time and files[0].require(stated.time)
     sample = sample_of(files)
-    clicks = read_clicks(sample.chunk, label, set())
+    clicks, draft.log_rows = read_clicks(sample.chunk, label, set()), sample.rows
     if clicks.all() or not clicks.any():
         raise InputError(f"'{label}' has one class only: {clicks.sum():,} clicks in {len(clicks):,} rows")
-    columns = {name.strip(): Column(sample, name) for name in sample.chunk.columns if name != label}
-    if times := [name for name, column in columns.items() if column.is_time]:
-        draft.data["time"] = max(times, key=lambda name: columns[name].distinct)
-    key_sides = _draft_tables(draft, columns, tables, out)
+    columns = {
+        name.strip(): Column(sample, name, stated.time_format if name == time else None)
+        for name in sample.chunk.columns
+        if name != label
+    }
+    times = [name for name, column in columns.items() if column.is_every_rows_time]
+    if time := (time or "").strip() or max(times, key=lambda name: columns[name].distinct, default=None):
+        draft.data |= {"time": time} | ({"time_format": stated.time_format} if stated.time_format else {})
+    key_sides, offered = _draft_tables(draft, columns, tables, out, stated.table_columns)
     for name, column in columns.items():
         if name in key_sides:
             draft.lines.insert(0, Line(name, key_sides[name], {"type": "category"}))
         else:
             draft.lines.append(_log_line(name, column, clicks, has_tables=bool(tables)))
+    draft.lines += [Line(name, "candidate", {"type": "category"}, why) for name, why in sample.unreadable.items()]
+    _draft_maps(draft, columns | offered)
 
 
 def _log_line(name: str, column: Column, clicks: np.ndarray, has_tables: bool) -> Line:
     is_context = hints.suggests(name, hints.CONTEXT) and not hints.suggests(name, hints.CANDIDATE)
-    side: Side = "context" if is_context else "candidate"
+    side: Side = "context" if is_context or column.map_entries else "candidate"
     if column.is_time:
-        return Line(
-            name, "context", {"type": "timestamp", "zone": "UTC"}, "a time: enable it for hour of day and weekday"
-        )
-    why = column.why_useless() or why_it_leaks(column, clicks)
-    if not why and hints.suggests(name, hints.POSITION) and column.distinct <= 200 and column.feature["type"] != "list":
+        why = why_it_leaks(column, clicks)
+        usual = "a time: enable it for hour of day and weekday"
+        return Line(name, "context", {"type": "timestamp", "zone": "UTC"}, why or usual, is_undecided=not why)
+    if pattern := column.likely_time_format():
+        why = f"may be a time; if so, add --time {shlex.quote(name)} --time-format {pattern}"
+        return Line(name, "context", {"type": "timestamp", "format": pattern}, why, is_undecided=True)
+    if why := column.why_useless() or why_it_leaks(column, clicks):
+        return Line(name, side, column.feature, why)
+    if hints.suggests(name, hints.POSITION) and column.distinct <= 200 and column.feature["type"] != "list":
         why = "looks like the ad's position, which is not known when it is scored"
         return Line(name, "bias", {"type": "category", "default": column.first_position()}, why)
-    unproven = "enable it if it is known before the ad is shown" if has_tables else None
-    return Line(name, side, column.feature, why or unproven)
+    return Line(name, side, column.feature, _IF_KNOWN if has_tables else None, is_undecided=has_tables)
 
 
-def _draft_tables(draft: Draft, log: Mapping[str, Column], paths: Mapping[str, str], out: Path) -> dict[str, Side]:
-    """Returns the side of each key column in the log."""
-    tables = [Table(entity, path, list(log)) for entity, path in paths.items()]
+def _draft_maps(draft: Draft, columns: Mapping[str, Column]) -> None:
+    """A map on the user's side whose keys are a candidate column's values becomes a user x ad feature."""
+    ads = [line.name for line in draft.enabled("candidate") if line.feature["type"] == "category"]
+    for line in draft.lines:
+        if ads and line.side == "context" and line.name in columns and (entries := columns[line.name].map_entries):
+            hashes = np.array([text_hash(key or "") for key in entries], np.uint64)
+            shares = {name: np.isin(hashes, columns[name].hashes).mean() for name in ads}
+            if shares[at := max(shares, key=lambda name: shares[name])] > 0.5:
+                is_numeric = None not in map(or_none(number), entries.values())
+                kind = {"type": "number", "default": 0} if is_numeric else {"type": "category"}
+                line.feature = kind | {"from": line.name, "at": at}
+                line.name, line.side = f"{line.name.replace('.', '_')}_value", "candidate"
+                line.left_out, line.is_undecided = _IF_KNOWN, True
+
+
+def _draft_tables(
+    draft: Draft, log: Mapping[str, Column], paths: Mapping[str, str], out: Path, names: Mapping[str, list[str]]
+) -> tuple[dict[str, Side], dict[str, Column]]:
+    """Returns the side of each key column in the log, and the tables' columns as ENTITY.COLUMN."""
+    tables = [Table(entity, path, list(log), names.get(entity)) for entity, path in paths.items()]
     log_names = Names(log)
     direct = [table for table in tables if any(log_names.find(name) for name in [*table.columns, f"{table.entity}_id"])]
     joins: dict[str, Join] = {}
@@ -132,15 +193,20 @@ def _draft_tables(draft: Draft, log: Mapping[str, Column], paths: Mapping[str, s
         entity = {
             "key": join.key,
             "table": _relative(paths[table.entity], out),
+            "columns": names.get(table.entity),
             "time": join.time,
             "table_key": is_renamed and join.table_key,
         }
         draft.entities[table.entity] = {setting: value for setting, value in entity.items() if value}
+        later = dict.fromkeys(table.closed_later(join), "known only later: it changes when the key's next row arrives")
+        for name, why in table.sample.unreadable.items():
+            draft.lines.append(Line(f"{table.entity}.{name}", side, {"type": "category"}, why))
         for name, column in table.columns.items():
             if name not in (join.table_key, join.time):
-                why = column.why_useless() or ("a date" if column.is_time and column.distinct > 100 else None)
-                draft.lines.append(Line(f"{table.entity}.{name}", side, column.feature, why))
-    return sides
+                unused = later.get(name) or column.why_useless()
+                unused = unused or ("a date" if column.is_time and column.distinct > 100 else None)
+                draft.lines.append(Line(f"{table.entity}.{name}", side, column.feature, unused))
+    return sides, {f"{table.entity}.{name}": column for table in tables for name, column in table.columns.items()}
 
 
 def _key_sides(entities_by_key: Mapping[str, list[str]], log: Mapping[str, Column]) -> dict[str, Side]:
@@ -158,36 +224,3 @@ def _key_sides(entities_by_key: Mapping[str, list[str]], log: Mapping[str, Colum
         ):
             sides[ad] = "candidate"
     return sides
-
-
-def _leave_out_computed_columns(draft: Draft, out: Path) -> None:
-    """Also proves that the file can be read, and its tables joined."""
-    experiment = Experiment.parse(parse_yaml(draft.text(), str(out)), "the proposed file")
-    log = Log(experiment, out.parent)
-    tally = ClicksByKey(experiment.features, log.joiner, negative_rate=1)
-    for rows in log.read(SPLITS) if tally.tables else ():
-        tally.add(rows)
-    leaked = set(leaked_columns(experiment.features, tally))
-    for line in draft.lines:
-        if line.name in leaked:
-            line.left_out = "gives away the label: it was computed from this log's clicks"
-
-
-def _next_steps(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
-    counts = [len(draft.enabled(side)) for side in ("context", "candidate")]
-    options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
-    notes = [
-        f"  {line.name}: {line.left_out}"
-        for line in draft.lines
-        if line.left_out and not line.left_out.startswith("enable")
-    ]
-    return "\n".join(
-        [
-            f"wrote {out}: {counts[0]} context and {counts[1]} candidate features, "
-            f"and {len(draft.lines) - sum(counts)} columns left out",
-            *notes,
-            "Read it, then:",
-            f"  clickscore train {shlex.quote(str(out))}",
-            f"  {shlex.join(['clickscore', 'serve', *options])}",
-        ]
-    )

@@ -6,7 +6,8 @@ import numpy as np
 
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Inputs, stacked
-from clickscore.encoding.fields import PADDING, Field, Rows
+from clickscore.encoding.fields import Field
+from clickscore.encoding.ragged import PADDING, Rows
 from clickscore_training.fitting.stage import Stage
 
 Changes = list[tuple[Field, int]]  # fields, and the table row that each is set to

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Inputs
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.ragged import PADDING
 from clickscore_training.layers.folding import frozen
 from clickscore_training.models.base import ClickModel
 

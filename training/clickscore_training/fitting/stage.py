@@ -25,11 +25,11 @@ class Stage:
         self.inherited = inherited
         self.teacher_logits: NDArray[np.float64] | None = None
         self.counts = sum((shard.counts for shard in shards[1:]), shards[0].counts)
-        self._stands_for = np.arange(encoder.table_rows, dtype=np.int32)
+        self.stands_for = np.arange(encoder.table_rows, dtype=np.int32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
             too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
-            self._stands_for[known][too_rare & ~inherited[known]] = field.unseen
+            self.stands_for[known][too_rare & ~inherited[known]] = field.unseen
         others, clicks = np.sum([shard.totals.rows for shard in shards], axis=0)
         self.rows = round(float(clicks + others * self._kept_share))  # in an epoch, about
         weights = np.sum([shard.totals.weights for shard in shards], axis=0)
@@ -77,7 +77,7 @@ class Stage:
     def inputs(self, rows: Indices) -> Inputs:
         """`rows` rise, and count through the shards in turn."""
         inputs = stacked([shard.inputs(own) for shard, own in self._by_shard(rows)])
-        return {name: self._stands_for[ids] for name, ids in inputs.items()}
+        return {name: self.stands_for[ids] for name, ids in inputs.items()}
 
     def labels(self, rows: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         parts = self._by_shard(rows)

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from clickscore.data.hashing import positions
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.ragged import PADDING
 from clickscore.schema import SIDES, Schema
 from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import ClickModel

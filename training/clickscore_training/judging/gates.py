@@ -2,10 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 from clickscore.bundles.runtime import probabilities
 from clickscore.schema import Schema
@@ -15,15 +11,6 @@ _STANDARD_ERRORS = 3
 _MISCALIBRATION = 0.10
 _WORSE_LOSS = 0.005  # of the served version's
 _RATE_JUMP = 1.25
-
-
-@dataclass(frozen=True)
-class Rival:
-    """The served version on the same validation rows."""
-
-    logits: Floats
-    fair: NDArray[np.bool_]  # the rows that it did not train on
-    recorded_loss: float | None  # if it was validated on these very rows before it learned from them
 
 
 def worse_than_constant(valid: Outcomes, logits: Floats, training_rate: float) -> Iterator[str]:
@@ -44,13 +31,12 @@ def miscalibrated(valid: Outcomes, logits: Floats) -> Iterator[str]:
         yield f"it is miscalibrated: it predicts {predicted:.3%} clicks on validation rows that have {observed:.3%}"
 
 
-def worse_than_served(valid: Outcomes, logits: Floats, rival: Rival, version: int) -> Iterator[str]:
-    rows = rival.fair if rival.recorded_loss is None else np.ones(len(logits), bool)
-    outcomes = valid.where(rows)
+def worse_than_served(outcomes: Outcomes, logits: Floats, served_logits: Floats, version: int) -> Iterator[str]:
+    """On rows that neither learned from."""
     if not outcomes.weights.any():
         return
-    own, served = outcomes.losses(logits[rows]), outcomes.losses(rival.logits[rows])
-    own_loss, served_loss = outcomes.estimate(own).mean, rival.recorded_loss or outcomes.estimate(served).mean
+    own, served = outcomes.losses(logits), outcomes.losses(served_logits)
+    own_loss, served_loss = outcomes.estimate(own).mean, outcomes.estimate(served).mean
     if own_loss - served_loss > max(
         _WORSE_LOSS * served_loss, _STANDARD_ERRORS * outcomes.estimate(own - served).error
     ):

@@ -1,16 +1,13 @@
 """What a split's rows lack: which have a new key or no record, and each feature's coverage."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.bundles.manifest import Coverage
-from clickscore.encoding.fields import PADDING
+from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
 from clickscore_training.fitting.stage import Stage
-
-_SCAN_ROWS = 65_536
 
 
 @dataclass(frozen=True)
@@ -25,29 +22,17 @@ def find_gaps(stage: Stage) -> Gaps:
     keys = [name for name in schema.features if name in schema.keys] or [*schema.context, *schema.candidate]
     records = [[name for name in schema.columns_of(entity) if name in schema.features] for entity in schema.entities]
     groups = {"new_keys": np.zeros(len(stage), bool), "no_record": np.zeros(len(stage), bool)}
-    counts: Counter[tuple[str, str]] = Counter()
-    for start in range(0, len(stage), _SCAN_ROWS):
-        rows = np.arange(start, min(start + _SCAN_ROWS, len(stage)))
+    coverage = CoverageCounter(stage.encoder)
+    for start in range(0, len(stage), SCAN_ROWS):
+        rows = np.arange(start, min(start + SCAN_ROWS, len(stage)))
         inputs, missing = stage.inputs(rows), {}
+        coverage.add(inputs)
         for block in stage.encoder.blocks():
             for column, field in enumerate(block.fields):
                 ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]
                 missing[field.name] = ids[:, 0] == field.missing
-                for state, found in [
-                    ("all", ids != PADDING),
-                    ("missing", ids == field.missing),
-                    ("unseen", ids == field.unseen),
-                ]:
-                    counts[field.name, state] += int(found.sum())
                 if field.name in keys:
                     groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)
         for names in filter(None, records):
             groups["no_record"][rows] |= np.all([missing[name] for name in names], axis=0)
-    coverage = {
-        name: Coverage(
-            missing=counts[name, "missing"] / counts[name, "all"],
-            unseen=counts[name, "unseen"] / counts[name, "all"],
-        )
-        for name in [*schema.context, *schema.candidate]
-    }
-    return Gaps(groups, coverage)
+    return Gaps(groups, {name: Coverage(**shares) for name, shares in coverage.shares().items()})

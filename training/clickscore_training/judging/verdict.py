@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from clickscore.data.times import from_datetime
 from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.fitting.inference import predict
+from clickscore_training.held_out import unlearned_rows
 from clickscore_training.judging import gates
 from clickscore_training.judging.leaks import leaked_columns
 from clickscore_training.judging.metrics import Estimate
@@ -39,25 +39,25 @@ def hold_reasons(
             for reason in gates.click_rate_jumped(rate, before, served.version)
         ]
         reasons += jumps[:1]
-        if rival := _rival(served, learned, log, folder, scratch):
-            reasons += gates.worse_than_served(valid, logits, rival, served.version)
+        reasons += _worse_than_served(served, learned, log, folder, scratch)
         reasons += gates.new_needs(schema, served.encoder.schema, served.version)
     return reasons
 
 
-def _rival(served: Restored, learned: Learned, log: Log, folder: Path, scratch: Path) -> gates.Rival | None:
+def _worse_than_served(served: Restored, learned: Learned, log: Log, folder: Path, scratch: Path) -> list[str]:
+    """A version that was refitted on today's validation rows is measured by its weights from before that."""
+    baseline, unlearned = served, unlearned_rows(log, served, "valid")
+    if unlearned and (earlier := served.before_refit()):
+        baseline, unlearned = earlier, unlearned_rows(log, earlier, "valid")
+    rows = np.flatnonzero(unlearned.rows) if unlearned else np.arange(len(learned.valid.clicks))
+    if not len(rows):
+        say(f"not compared with the served version {served.version}, which has learned from all validation rows")
+        return []
     try:
-        shard = served.encode(log, ["valid"], folder, scratch / "rival")["valid"]
+        shard = baseline.encode(log, ["valid"], folder, scratch / "baseline")["valid"]
     except InputError as error:
         say(f"not compared with the served version {served.version}, whose features cannot be read: {error}")
-        return None
-    recorded, until = served.manifest.metrics, served.manifest.trained_until
-    same_rows = recorded["valid_rows_digest"] == learned.metrics["valid_rows_digest"]
-    fair = np.ones(len(shard), bool)
-    if until and log.data.time and not (same_rows and not recorded["refitted"]):
-        fair = shard.labels.times > from_datetime(until)
-    recorded_loss = recorded["valid"]["log_loss"] if same_rows and recorded["refitted"] else None
-    if not fair.any() and recorded_loss is None:
-        say(f"not compared with the served version {served.version}, which was trained past all validation rows")
-        return None
-    return gates.Rival(predict(served.model, shard), fair, recorded_loss)
+        return []
+    outcomes = learned.valid.where(unlearned.rows) if unlearned else learned.valid
+    served_logits = predict(baseline.model, shard, rows)
+    return list(gates.worse_than_served(outcomes, learned.logits["valid"][rows], served_logits, served.version))

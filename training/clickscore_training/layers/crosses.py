@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from clickscore.bundles.batching import MAX_COMBINATIONS
 from clickscore.encoding.encoder import Encoder, Inputs
-from clickscore.encoding.fields import PADDING, CategoryField
+from clickscore.encoding.fields import CategoryField
+from clickscore.encoding.ragged import PADDING
 from clickscore.errors import TooLarge, quoted
 from clickscore_training.layers.fields import total
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.tables import Ids, Weights, list_lengths
 
-# Of one row's lists in one cross: about 1 GB in a training step. Two lists of 1,000 members have a million.
-_MOST_COMBINATIONS = 1 << 24
 _VALUES_PER_CROSS, _ACTIVATIONS_PER_CROSS = 250, 8  # its place in the groups and the graphs; its int64 codes in a row
 _VALUES_PER_GROUP = 400_000  # to trace its part of each graph
 
@@ -106,10 +106,10 @@ class Crosses(Weights):
         count = max(len(ids[name]) for name, _ in blocks)
         lists = [name for name, is_list in blocks if is_list]
         lengths = torch.stack([(ids[name] != PADDING).sum(dim=1).expand(count) for name in lists])
-        if (most := int(lengths.prod(dim=0).max())) > _MOST_COMBINATIONS:
+        if (most := int(lengths.prod(dim=0).max())) > MAX_COMBINATIONS:
             raise TooLarge(
                 f"crossing {' and '.join(quoted(self._list_names[name]) for name in lists)} gives {most:,} "
-                f"combinations in one row, over the limit of {_MOST_COMBINATIONS:,}; give those lists a max_length"
+                f"combinations in one row, over the limit of {MAX_COMBINATIONS:,}; give those lists a max_length"
             )
         owners = torch.arange(count, device=lengths.device)  # each combination's row of the batch
         rows = owners.new_ones(count, len(columns))  # (combinations, crosses)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder, Inputs
-from clickscore.encoding.fields import PADDING, Rows
+from clickscore.encoding.ragged import PADDING, Rows
 from clickscore.schema import Side
 from clickscore_training.layers.fields import Shape, total
 from clickscore_training.layers.footprint import Footprint

@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
+from clickscore.bundles.batching import CPU_CELLS, Batching
 from clickscore.bundles.bundle import GOLDEN_FILE, GOLDEN_LIST, Bundle
 from clickscore.bundles.manifest import PARAMETERS_FILE, REPORT_FILE, FileEntry, Manifest
 from clickscore.bundles.runtime import Hardware
@@ -15,6 +14,7 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
 from clickscore_training.models.base import ClickModel
 from clickscore_training.packing.export import Served, export
+from clickscore_training.packing.provenance import Provenance, save_weights
 from clickscore_training.packing.reduced import Reduction, add_reduced_graphs
 from clickscore_training.packing.requests import invented_requests, real_requests
 
@@ -28,6 +28,7 @@ def pack(
     folder: Path,
     report: str,
     reduction: Reduction | None = None,
+    provenance: Provenance | None = None,
     **facts: Any,
 ) -> None:
     """`facts` are the manifest's account of how the model was trained."""
@@ -36,7 +37,7 @@ def pack(
     for weight in model.cpu().parameters():
         weight.data.masked_fill_(weight.data.abs() < _NEGLIGIBLE, 0)
     folder.mkdir()
-    served = Served(model.eval())
+    served, batching = Served(model.eval()), Batching(encoder, model.settings.model_dump(), CPU_CELLS)
     encoder.save(folder)
     graphs = export(model, encoder, folder)
     reduced_graphs: dict[str, str] = {}
@@ -44,10 +45,10 @@ def pack(
         reduced_graphs, figures = add_reduced_graphs(folder, graphs, reduction)
         tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
         facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
-    save_file(
-        {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, folder / PARAMETERS_FILE
-    )
-    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, encoder, sample)))
+    save_weights(model.state_dict(), folder / PARAMETERS_FILE)
+    if provenance:
+        provenance.save(folder)
+    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, batching, encoder, sample)))
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(
@@ -55,6 +56,8 @@ def pack(
     ).write(folder)
     try:
         for exact in (True, False) if reduced_graphs else (True,):
-            Bundle(folder, Hardware(threads=usable_cpus(), exact=exact)).check(real_requests(served, encoder, sample))
+            Bundle(folder, Hardware(threads=usable_cpus(), exact=exact)).check(
+                real_requests(served, batching, encoder, sample)
+            )
     except BundleError as error:
         raise BundleError(f"nothing was published, because the bundle failed verification: {error}") from None

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from clickscore.bundles.batching import Batching
 from clickscore.bundles.bundle import Golden
 from clickscore.data.chunks import Chunk
-from clickscore.data.formats import series_of
-from clickscore.data.readers import reader_of
-from clickscore.data.values import canonical_text
+from clickscore.data.dtypes import series_of
+from clickscore.data.grammar import CURRENT
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field, NumberField
 from clickscore_training.fitting.inference import tensors
@@ -25,7 +25,7 @@ _LEAST_COUNT, _LEAST_CONTEXT_SHARE = 5, 0.01
 _IDENTIFIES = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
 
 
-def real_requests(served: Served, encoder: Encoder, sample: Chunk) -> list[Golden]:
+def real_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
     random = np.random.default_rng(0)
 
     def rows(names: Sequence[str], count: int) -> list[Row]:
@@ -35,12 +35,12 @@ def real_requests(served: Served, encoder: Encoder, sample: Chunk) -> list[Golde
 
     schema = encoder.schema
     return [
-        _answered(served, encoder, rows([*schema.context], 1)[0], rows([*schema.candidate], size))
+        _answered(served, batching, encoder, rows([*schema.context], 1)[0], rows([*schema.candidate], size))
         for size in _VERIFIED_SLATES
     ]
 
 
-def invented_requests(served: Served, encoder: Encoder, sample: Chunk) -> list[Golden]:
+def invented_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
     """Each field is drawn on its own from its frequent values, so a bundle gives away no row and no user."""
     random, schema = np.random.default_rng(0), encoder.schema
     choices: dict[str, list[Any]] = {}
@@ -58,7 +58,8 @@ def invented_requests(served: Served, encoder: Encoder, sample: Chunk) -> list[G
         return {name: choices[name][random.integers(len(choices[name]))] for name in own}
 
     return [
-        _answered(served, encoder, row("context"), [row("candidate") for _ in range(size)]) for size in _STORED_SLATES
+        _answered(served, batching, encoder, row("context"), [row("candidate") for _ in range(size)])
+        for size in _STORED_SLATES
     ]
 
 
@@ -74,7 +75,7 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share:
     is_list = field is not None and field.feature.type == "list"
     counts: Counter[str] = Counter()
     if name in sample.columns:
-        values, codes = sample.convert(name, reader_of(field.feature) if field else canonical_text)
+        values, codes = sample.convert(name, CURRENT.rule(field.feature) if field else CURRENT.key)
         for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
             texts: list[Any] = value if isinstance(value, list) else [value]
             counts.update(dict.fromkeys(filter(None, texts), count))
@@ -83,11 +84,13 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share:
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
 
 
-def _answered(served: Served, encoder: Encoder, context: Row, candidates: list[Row]) -> Golden:
+def _answered(served: Served, batching: Batching, encoder: Encoder, context: Row, candidates: list[Row]) -> Golden:
     """PyTorch is given the rows as training gives them: encoded in bulk, with a context for each."""
     rows = [context | candidate for candidate in candidates]
     columns = {name: series_of([row[name] for row in rows]) for name in rows[0]}
     inputs = encoder.encode_chunk(Chunk(columns, "a verification request", np.arange(len(rows))))
+    logits = np.empty(len(rows), np.float32)
     with torch.no_grad():
-        logits, _ = served(tensors(inputs, torch.device("cpu")))
+        for chosen, batch in batching.split(inputs, len(rows)):
+            logits[chosen] = served(tensors(batch, torch.device("cpu")))[0].numpy()
     return Golden(context=context, candidates=candidates, logits=logits.tolist())

@@ -2,49 +2,83 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Any
 
+import numpy as np
 from redis import Redis, RedisCluster, RedisError, Sentinel
 from redis.cluster import ClusterNode
 from redis.exceptions import RedisClusterException
 
+from clickscore.data.chunks import Chunk
 from clickscore.data.names import Names
-from clickscore.data.tables import open_table
+from clickscore.data.tables import TableFile, open_table, skipped_rows
+from clickscore.data.times import NO_TIME, read_times, time_of
+from clickscore.data.values import parsed_json
 from clickscore.errors import InputError, StoreDown, quoted
-from clickscore.progress import progress
-from clickscore.schema import ENTITY_NAME
+from clickscore.progress import progress, say
+from clickscore.schema import ENTITY_NAME, check_time_options
 from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.capacity import KEYS_PER_COMMAND, Capacity
 from clickscore_service.stores.table_records import TableRecords
 
-_KEYS_PER_WRITE = 1000  # Redis answers nobody else during one
+
+@dataclass(frozen=True)
+class TableOptions:
+    path: str
+    key: str
+    time: str | None
+    time_format: str | None
+    columns: list[str] | None
 
 
-def load_table(
-    address: RedisAddress, entity: str, path: str, key: str, time: str | None, ttl: int | None, replace: bool
-) -> str:
+def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: int | None, replace: bool) -> str:
     if not re.fullmatch(ENTITY_NAME, entity):
         raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
-    files = open_table(path, [key])
+    check_time_options(options.time, options.time_format)
+    files, prefix = (
+        open_table(options.path, [options.key], options.columns, every_column=True),
+        address.key_prefix(entity),
+    )
     try:
         with _client(address) as redis:
-            if not replace:
-                _keep_columns(redis.get(address.marker(entity)), files[0].names, entity)
-            records = TableRecords(files, key, time) if time else TableRecords.with_any_time(files, key)
-            for _ in records.batches():  # a row that cannot be read must show before anything is written
-                pass
-            _write(redis, address.key_prefix(entity), records, ttl)
-            marker = {
-                "columns": records.columns,
-                "records": records.count,
-                "loaded": datetime.now(UTC).isoformat(),
-            }
+            last_load = {} if replace else _object(redis.get(address.marker(entity)))
+            _keep_columns(last_load, files[0].names, entity)
+            table, capacity = _records(files, options, last_load), Capacity(redis, prefix)
+            # A row that cannot be read, and a lack of room, must show before anything is written.
+            capacity.check_room(map(table.records, table.chunks()))
+            written = _write(redis, prefix, table, ttl, keeps_newer=not replace)
+            capacity.check_kept(map(table.keys, table.chunks()))
+            marker = {"columns": table.columns, "records": table.count, "loaded": datetime.now(UTC).isoformat()}
+            marker |= {"time": table.time, "time_format": table.time_format} if table.time else {}
             redis.set(address.marker(entity), json.dumps(marker))
     except (RedisError, RedisClusterException) as error:
         raise StoreDown(f"Redis: {address.describe(error)}") from None
-    latest = f", each key's latest by '{records.time}'" if records.time else ""
-    return f"loaded {records.count:,} {entity} records of {len(records.columns)} columns{latest}"
+    for line in skipped_rows(files):
+        say(line)
+    latest = f", each key's latest by '{table.time}'" if table.time else ""
+    kept = f"; kept {table.count - written:,} newer records that Redis had (--replace overwrites them)"
+    return f"loaded {written:,} {entity} records of {len(table.columns)} columns{latest}" + kept * (
+        written < table.count
+    )
+
+
+def _records(files: list[TableFile], options: TableOptions, last_load: dict[str, Any]) -> TableRecords:
+    """A history stays one, so a later load need not name its time again."""
+    if options.time:
+        return TableRecords(files, options.key, options.time, options.time_format)
+    if isinstance(time := last_load.get("time"), str) and files[0].find(time):
+        return TableRecords(files, options.key, time, last_load.get("time_format"))
+    return TableRecords.with_any_time(files, options.key)
+
+
+def _object(stored: bytes | None) -> dict[str, Any]:
+    """Empty unless it is a JSON object: another pipeline may have written anything."""
+    parsed = parsed_json(stored.decode(errors="replace")) if stored else None
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def _client(address: RedisAddress) -> Any:
@@ -59,11 +93,8 @@ def _client(address: RedisAddress) -> Any:
     return Redis.from_url(address.url, protocol=2, **timeouts)
 
 
-def _keep_columns(marker: object, names: Names, entity: str) -> None:
-    try:
-        earlier = [str(name) for name in json.loads(marker)["columns"]] if isinstance(marker, bytes) else []
-    except (ValueError, TypeError, KeyError):  # another pipeline's marker
-        earlier = []
+def _keep_columns(last_load: dict[str, Any], names: Names, entity: str) -> None:
+    earlier = list(map(str, last_load["columns"])) if isinstance(last_load.get("columns"), list) else []
     if dropped := [name for name in earlier if names.find(name) is None]:
         raise InputError(
             f"the last load of '{entity}' had columns that this file lacks: {', '.join(dropped)}. "
@@ -71,16 +102,39 @@ def _keep_columns(marker: object, names: Names, entity: str) -> None:
         )
 
 
-def _write(redis: Any, prefix: str, records: TableRecords, ttl: int | None) -> None:
-    with progress("loading", records.count) as advance:
-        for batch in records.batches():
-            items = ((prefix + key, record) for key, record in batch.items())
-            while part := dict(islice(items, _KEYS_PER_WRITE)):
-                if ttl is None and not isinstance(redis, RedisCluster):
-                    redis.mset(part)
-                else:
-                    pipeline = redis.pipeline(transaction=False)
-                    for key, record in part.items():
-                        pipeline.set(key, record, ex=ttl)
-                    pipeline.execute()
-                advance(len(part))
+def _write(redis: Any, prefix: str, table: TableRecords, ttl: int | None, keeps_newer: bool) -> int:
+    """Returns how many rows were written."""
+    written = 0
+    with progress("loading", table.count) as advance:
+        for part in _in_parts(table):
+            advance(len(part))
+            if table.time and keeps_newer:
+                keys = [prefix + key for key in table.keys(part)]
+                stored = redis.mget_nonatomic(keys) if isinstance(redis, RedisCluster) else redis.mget(keys)
+                held = [_time_in(record, table.time, table.time_format) for record in stored]
+                part = part.where(read_times(part, table.time, table.time_format) >= np.array(held))
+            records, written = {prefix + key: text for key, text in table.records(part).items()}, written + len(part)
+            if records and ttl is None and not isinstance(redis, RedisCluster):
+                redis.mset(records)
+            else:
+                pipeline = redis.pipeline(transaction=False)
+                for key, record in records.items():
+                    pipeline.set(key, record, ex=ttl)
+                pipeline.execute()
+    return written
+
+
+def _in_parts(table: TableRecords) -> Iterator[Chunk]:
+    for chunk in table.chunks():
+        for start in range(0, len(chunk), KEYS_PER_COMMAND):
+            yield chunk.take(np.arange(start, min(start + KEYS_PER_COMMAND, len(chunk))))
+
+
+def _time_in(stored: bytes | None, name: str, time_format: str | None) -> int:
+    """NO_TIME, which is before all others, for a record that does not say."""
+    cells = _object(stored)
+    with suppress(InputError):
+        spelled = name if name in cells else Names(cells).find(name)
+        moment = time_of(cells.get(spelled or name), time_format)
+        return NO_TIME if moment is None else moment
+    return NO_TIME
