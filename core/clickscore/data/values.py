@@ -72,6 +72,8 @@ def key_text(value: object) -> str | None:
     """
     if type(value) is int:
         return str(value)
+    if type(value) is str and value.isalnum() and value.isascii() and len(value) <= MAX_TEXT_LENGTH:
+        return plain_text(value) if value[-1] in "eE" else value  # most ids; only true and false may change
     text = plain_text(value)
     if text is None or text == "\\N":
         return None
@@ -87,8 +89,6 @@ def key_text(value: object) -> str | None:
 
 def canonical_text(value: object) -> str | None:
     """The one text of a category or a list's member: `key_text`, or None for a word that means null."""
-    if type(value) is str and 5 < len(value) <= MAX_TEXT_LENGTH and value.isalnum() and value.isascii():
-        return value  # no rule changes it, and most ids are like this
     text = key_text(value)
     return None if text in NULL_WORDS else text
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import polars as pl
 
@@ -75,9 +74,10 @@ class TableRecords:
 
 
 def _current_key(value: object) -> str | None:
-    with suppress(BadValue):  # a table that is read for a format 1 bundle may hold such a key
+    try:
         return key_text(value) or plain_text(value)
-    return plain_text(value)
+    except BadValue:  # a table that is read for a format 1 bundle may hold such a key
+        return plain_text(value)
 
 
 def _without_empty_text(column: pl.Series) -> pl.Series:

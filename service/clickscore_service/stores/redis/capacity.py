@@ -1,17 +1,25 @@
 """Whether Redis has room for a load. A Redis that evicts accepts every write, and drops other records for it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from redis import RedisCluster, ResponseError
 
 from clickscore.errors import InputError
 
-KEYS_PER_COMMAND = 1000  # Redis answers nobody else during one
+T = TypeVar("T")
 
+_KEYS_PER_COMMAND = 1000  # Redis answers nobody else during one
 _BYTES_PER_KEY = 50  # Redis's own, at least, beside the key's and the value's
 _REMEDY = "raise its maxmemory, and set maxmemory-policy to noeviction"
+
+
+def in_commands(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while part := list(islice(remaining, _KEYS_PER_COMMAND)):
+        yield part
 
 
 class Capacity:
@@ -55,5 +63,4 @@ class Capacity:
             raise InputError(f"Redis is full: {lost:,} {what}; {_REMEDY}, and load again")
 
     def _absent(self, keys: Sequence[str]) -> int:
-        parts = (keys[start : start + KEYS_PER_COMMAND] for start in range(0, len(keys), KEYS_PER_COMMAND))
-        return len(keys) - sum(self._redis.exists(*(self._prefix + key for key in part)) for part in parts)
+        return len(keys) - sum(self._redis.exists(*part) for part in in_commands(self._prefix + key for key in keys))

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,7 +21,7 @@ from clickscore.errors import InputError, StoreDown, quoted
 from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.capacity import KEYS_PER_COMMAND, Capacity
+from clickscore_service.stores.redis.capacity import Capacity, in_commands
 from clickscore_service.stores.table_records import TableRecords
 
 
@@ -106,31 +105,32 @@ def _write(redis: Any, prefix: str, table: TableRecords, ttl: int | None, keeps_
     """Returns how many rows were written."""
     written = 0
     with progress("loading", table.count) as advance:
-        for part in _in_parts(table):
-            advance(len(part))
-            if table.time and keeps_newer:
-                keys = [prefix + key for key in table.keys(part)]
-                stored = redis.mget_nonatomic(keys) if isinstance(redis, RedisCluster) else redis.mget(keys)
-                held = [_time_in(record, table.time, table.time_format) for record in stored]
-                part = part.where(read_times(part, table.time, table.time_format) >= np.array(held))
-            records, written = {prefix + key: text for key, text in table.records(part).items()}, written + len(part)
-            if records and ttl is None and not isinstance(redis, RedisCluster):
-                redis.mset(records)
-            else:
-                pipeline = redis.pipeline(transaction=False)
-                for key, record in records.items():
-                    pipeline.set(key, record, ex=ttl)
-                pipeline.execute()
+        for whole in table.chunks():
+            chunk = _not_older(redis, prefix, table, whole) if keeps_newer else whole
+            for part in in_commands(table.records(chunk).items()):
+                if ttl is None and not isinstance(redis, RedisCluster):
+                    redis.mset({prefix + key: record for key, record in part})
+                else:
+                    pipeline = redis.pipeline(transaction=False)
+                    for key, record in part:
+                        pipeline.set(prefix + key, record, ex=ttl)
+                    pipeline.execute()
+            written += len(chunk)
+            advance(len(whole))
     return written
 
 
-def _in_parts(table: TableRecords) -> Iterator[Chunk]:
-    for chunk in table.chunks():
-        for start in range(0, len(chunk), KEYS_PER_COMMAND):
-            yield chunk.take(np.arange(start, min(start + KEYS_PER_COMMAND, len(chunk))))
+def _not_older(redis: Any, prefix: str, table: TableRecords, chunk: Chunk) -> Chunk:
+    """The rows that are at least as new as what Redis holds for their keys."""
+    if not table.time or not len(chunk):
+        return chunk
+    mget = redis.mget_nonatomic if isinstance(redis, RedisCluster) else redis.mget
+    stored = (record for keys in in_commands(prefix + key for key in table.keys(chunk)) for record in mget(keys))
+    held = [_time_in(record, table.time, table.time_format) if record else NO_TIME for record in stored]
+    return chunk.where(read_times(chunk, table.time, table.time_format) >= np.array(held))
 
 
-def _time_in(stored: bytes | None, name: str, time_format: str | None) -> int:
+def _time_in(stored: bytes, name: str, time_format: str | None) -> int:
     """NO_TIME, which is before all others, for a record that does not say."""
     cells = _object(stored)
     with suppress(InputError):
