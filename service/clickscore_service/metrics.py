@@ -45,7 +45,7 @@ class TalliedHistogram(Histogram):
                     bucket.inc(count)
 
 
-def _counter(name: str, meaning: str, *labels: str) -> Counter:
+def counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(name, meaning, labels, namespace="clickscore", registry=_registry)
 
 
@@ -53,7 +53,7 @@ def _histogram(name: str, meaning: str, buckets: Iterable[float], *labels: str) 
     return TalliedHistogram(name, meaning, labels, namespace="clickscore", registry=_registry, buckets=list(buckets))
 
 
-def _gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge:
+def gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge:
     return Gauge(
         name,
         meaning,
@@ -64,21 +64,21 @@ def _gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge
     )
 
 
-requests = _counter("requests", "Scoring requests, by outcome.", "model", "outcome")
+requests = counter("requests", "Scoring requests, by outcome.", "model", "outcome")
 request_duration = _histogram("request_duration_seconds", "From a request's arrival to its reply.", _SECONDS, "model")
 stage_duration = _histogram(
     "stage_duration_seconds", "Time in each stage of a request.", (0.00005, 0.0001, *_SECONDS), "stage"
 )
 batch_rows = _histogram("batch_size", "Rows in one run of a graph.", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512), "graph")
-in_flight = _gauge("requests_in_flight", "Requests admitted and not yet answered.", summed=True)
+in_flight = gauge("requests_in_flight", "Requests admitted and not yet answered.", summed=True)
 
-model_version = _gauge("model_version", "The served version; with several workers, the lowest.", "model")
-loads = _counter("version_loads", "Attempts to load a version, by outcome.", "model", "outcome")
-repository_readable = _gauge("repository_readable", "0 while a model's folder or state cannot be read.", "model")
-canary_fallbacks = _counter(
+model_version = gauge("model_version", "The served version; with several workers, the lowest.", "model")
+loads = counter("version_loads", "Attempts to load a version, by outcome.", "model", "outcome")
+repository_readable = gauge("repository_readable", "0 while a model's folder or state cannot be read.", "model")
+canary_fallbacks = counter(
     "canary_fallbacks", "Requests that the canary refused and the served version answered.", "model"
 )
-shadow_requests = _counter("shadow_requests", "Requests offered to the shadow version, by outcome.", "model", "outcome")
+shadow_requests = counter("shadow_requests", "Requests offered to the shadow version, by outcome.", "model", "outcome")
 shadow_difference = _histogram(
     "shadow_difference",
     "A request's mean absolute difference between shadow and live scores.",
@@ -86,19 +86,19 @@ shadow_difference = _histogram(
     "model",
 )
 
-cache_hits = _counter("cache_hits", "Records found in the cache.", "entity")
-cache_misses = _counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
-cache_bytes = _gauge("cache_bytes", "The estimated size of all cached records and towers.", summed=True)
-tower_rows = _counter("tower_rows", "Rows of slates, by how their towers came: kept, computed or skipped.", "outcome")
-cache_tracking = _gauge("cache_tracking", "1 while Redis reports changes to an entity's records.", "entity")
-store_errors = _counter("store_errors", "Failed reads of the store.", "kind")
-record_problems = _counter(
+cache_hits = counter("cache_hits", "Records found in the cache.", "entity")
+cache_misses = counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
+cache_bytes = gauge("cache_bytes", "The estimated size of all cached records and towers.", summed=True)
+tower_rows = counter("tower_rows", "Rows of slates, by how their towers came: kept, computed or skipped.", "outcome")
+cache_tracking = gauge("cache_tracking", "1 while Redis reports changes to an entity's records.", "entity")
+store_errors = counter("store_errors", "Failed reads of the store.", "kind")
+record_problems = counter(
     "record_problems", "Records used that were missing, invalid or incomplete.", "entity", "problem"
 )
 
-scores = _counter("scores", "Scores at or below `le`; use it as a histogram's buckets.", "model", "version", "le")
-score_sum = _counter("score_sum", "The sum of all scores.", "model", "version")
-feature_values = _counter(
+scores = counter("scores", "Scores at or below `le`; use it as a histogram's buckets.", "model", "version", "le")
+score_sum = counter("score_sum", "The sum of all scores.", "model", "version")
+feature_values = counter(
     "feature_values", "Values scored, by state: known, unseen or missing.", "model", "feature", "state"
 )
 
