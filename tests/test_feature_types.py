@@ -163,7 +163,8 @@ def test_frames_score_as_files_do_and_mistakes_raise(trained, repository):
     expected = offline_scores("shop", trained / "log.csv", repository, *shop.table_options(trained))
     as_pandas = pd.read_csv(trained / "log.csv").astype({"ad_id": "float32", "device": "category", "user_id": "Int64"})
     as_pandas["time"] = pd.to_datetime(as_pandas["time"], unit="s", utc=True)
-    for rows in (log, log.lazy(), as_pandas, trained / "log.csv"):
+    in_seconds = as_pandas.assign(time=log["time"].to_numpy().astype("datetime64[s]"))
+    for rows in (log, log.lazy(), as_pandas, in_seconds, trained / "log.csv"):
         close(model.score(rows, tables), expected)
     assert len(model.score(log.head(0), tables)) == 0
     with pytest.raises(clickscore.ClickscoreError, match="no column 'device'"):

@@ -36,7 +36,9 @@ def test_an_id_has_one_text_however_it_was_printed(value, text):
     assert canonical_text(value) == key_text(value) == text
 
 
-@pytest.mark.parametrize("value", [2.0**53, 1e20, "9007199254740994.0", "7.10306E+18", "1.23457E+11", "1.23457e+07"])
+@pytest.mark.parametrize(
+    "value", [2.0**53, 1e20, "9007199254740994.0", "7.10306E+18", "1.23457E+11", "1.23457e+07", "1.23E+11"]
+)
 def test_an_id_that_may_have_lost_digits_is_refused(value):
     with pytest.raises(BadValue, match="lost digits"):
         canonical_text(value)
@@ -56,6 +58,7 @@ def test_a_null_word_is_missing_in_every_type(word):
         "[12., 13.]",
         "[np.int64(12), np.int64(13)]", "[np.str_('12'), np.str_('13')]",
         "['12' '13']", '{"12","13"}', "[12|13]",
+        "['12' None '13']", "[12 None 13]", "c(12, NA, 13)", "ARRAY[12,13]", "Array(12, 13)", "[12, undefined, 13]",
         "array([12, 13], dtype=int32)", "WrappedArray(12, 13)", 'c("12", "13")', "[1.2e+01 1.3e+01]", "12|13|",
     ],
 )  # fmt: skip
@@ -74,6 +77,8 @@ def test_a_printed_list_gives_its_members(text):
         ("(not set)", ["(not set)"]),
         ("('a',)", ["a"]),
         ("set()", []),
+        ("character(0)", []),
+        ("[ True False]", ["true", "false"]),
     ],
 )
 def test_brackets_and_quotes_inside_members_stay(text, names):
@@ -125,7 +130,7 @@ def test_a_time_is_read_by_its_format_or_its_zone(value, time_format):
         (45352.6, "excel"), (7, "epoch_s"),
         (2099030114, "%Y%m%d%H"), (20240301140000828, "%f"),
         ("2024-03-01 09:00 EST", "format"), ("1_700_000_000", "format"),
-        ("2024-03-01 09:00 Mars/Olympus", "format"),
+        ("2024-03-01 09:00 Mars/Olympus", "format"), ("1.7093E+12", "lost its last digits"),
     ],
 )  # fmt: skip
 def test_a_time_in_doubt_is_refused_with_the_format_that_would_read_it(value, remedy):
@@ -140,13 +145,19 @@ def test_a_format_must_give_a_date_and_fit_every_digit():
         time_of(1410211, "%y%m%d%H")
 
 
-def test_a_point_among_decimal_commas_is_refused():
+def test_a_clock_with_points_is_not_a_fraction_of_an_hour():
+    assert time_of("2024-03-01 14.30") == time_of("01.03.2024 14.30.00") == MOMENT + 1800 * 10**6
+
+
+@pytest.mark.parametrize("other", ["2,5", "0,125", "1.234.567"])
+def test_a_point_among_decimal_commas_is_refused(other):
     with pytest.raises(InputError, match=r"row 3, column 'n': '1.234' could be 1234 or 1.234"):
-        read_numbers(Chunk({"n": pl.Series(["2,5", "1.234"])}, "a.csv", np.array([2, 3])), "n")
+        read_numbers(Chunk({"n": pl.Series([other, "1.234"])}, "a.csv", np.array([2, 3])), "n")
 
 
 TEXTS = [
-    *sorted(NULL_WORDS), "NA", "-", "", " ", "17", "17.0", "017", "1e+05", "1e5", "7.1e+18", "TRUE",
+    *sorted(NULL_WORDS), "NA", "-", "", " ", "17", "17.0", "017", "1.7E+09",
+    "1e+05", "1e5", "7.1e+18", "TRUE",
     "1,5", "1_0", "inf", "+5",
     "Zu\u0308rich", "Zürich", "{17,true}", "[17 1]", "[1", "20240301", "14102100",
     "1709301600", " 1709301600.5", "45352.5",

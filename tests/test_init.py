@@ -144,6 +144,28 @@ def test_one_odd_time_is_named_and_the_column_stays_the_logs_time(tmp_path, cell
     assert read_experiment(tmp_path / "a.yaml").data.time == "time"
 
 
+def test_one_odd_cell_changes_no_type_and_what_follows_a_click_is_left_out(tmp_path):
+    random, log = np.random.default_rng(1), small_log()
+    columns = {
+        "device": random.choice(["ios", "web", "tv"], 3000),
+        "os": random.choice(["a", "b"], 3000),
+        "age": random.integers(18, 70, 3000),
+        "user_signup": 1_600_000_000 + random.integers(10**7, size=3000),
+        "url": np.where(log["click"].to_numpy() & (random.random(3000) < 0.5), random.integers(40, size=3000), -1),
+    }
+    log = log.with_columns(**columns, time=pl.col("time") // 3600 * 3600)
+    log = log.with_columns(pl.from_epoch("user_signup")).rename({"time": "logged"}).cast(pl.String)
+    for name, cell in {"device": "ios,web", "os": '{"a":1}', "tab": "2.5", "age": "07", "logged": "0"}.items():
+        log[1234, name] = cell
+    log.write_csv("log.csv")
+
+    said = ok("init", "log.csv", "--label", "click", "--out", "a.yaml").out
+
+    context = read_experiment(tmp_path / "a.yaml").context
+    assert types(context) == {"tab": "category", "device": "category", "os": "category", "age": "number"}
+    assert "the log's time is logged" in said and "url: gives away the label" in said
+
+
 def test_a_packed_time_is_offered_and_read_once_it_is_stated(tmp_path):
     packed = pl.from_epoch("time").dt.strftime("%y%m%d%H")
     small_log().with_columns(hour=packed).drop("time").write_csv("log.csv")

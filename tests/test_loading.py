@@ -31,6 +31,13 @@ def test_an_older_row_never_replaces_a_newer_record(running, tmp_path):
     assert stored(redis, "x")["1"] == "old"
 
 
+def test_a_stored_time_that_is_unclear_is_not_overwritten(running, tmp_path):
+    redis = running(Redis(tmp_path / "redis"))
+    ok(*command(redis, tmp_path, "id,t,x\n2,05/04/2024,new\n"))
+    assert "--replace" in mistake(*command(redis, tmp_path, "id,t,x\n2,20/03/2024,old\n", "--time", "t"))
+    assert stored(redis, "x") == {"2": "new"}
+
+
 def test_a_table_without_a_header_and_a_packed_time_can_be_stated(running, tmp_path):
     redis = running(Redis(tmp_path / "redis"))
     load = command(redis, tmp_path, "1|14102101|b\n1|14102100|a\n", "--columns", "id,t,x", "--time", "t")

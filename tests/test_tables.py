@@ -232,6 +232,13 @@ class TestScore:
         expected = offline_scores("shop", tmp_path / "in", repository, *shop.table_options(trained))
         assert written["score"].cast(float).to_list() == expected.tolist()
 
+    def test_kept_columns_keep_their_types_and_their_spelling(self, trained, repository, tmp_path):
+        rows = shop.tables()["log"].head(2).with_columns(day=date(2024, 3, 1), time=pl.lit("14/03/2024 21:20"))
+        rows.write_parquet(tmp_path / "in.parquet")
+        options = ["--keep", "time", "--keep", "day", "--repository", repository, *shop.table_options(trained)]
+        ok("score", "shop", tmp_path / "in.parquet", "--out", tmp_path / "out.parquet", *options)
+        assert pl.read_parquet(tmp_path / "out.parquet").drop("score").rows() == rows.select("time", "day").rows()
+
     def test_skipped_rows_and_a_feature_that_is_mostly_unseen_are_reported(self, trained, repository, tmp_path):
         command = [
             "score",

@@ -13,7 +13,7 @@ from clickscore.bundles.runtime import Device, Logits, Scores, choose_hardware, 
 from clickscore.cpus import in_parallel
 from clickscore.data.chunks import Chunk, Indices
 from clickscore.data.joins import Joiner, Matches
-from clickscore.data.tables import Source, TableFile, open_table, skipped_rows
+from clickscore.data.tables import VERBATIM, Source, TableFile, open_table, skipped_rows
 from clickscore.data.writing import write_table
 from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
 from clickscore.encoding.encoder import Columns, batch_of
@@ -53,7 +53,7 @@ class Model:
         def frames() -> Iterator[pl.DataFrame]:
             nonlocal count
             for chunk, scores in self._scored(files, tables, keep, matches, coverage):
-                yield pl.DataFrame(chunk.only(keep).columns | {"score": scores})
+                yield pl.DataFrame({name: chunk.columns[VERBATIM + name] for name in keep} | {"score": scores})
                 count += len(scores)
                 advance(len(scores))
             if not count:
@@ -90,7 +90,7 @@ class Model:
             )
         features = [*schema.context, *schema.candidate]
         joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
-        for chunk in (chunk for file in files for chunk in joiner.chunks(file, keep)):
+        for chunk in (chunk for file in files for chunk in joiner.chunks(file, verbatim=keep)):
             matches.add(joined := joiner.join(chunk))
             columns = self._bundle.encoder.encode_columns(joined)
             for start in range(0, len(chunk), SCAN_ROWS):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import polars as pl
 
 _SLASHED = r"^\s*([0-9][0-9]?)[/-]([0-9][0-9]?)[/-]([0-9]{4})"
+_STRAY_ODDS = 100  # a date in the other order is then an error of its own row
 
 
 def undecided_dates(formats: Iterable[tuple[str | None, str | None]]) -> list[str]:
@@ -17,13 +18,12 @@ def has_slashed_dates(column: pl.Series) -> bool:
 
 
 def is_day_first(parts: Iterable[pl.Series]) -> bool | None:
-    """From all parts of a column. None if no date shows the order, or if some show each."""
-    first = second = False
+    """From all parts of a column. None if no date shows the order, or if more than a stray few show each."""
+    first = second = 0
     for column in filter(has_slashed_dates, parts):
         numbers = column.str.extract_groups(_SLASHED).struct.unnest().cast(pl.Int16)
-        first |= bool((numbers[:, 0] > 12).any())
-        second |= bool((numbers[:, 1] > 12).any())
-    return first if first != second else None
+        first, second = first + int((numbers[:, 0] > 12).sum()), second + int((numbers[:, 1] > 12).sum())
+    return first > second if max(first, second) > _STRAY_ODDS * min(first, second) else None
 
 
 def year_first(column: pl.Series, day_first: bool) -> pl.Series:

@@ -47,7 +47,7 @@ class Delimited(Format):
         is_empty = (first.fill_null("") == "") & pl.all_horizontal(True, others.is_null() | (others == ""))
         cells_as_names = (pl.col(str(at)).str.strip_chars() == name.strip() for at, name in enumerate(self.names) if at)
         is_header = pl.all_horizontal(first == self.names[0].strip(), *cells_as_names).fill_null(False)
-        skipped = Counter({"above the header": self._header.lines - self._header.is_written})
+        skipped = Counter({"above the header": self._header.title_lines})
         last = pl.DataFrame(schema=self._schema).with_row_index(ROW)
         for cells in self._cells():
             cells, row = cells.with_row_index(ROW, row), row + len(cells)

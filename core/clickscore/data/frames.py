@@ -28,7 +28,7 @@ class Frame(Format):
             return self._frame.to_series(at)
         column = self._frame.iloc[:, at]  # polars.from_pandas would need PyArrow, and one type for each column
         if type(column.dtype).__module__.startswith("numpy") and column.dtype.kind in "biufM":
-            return pl.Series(column.to_numpy())
+            return pl.Series(column.to_numpy("datetime64[us]" if column.dtype.kind == "M" else None))
         if str(column.dtype).lower().startswith("float32"):  # a nullable one
             return pl.Series(column.to_numpy("float32", na_value=np.nan))
         return series_of(

@@ -104,12 +104,14 @@ class Joiner:
             for entity, columns in self._from_tables.items()
         }
 
-    def chunks(self, file: TableFile, also: Iterable[str] = ()) -> Iterator[Chunk]:
+    def chunks(self, file: TableFile, also: Iterable[str] = (), verbatim: Iterable[str] = ()) -> Iterator[Chunk]:
         """A file of the log, with the columns that `join` needs and those named."""
         schema = self._schema
         stamps = [(name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"]
         dates = undecided_dates([*stamps, (schema.time, schema.time_format)])
-        return file.chunks([*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else ())
+        return file.chunks(
+            [*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else (), verbatim
+        )
 
     def _sources(self, file: TableFile, column: str) -> list[str]:
         """The log's columns that `column` is worked out from."""

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from clickscore.data.dtypes import series_of
 from clickscore.data.formats import ROW, Format
-from clickscore.data.names import Names
+from clickscore.data.names import Names, folded
 from clickscore.data.text import TextFile, split_lines
 from clickscore.errors import InputError
 
@@ -79,5 +79,14 @@ class JsonLines(Format):
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
         for first, _, lines in self._blocks():
             rows = self._objects(lines, first)
-            columns = {name: series_of(list(map(dict.get, rows.values(), repeat(name)))) for name in names}
+            values = {name: list(map(dict.get, rows.values(), repeat(name))) for name in names}
+            if incomplete := [name for name in names if None in values[name]]:
+                spellings = Names(set[str]().union(*rows.values())).folded  # some lines may write Price for price
+                for name in incomplete:
+                    for other in set(spellings.get(folded(name), ())).difference(names):
+                        values[name] = [
+                            row.get(name, row.get(other, own))
+                            for row, own in zip(rows.values(), values[name], strict=True)
+                        ]
+            columns = {name: series_of(own) for name, own in values.items()}
             yield pl.DataFrame({ROW: pl.Series(list(rows), dtype=pl.Int64), **columns})

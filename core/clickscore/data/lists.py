@@ -11,11 +11,14 @@ from clickscore.errors import BadValue, quoted
 from clickscore.schema import MAX_LIST_LENGTH
 
 _MAX_PRINTED_LENGTH = 2**20  # characters; it is read member by member, which JSON is not
-_OPENING = re.compile(r"((?:array|tensor|set|frozenset|c|List|Vector|ArraySeq|WrappedArray)\()|[\[({]")
+_CALLS = "array|tensor|set|frozenset|c|list|List|Array|Vector|ArraySeq|WrappedArray"
+_OPENING = re.compile(rf"((?:{_CALLS})\(|ARRAY\[)|[\[({{]")
+_EMPTY_IN_R = frozenset(f"{kind}(0)" for kind in ("character", "integer", "numeric", "logical"))
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _TYPE_NOTE = re.compile(r",\s*dtype=[^,]*$")
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_MEMBER = re.compile(rf"\s*+(?:np\.\w++\((?P<typed>{_QUOTED}|[^()]*+)\)|(?P<quoted>{_QUOTED}))\s*+(?:,|$|(?=['\"]))")
+_QUOTED = r"""(?<!\\)(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_SPACED_MEMBER = re.compile(rf"(?:{_QUOTED}|{PLAIN_NUMBER.pattern}|None|nan|True|False)(?=\s|$)")  # as NumPy prints
+_MEMBER = re.compile(rf"\s*+(?:np\.\w++\((?P<typed>{_QUOTED}|[^()]*+)\)|(?P<quoted>{_QUOTED}))\s*+(?:,|$)")
 _WHOLE_WITH_POINT = re.compile(r"(?<=[0-9])\.(?=$|[eE])")  # NumPy's 12. and 1.e+05
 
 
@@ -38,7 +41,7 @@ def check_length(length: int, max_length: int | None) -> None:
 
 
 def _items(text: str, separator: str) -> list[Any]:
-    if text in NULL_WORDS:
+    if text in NULL_WORDS or text in _EMPTY_IN_R:
         return []
     opening = _OPENING.match(text)
     if not opening:
@@ -53,7 +56,7 @@ def _items(text: str, separator: str) -> list[Any]:
     items = _printed_items(inside, separator)
     if items is None or (text[0] == "{" and re.search(r"""['"]:|: |=""", re.sub(_QUOTED, "''", inside))):
         raise _not_a_list(text)
-    return items
+    return [item for item in items if item != "NA"] if text.startswith("c(") and '"NA"' not in text else items
 
 
 def _inside(text: str, start: int) -> str | None:
@@ -73,11 +76,11 @@ def _inside(text: str, start: int) -> str | None:
 
 def _printed_items(inside: str, separator: str) -> list[str] | None:
     """None for a list of lists, and for one that the printer shortened."""
-    if not inside.startswith(("[", "{", "(")) and "..." not in (words := inside.split()):
-        if all(PLAIN_NUMBER.fullmatch(word) or word == "nan" for word in words):
-            return [_WHOLE_WITH_POINT.sub(".0", word) for word in words]
-    elif not inside.startswith(("'", '"')) or re.search(r"(^|[\s,])\.\.\.([\s,]|$)", re.sub(_QUOTED, "''", inside)):
+    bare = re.sub(_QUOTED, "''", inside)
+    if inside.startswith(("[", "{", "(")) or re.search(r"(^|[\s,])\.\.\.([\s,]|$)", bare):
         return None
+    if "," not in bare and all(map(_SPACED_MEMBER.fullmatch, bare.split())):
+        inside = ",".join(member[0] for member in _SPACED_MEMBER.finditer(inside))
     items, start = [], 0
     between = "," if "," in inside or not separator.strip() else separator
     while start < len(inside):
@@ -86,11 +89,12 @@ def _printed_items(inside: str, separator: str) -> list[str] | None:
             start = member.end()
         else:
             end = inside.find(between, start) % (len(inside) + 1)
-            items.append(item := inside[start:end].strip())
-            start = end + len(between)
-            if item == "..." or (len(items) > 1 and item.startswith("[")):
+            item, start = inside[start:end].strip(), end + len(between)
+            if item.startswith("["):
                 return None
-    return [_WHOLE_WITH_POINT.sub(".0", item) if PLAIN_NUMBER.fullmatch(item) else item for item in items]
+            if item != "undefined":  # Snowflake's null
+                items.append(_WHOLE_WITH_POINT.sub(".0", item) if PLAIN_NUMBER.fullmatch(item) else item)
+    return items
 
 
 def _unquoted(text: str) -> str:

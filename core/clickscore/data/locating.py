@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-from clickscore.data.parts import is_hidden, is_part, is_unfinished, refuse_copies, refuse_table_formats
+from clickscore.data.parts import is_hidden, is_part, refuse_copies, refuse_table_formats
 from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.storage import is_remote, open_storage
@@ -47,10 +47,10 @@ def _parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
     """The paths that hold rows. Their first `depth` names are the user's own choice."""
     parts = []
     for path, size in sorted(sizes.items()):
-        if is_part("/".join(path.split("/")[depth:]), size, pattern):
+        if is_part("/".join(names := path.split("/")[depth:]), size, pattern):
             parts.append(path)
-        elif is_unfinished(path):
-            say(f"left out {path}, which is named as a temporary file")
+        elif size and not any(map(is_hidden, names)):
+            say(f"left out {path}, which is named as a temporary file or a description")
     return parts
 
 

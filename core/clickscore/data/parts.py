@@ -12,7 +12,7 @@ _UNFINISHED = re.compile(
     re.IGNORECASE,
 )
 _SIDECAR = re.compile(
-    r"\.(metadata|pbtxt|crc|md5|sha1|sha256|md|ya?ml)$|manifest(\.json|\.csv)?$|\$folder\$$"
+    r"\.(metadata|pbtxt|crc|md5|sha1|sha256|md|ya?ml)$|manifest(\.json)?$|^([0-9a-f-]{36}-)?manifest\.csv$|\$folder\$$"
     r"|^(readme|license|thumbs\.db|desktop\.ini|(schema|metadata)\.json)(\.txt)?$",
     re.IGNORECASE,
 )
@@ -31,10 +31,6 @@ def is_part(path: str, size: int, pattern: str) -> bool:
 def is_hidden(name: str) -> bool:
     """Spark and Hive name their own files and folders so: _SUCCESS, _temporary, .part.crc. _day=1 is a partition."""
     return name.startswith(".") or (name.startswith("_") and ("=" not in name or name.startswith("_tmp")))
-
-
-def is_unfinished(path: str) -> bool:
-    return bool(_UNFINISHED.search(PurePosixPath(path).name))
 
 
 def refuse_table_formats(paths: Iterable[str], names_in: Callable[[str], Collection[str]], root: str = "") -> None:

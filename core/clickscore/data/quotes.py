@@ -13,7 +13,7 @@ from clickscore.data.text import MAX_ROW_BYTES
 from clickscore.errors import BadValue
 
 _QUOTED = r'"(?:[^"\n]|"")*"'
-_QUOTED_WITH_BACKSLASHES = re.compile(r'"((?:[^"\\]|\\.)*+)"')
+_QUOTED_WITH_BACKSLASHES = re.compile(r'(?<!\\)"((?:[^"\\]|\\.)*+)"')
 _QUOTING_SEPARATORS = ",;| "  # text holds these, so their writers quote; with any other, many never do
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -84,9 +84,15 @@ class Rows:
             whole_cell.sub("0", line.rstrip("\r\n")).split(self._separator) for line in lines if line.strip()
         )
         witness = -1 if first[0].startswith('"') else 0  # a column that the quoted cell is not in
+        has_ids = len(first) > 1 and any(map(str.isdigit, first[witness]))
 
-        def shape(cells: list[str]) -> tuple[bool, bool]:
-            return any(map(str.isdigit, cells[witness])), all(cell.startswith(" ") for cell in cells[1:])
+        def is_spaced(cells: list[str]) -> bool:
+            return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
-        alike = sum(len(cells) == self._width and shape(cells) == shape(first) for cells in others)
-        return len(first) >= self._width and 2 * alike >= len(others) > 0
+        def is_row(cells: list[str]) -> bool:
+            if cells[0].startswith((" ", "\t")) or (is_spaced(cells) and not (has_ids and is_spaced(first))):
+                return False
+            is_like_first = has_ids and 1 < len(cells) <= self._width and any(map(str.isdigit, cells[witness]))
+            return len(cells) == self._width <= len(first) or (is_like_first and len(cells) == len(first))
+
+        return 2 * sum(map(is_row, others)) >= len(others) > 0

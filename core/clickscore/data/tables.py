@@ -32,6 +32,7 @@ class DataFrame(Protocol):
 
 
 Source: TypeAlias = str | Path | Sequence[str | Path] | DataFrame
+VERBATIM = "\0verbatim "
 
 
 class DateOrders:
@@ -87,13 +88,18 @@ class TableFile:
                         f"{self.address}: column '{parent}' is nested; flatten it into '{name}' and the like"
                     )
 
-    def chunks(self, names: Iterable[str], dates: Collection[str] = (), ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def chunks(
+        self, names: Iterable[str], dates: Collection[str] = (), ids: Collection[str] = (), verbatim: Iterable[str] = ()
+    ) -> Iterator[Chunk]:
         """The named columns, under the caller's spelling of their names.
 
         In `dates`, a date such as 01/03/2024 is rewritten year first if the table shows its order. In `ids`, a
-        narrow float that may have lost digits is an error.
+        narrow float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under
+        VERBATIM and its name.
         """
-        spelled = {name: self.require(name) for name in names}
+        spelled = {name: self.require(name) for name in names} | {
+            VERBATIM + name: self.require(name) for name in verbatim
+        }
         stored = [name for name in dict.fromkeys(spelled.values()) if name not in self._partitions]
         with _explained(self.address):
             for frame in filter(len, self._format.frames(stored)):
@@ -105,9 +111,14 @@ class TableFile:
                     for row in rounded_rows(columns[own]).head(1) if name in ids else ():
                         raise BadColumn(chunk.place(row), name, lost_digits(columns[own][row]))
                     try:
-                        column = plain_column(columns[own])
+                        is_kept = name.startswith(VERBATIM) and columns[own].dtype not in (pl.Binary, pl.Duration)
+                        column = (
+                            columns[own]
+                            if is_kept and not columns[own].dtype.is_nested()
+                            else plain_column(columns[own])
+                        )
                     except BadValue as error:
-                        raise BadColumn(self.address, name, error) from None
+                        raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
                     chunk.columns[name] = self._date_orders.resolved(own, column) if name in dates else column
                 yield chunk
 

@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
-from clickscore.data.values import PLAIN_NUMBER, is_blank, plain_text
+from clickscore.data.values import PLAIN_NUMBER, is_blank, is_rounded_by_excel, plain_text
 from clickscore.errors import BadColumn, BadValue, quoted
 from clickscore.schema import ANY_EPOCH, EPOCH_UNITS, EXCEL_DAYS
 
@@ -42,6 +42,7 @@ _SPELLINGS = [
 ]
 # Trino's "... Europe/Berlin", Java's "...+01:00[Europe/Berlin]", and the abbreviation in Go's "... +0100 CET".
 _ZONE_NAME = re.compile(r"[ \[]([A-Z]\w+(?:/[\w+-]+)+)\]?$|(?<=[+-]\d{4}) [\w+-]{2,5}$|\[UTC\]$", re.ASCII)
+_DOTTED_CLOCK = re.compile(r"(?<=[0-9][ T])\d\d?\.\d\d(\.\d\d)?$", re.ASCII)  # to ISO 8601, a part of an hour
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _PLAIN_ISO = r"^(19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,9})?(Z|\+00:00)?$"
 
@@ -55,6 +56,8 @@ def time_of(value: object, time_format: str | None = None) -> int | None:
         moment = _by_pattern(text, time_format)
         moment = _from_words(text) if moment is None and _ISO_DATE.match(text) else moment
     elif PLAIN_NUMBER.fullmatch(text):
+        if is_rounded_by_excel(text) and time_format != ANY_EPOCH:
+            raise BadValue(f"{quoted(text)} is a time that has lost its last digits; export it with all of them")
         moment = _from_number(float(text), time_format)
     else:
         moment = _from_words(text)
@@ -85,6 +88,8 @@ def _plain_times(column: pl.Series, time_format: str | None) -> pl.Series:
         if unit is None or time_format == EXCEL_DAYS:
             return undecided
         scaled = numbers * unit
+        if column.dtype == pl.String:
+            scaled = scaled.zip_with(~column.str.contains("E+", literal=True), undecided)
         return scaled.round().cast(pl.Int64, strict=False).zip_with(scaled.is_between(_YEAR_1990, _soon()), undecided)
     if column.dtype != pl.String:
         return undecided
@@ -136,7 +141,7 @@ def _by_pattern(text: str, pattern: str) -> int | None:
 
 
 def _from_words(text: str) -> int | None:
-    zone = None
+    zone, text = None, _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text)
     with suppress(ValueError, KeyError, OSError):  # the last two are ZoneInfo's
         if named := _ZONE_NAME.search(text):
             text, zone = text[: named.start()], ZoneInfo(named[1]) if named[1] else None

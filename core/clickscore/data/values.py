@@ -23,7 +23,7 @@ TextRule = Callable[[object], str | None]
 MAX_TEXT_LENGTH = 4096
 # What databases, data frames and spreadsheets write for null. Missing in every type.
 NULL_WORDS = frozenset(["\\N", "NULL", "null", "None", "NaN", "nan", "NaT", "<NA>", "#N/A", "N/A", "n/a"])
-PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 # Missing only where text cannot be a value: as a category, NA is Namibia.
 _BLANKS = frozenset([*map(str.lower, NULL_WORDS), "", "na", "nil", "-", "?"])
@@ -37,7 +37,9 @@ _COMMA_EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _GROUPED_WITH_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}([,' \xa0\u202f][0-9]{3})+(\.[0-9]+)?")
 _GROUPED_WITH_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2}([.' \xa0\u202f][0-9]{3})+(,[0-9]+)?")
 _POINT_EITHER_WAY = r"^\s*[+-]?[1-9][0-9]{0,2}\.[0-9]{3}\s*$"
-_DECIMAL_COMMA = r"^\s*[+-]?([0-9]+,([0-9]{1,2}|[0-9]{4,})|[0-9]{1,3}(\.[0-9]{3})+,[0-9]+)\s*$"
+# Cells that show a column to have a decimal comma, or points between thousands.
+_DECIMAL_COMMA = r"^\s*[+-]?([0-9]+,([0-9]{1,2}|[0-9]{4,})|0,[0-9]+|[0-9]{1,3}(\.[0-9]{3})+(,[0-9]+|\.[0-9]{3}))\s*$"
+_ROUNDED_BY_EXCEL = re.compile(r"-?[0-9](\.[0-9]{1,5})?E\+(09|1[0-9])")
 
 
 def plain_text(value: object) -> str | None:
@@ -103,9 +105,14 @@ def unicode_forms(text: str) -> list[str]:
 def _without_exponent(text: str, digits: int, may_be_rounded: bool) -> str | None:
     """Java writes no sign in the exponent, and never rounds."""
     amount = Decimal(text)
-    if abs(amount) >= _EXACT_IN_FLOAT64 or (may_be_rounded and _DIGITS_WHEN_ROUNDED <= digits <= amount.adjusted()):
+    is_rounded = may_be_rounded and _DIGITS_WHEN_ROUNDED <= digits <= amount.adjusted()
+    if abs(amount) >= _EXACT_IN_FLOAT64 or is_rounded or is_rounded_by_excel(text):
         raise lost_digits(text)
     return plain_text(float(text))
+
+
+def is_rounded_by_excel(text: str) -> bool:
+    return bool(_ROUNDED_BY_EXCEL.fullmatch(text))
 
 
 def lost_digits(value: object) -> BadValue:
@@ -149,9 +156,13 @@ def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:
     if is_odd.any():
         odd = chunk.only([name]).where(is_odd)
         numbers[is_odd] = odd.floats(name, number)
-        if column.dtype == pl.String and odd.columns[name].str.contains(_DECIMAL_COMMA).any():
+        if has_decimal_commas(odd.columns[name]):
             _refuse_thousands_points(chunk, name)
     return numbers
+
+
+def has_decimal_commas(column: pl.Series) -> bool:
+    return column.dtype == pl.String and bool(column.str.contains(_DECIMAL_COMMA).any())
 
 
 def _refuse_thousands_points(chunk: Chunk, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import IO
 
 import polars as pl
 
-from clickscore.data.dtypes import as_text
+from clickscore.data.dtypes import as_text, plain_column
 from clickscore.data.text import COMPRESSORS
 from clickscore.data.values import PLAIN_NUMBER
 from clickscore.errors import InputError
@@ -67,6 +67,7 @@ def _as_cells(column: pl.Series) -> pl.Series:
         return ("'" + texts).zip_with(texts.str.contains(_FORMULA) & ~texts.str.contains(_HARMLESS), texts)
 
     cells = as_text(column) if column.dtype.is_nested() else column
+    cells = cells.cast(pl.String) if cells.dtype in (pl.Categorical, pl.Enum) else cells
     return (defused(cells) if cells.dtype == pl.String else cells).alias(defused(pl.Series([column.name]))[0])
 
 
@@ -93,6 +94,6 @@ def _retyped(frame: pl.DataFrame, schema: dict[str, pl.DataType]) -> pl.DataFram
     def retyped(column: pl.Series) -> pl.Series:
         if column.null_count() == len(column):
             return pl.Series(column.name, [None] * len(column), schema[column.name])
-        return column if column.dtype == schema[column.name] else as_text(column)
+        return column if column.dtype == schema[column.name] else as_text(plain_column(column)).alias(column.name)
 
     return pl.DataFrame(list(map(retyped, frame)))

@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,18 @@ class Column:
         distinct, inverse = np.unique(np.array(texts, object), return_inverse=True)
         self._texts: list[str] = [text for text in distinct if text and text not in NULL_WORDS]
         self.codes, self.distinct = inverse[codes], len(distinct)
+        self._counts: dict[str, int] = dict(zip(distinct, np.bincount(self.codes).tolist(), strict=True))
+
+    def _is_common(self, test: Callable[[str], object]) -> bool:
+        """Whether more cells pass a test than a few odd ones."""
+        cells = sum(map(self._counts.__getitem__, self._texts))
+        return not are_few(sum(map(self._counts.__getitem__, filter(test, self._texts))), cells)
+
+    @cached_property
+    def is_rising(self) -> bool:
+        values = self.numbers if self._is_numeric else np.where(self.times == NO_TIME, np.nan, self.times)
+        steps = np.diff(values[~np.isnan(values)])
+        return are_few(int((steps < 0).sum()), int((steps != 0).sum()))
 
     @property
     def is_unique(self) -> bool:
@@ -76,7 +90,7 @@ class Column:
         if hints.suggests(self.name, hints.ID) or self.distinct == 1:
             return False
         is_said = not self._is_numeric or hints.suggests(self.name, hints.TIME)
-        if not is_said and (np.diff(self.numbers[~np.isnan(self.numbers)]) < 0).any():
+        if not is_said and not self.is_rising:
             return False
         return bool((self.times != NO_TIME).any())
 
@@ -100,6 +114,8 @@ class Column:
     @cached_property
     def map_entries(self) -> dict[str | None, Any]:
         """Of its first cells; empty unless those are maps."""
+        if self._is_common(lambda text: not text.startswith("{")):
+            return {}
         maps = [or_none(mapping)(text) for text in self._texts[:200] if text.startswith("{")]
         return {key: value for own in maps if own for key, value in own.items()}
 
@@ -111,13 +127,14 @@ class Column:
         return {"type": "number" if self._is_quantity() else "category"} | optional
 
     def _separator(self) -> str | None:
-        unprinted = sum(not _PRINTED_LIST.fullmatch(text) for text in self._texts)
-        if self._texts and not self.map_entries and are_few(unprinted, len(self._texts)):
+        if self._texts and not self.map_entries and not self._is_common(lambda text: not _PRINTED_LIST.fullmatch(text)):
             return ","
         is_named = hints.suggests(self.name, hints.LIST)
         for separator in _SEPARATORS if is_named or not self._is_numeric else ():
             is_member = (PLAIN_NUMBER if separator == " " and not is_named else _MEMBER).fullmatch
             split = [text.split(separator) for text in self._texts if separator in text]
+            if not self._is_common(methodcaller("count", separator)):
+                continue
             if len(split) > 0.05 * len(self._texts) and are_few(
                 sum(not all(map(is_member, own)) for own in split), len(split)
             ):
@@ -125,15 +142,13 @@ class Column:
         return None
 
     def _is_quantity(self) -> bool:
-        if (
-            not self._is_numeric
-            or hints.suggests(self.name, hints.ID)
-            or not are_few(sum(bool(re.match(r"0\d", text)) for text in self._texts), len(self._texts) // 20)
-        ):
+        if not self._is_numeric or hints.suggests(self.name, hints.ID) or self._is_common(re.compile(r"0\d").match):
             return False
         values, counts = np.unique(self.numbers[~np.isnan(self.numbers)], return_counts=True)
-        if not len(values) or (values % 1).any():
+        is_whole = values % 1 == 0
+        if not len(values) or not are_few(int(counts[~is_whole].sum()), int(counts.sum())):
             return bool(len(values))
+        values, counts = values[is_whole], counts[is_whole]
         if hints.suggests(self.name, hints.QUANTITY):
             return len(values) > 2
         if len(values) <= _FEW_VALUES or np.median(np.abs(values)) >= 1e6:

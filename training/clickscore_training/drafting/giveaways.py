@@ -23,6 +23,9 @@ def why_it_leaks(column: Column, clicks: NDArray[np.bool_]) -> str | None:
     matters = certain.any() if len(rows) <= 3 else clicked[certain].sum() > 0.05 * clicks.sum()
     if len(rows) <= _FEW_GROUPS and matters and clicks.mean() < 0.7:
         return "gives away the label: some of its values nearly always come with a click"
+    unusual = clicks[column.codes != np.bincount(column.codes[~clicks]).argmax()]
+    if len(unusual) >= _LEAST_ROWS and unusual.mean() >= _NEARLY_ALWAYS and clicks.mean() < 0.7:
+        return "gives away the label: without a click, it (nearly) always has one value"
     if hints.suggests(column.name, hints.OUTCOME) and not hints.suggests(column.name, hints.CONTEXT | hints.LIST):
         return "may give away the label: by its name, it is known only after the ad is shown"
     return None

@@ -22,7 +22,8 @@ LIST = {
     "categories",
     "interests",
 }
-TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "updated", "when", "epoch"}
+TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "updated", "when", "epoch", "created"}
+OF_A_PERSON = {"user", "signup", "sign", "joined", "registered", "registration", "birth", "born", "first", "last"}
 POSITION = {"position", "pos", "slot", "rank"}
 CONTEXT = {
     *("user", "userid", "uid", "visitor", "customer", "member", "session", "device", "os", "browser", "platform", "ip"),
@@ -36,7 +37,7 @@ CANDIDATE = {
 OUTCOME = {
     *("like", "liked", "follow", "followed", "comment", "forward", "shared", "hate", "enter", "clicked"),
     *("conversion", "converted", "purchase", "purchased", "bought", "installed", "revenue"),
-    *("dwell", "stay", "play", "watched", "nonclk"),
+    *("conversions", "purchases", "landing", "dwell", "stay", "play", "watched", "nonclk"),
 }
 
 

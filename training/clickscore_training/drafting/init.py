@@ -121,7 +121,7 @@ def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, st
         if name != label
     }
     times = [name for name, column in columns.items() if column.is_every_rows_time]
-    if time := (time or "").strip() or max(times, key=lambda name: columns[name].distinct, default=None):
+    if time := (time or "").strip() or max(times, key=lambda name: _fitness_as_time(columns[name]), default=None):
         draft.data |= {"time": time} | ({"time_format": stated.time_format} if stated.time_format else {})
     key_sides, offered = _draft_tables(draft, columns, tables, out, stated.table_columns)
     for name, column in columns.items():
@@ -131,6 +131,11 @@ def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, st
             draft.lines.append(_log_line(name, column, clicks, has_tables=bool(tables)))
     draft.lines += [Line(name, "candidate", {"type": "category"}, why) for name, why in sample.unreadable.items()]
     _draft_maps(draft, columns | offered)
+
+
+def _fitness_as_time(column: Column) -> tuple[bool, bool, int]:
+    """A log is most often in the order of its time; a user's sign-up date is not it, however fine."""
+    return not hints.suggests(column.name, hints.OF_A_PERSON | hints.OUTCOME), column.is_rising, column.distinct
 
 
 def _log_line(name: str, column: Column, clicks: np.ndarray, has_tables: bool) -> Line:

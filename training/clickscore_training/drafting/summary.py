@@ -13,7 +13,7 @@ def summary(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
     left_out = [line for line in draft.lines if line.left_out]
     undecided = sorted((line for line in left_out if line.is_undecided), key=lambda line: -(line.gain or 0))
     gains = [
-        ["", line.name, "" if line.gain is None else f"{line.gain:+.3f}", line.left_out or ""] for line in undecided
+        ["", line.name, "" if line.gain is None else f"{line.gain:+z.3f}", line.left_out or ""] for line in undecided
     ]
     options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
     sections = {
@@ -29,4 +29,5 @@ def summary(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
         ],
     }
     wrote = f"wrote {out}: {counts[0]} context and {counts[1]} candidate features, and {len(left_out)} columns left out"
+    wrote += f"; the log's time is {draft.data['time']}" if "time" in draft.data else ""
     return "\n".join([wrote, *(text for title, lines in sections.items() if lines for text in [title, *lines])])

@@ -2,9 +2,9 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from clickscore.data.names import Names
 from clickscore.data.tables import TableFile, open_table, skipped_rows
 from clickscore.data.times import NO_TIME, read_times, time_of
 from clickscore.data.values import parsed_json
-from clickscore.errors import InputError, StoreDown, quoted
+from clickscore.errors import BadValue, InputError, StoreDown, quoted
 from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
 from clickscore_service.stores.redis.address import RedisAddress
@@ -126,15 +126,17 @@ def _not_older(redis: Any, prefix: str, table: TableRecords, chunk: Chunk) -> Ch
         return chunk
     mget = redis.mget_nonatomic if isinstance(redis, RedisCluster) else redis.mget
     stored = (record for keys in in_commands(prefix + key for key in table.keys(chunk)) for record in mget(keys))
-    held = [_time_in(record, table.time, table.time_format) if record else NO_TIME for record in stored]
-    return chunk.where(read_times(chunk, table.time, table.time_format) >= np.array(held))
+    held = map(partial(_time_in, table.time, table.time_format), stored)
+    return chunk.where(read_times(chunk, table.time, table.time_format) >= np.fromiter(held, np.int64))
 
 
-def _time_in(stored: bytes, name: str, time_format: str | None) -> int:
-    """NO_TIME, which is before all others, for a record that does not say."""
+def _time_in(name: str, time_format: str | None, stored: bytes | None) -> int:
+    """NO_TIME, which is before all others, for a record that has none."""
     cells = _object(stored)
-    with suppress(InputError):
-        spelled = name if name in cells else Names(cells).find(name)
-        moment = time_of(cells.get(spelled or name), time_format)
-        return NO_TIME if moment is None else moment
-    return NO_TIME
+    try:
+        moment = time_of(cells.get(name if name in cells else Names(cells).find(name) or name), time_format)
+    except BadValue as error:
+        raise InputError(
+            f"a stored record may be newer, since its '{name}' is unclear (--replace overwrites it): {error}"
+        ) from None
+    return NO_TIME if moment is None else moment
