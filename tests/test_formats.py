@@ -6,6 +6,8 @@ import shutil
 import polars as pl
 import pytest
 
+from clickscore.bundles.repository import Repository
+from clickscore_training.packing.restore import restore
 from load_tests.processes import ROOT, Redis, Server, eventually
 from tests.helpers import mistake, offline_scores, ok, train
 from tests.test_predict import close
@@ -60,6 +62,7 @@ def test_a_format_1_version_is_a_parent_and_a_baseline_and_its_keys_are_found_by
     outcome = train(config, repository, "--set", "training.warm_start=true")
 
     assert "starting from the weights of version 1" in outcome.err and "not compared" not in outcome.err
+    assert restore(Repository(repository), "old", 2).provenance.learned_rows.unsampled, "what is unknown stays so"
     redis = running(Redis(old / "redis"))
     redis.client.mset(json.loads((old / "redis.json").read_text()))
     server = running(Server(repository, "--redis", redis.url, "--timeout-ms", 20_000))

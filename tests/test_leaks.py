@@ -7,7 +7,9 @@ import polars as pl
 import pytest
 import yaml
 
+from clickscore.data import delimited
 from clickscore_training.config import read_experiment
+from clickscore_training.dataset.list_members import why_not_names
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.prepare import prepare
 from clickscore_training.judging.leaks import leaked_columns
@@ -126,6 +128,48 @@ def test_a_leak_in_the_logs_own_column_and_a_table_of_only_those_who_clicked_are
     assert leaks_in(config) == {"user.clicked", "user.likes"}
 
 
+def rewritten(config, log, **sections):
+    log.write_csv(config.parent / "log.csv")
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | sections))
+    return config
+
+
+def test_a_short_list_of_last_clicks_is_found_at_the_end_of_a_long_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 2**19)
+    config = write(tmp_path, 10, 10, 100, [{"context": {"user.last": "list"}, "candidate": {}}])
+    random, rows = np.random.default_rng(0), 250_000
+    columns = {"user_id": random.integers(1000, size=rows), "ad_id": random.integers(5000, size=rows)}
+    log = pl.DataFrame(columns | {"time": START + np.arange(rows), "click": random.random(rows) < 0.3})
+    last = pl.col("ad_id").tail(5).cast(pl.String).str.join(",")
+    log.filter("click").group_by("user_id").agg(last=last).write_csv(tmp_path / "user.csv")
+    assert leaks_in(rewritten(config, log)) == {"user.last"}
+
+
+def test_leaks_that_were_joined_into_the_log_are_found_and_running_counts_are_not(tmp_path):
+    config, click = write(tmp_path, 500, 8, 20_000, [HONEST]), pl.col("click").cast(int)
+    leaky = {
+        "user_rate": click.mean().over("user_id"),
+        "pair_clicks": click.sum().over("user_id", "ad_id"),
+        "dwell": click * (pl.col("time") % 3),
+    }
+    honest = {f"{key}_so_far": (click.cum_sum() - click).over("user_id", key) for key in ("user_id", "ad_id")}
+    log = pl.read_csv(tmp_path / "log.csv").with_columns(**leaky, **honest)
+    history = log.select("user_id", "time", by_ad=pl.format('{{"{}": {}}}', "ad_id", "ad_id_so_far"))
+    history.with_columns(pl.col("time") - 0.5).write_csv(tmp_path / "user.csv")
+    candidate = {"ad_id": "category", "as_of": from_map("by_ad")} | dict.fromkeys(leaky | honest, "number")
+    entities = {"user": {"key": "user_id", "table": "user.csv", "time": "time"}}
+    assert leaks_in(rewritten(config, log, entities=entities, context={}, candidate=candidate)) == set(leaky)
+
+
+def test_a_rate_over_the_whole_log_is_held_although_a_window_trains(tmp_path):
+    config = write(tmp_path, 2000, 60, 20_000, [{"context": {"user.rate": "number"}, "candidate": {}}])
+    pl.read_csv(tmp_path / "log.csv").group_by("user_id").agg(rate=pl.col("click").mean()).write_csv(
+        tmp_path / "user.csv"
+    )
+    reasons = train(config, tmp_path / "models", "--set", "data.window=1h", status=3).json["reasons"]
+    assert reasons[0].startswith("'user.rate' was computed")
+
+
 def test_an_honest_model_at_an_auc_of_98_goes_live_and_a_leaky_one_is_held(tmp_path):
     config = write(tmp_path, 2000, 60, 20_000, [HONEST])
     honest = train(config, tmp_path / "models").json
@@ -157,6 +201,7 @@ def test_init_leaves_out_leaky_lists_and_maps_and_offers_honest_ones(tmp_path):
         (lambda values: json.dumps(values.tolist()), "as an embedding does"),
         (lambda values: ",".join(map(str, np.maximum(values, 0).round(3))), "as an embedding does"),
         (lambda values: ",".join(f"tag{at}:{value:.3f}" for at, value in enumerate(values)), "carry weights"),
+        (lambda values: " ".join(map(str, values.round(4))), "as an embedding does"),
     ],
 )
 def test_a_list_of_amounts_is_refused(tmp_path, cell, words):
@@ -165,3 +210,8 @@ def test_a_list_of_amounts_is_refused(tmp_path, cell, words):
     pl.DataFrame({"user_id": range(50), "vector": vectors}).write_csv(tmp_path / "user.csv")
     line = mistake("train", config, "--repository", tmp_path / "models")
     assert "'user.vector' cannot be a list" in line and words in line
+
+
+def test_sizes_and_versions_are_names():
+    assert why_not_names([[f"{at / 10:.1f}" for at in range(100)], ["10.15"]]) is None
+    assert why_not_names([["os:0.1", "sdk=1.0"]] * 50) is None

@@ -90,6 +90,19 @@ def test_a_warm_start_validates_only_on_rows_newer_than_every_ancestor(timed):
     assert "from scratch" in again(folder, *WARM, "--set", "data.valid=later.csv").err
 
 
+def test_a_parents_last_time_says_nothing_of_another_time_column(timed):
+    folder, _ = timed
+    impressions(0, 6000).with_columns(later=pl.col("time") + 86_400).write_csv(folder / "log/1.csv")
+    assert "from scratch" in again(folder, *WARM, "--set", "data.time=later").err
+
+
+def test_validation_rows_that_are_training_rows_too_hold_a_version(untimed):
+    folder, _ = untimed
+    impressions(0, 6000).tail(1000).write_csv(folder / "valid.csv")
+    reasons = again(folder, "--set", "data.valid=valid.csv", status=3).json["reasons"]
+    assert "100% of the rows of data.valid are in data.train too" in reasons[0]
+
+
 def test_test_rows_that_a_parent_learned_are_not_reported(timed):
     folder, _ = timed
     impressions(6000, 2000).write_csv(folder / "log/2.csv")

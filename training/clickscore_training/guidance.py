@@ -34,8 +34,8 @@ def warm_start(experiment: Experiment, served: Restored | None, log: Log) -> tup
         return served, narrowed
     else:
         say(
-            f"the served version {served.version} has already learned from the validation rows, or from all but a few, "
-            "so training starts from scratch; a warm start needs newer rows"
+            f"the served version {served.version} may have learned from all but a few of the validation rows, "
+            "so training starts from scratch; a warm start needs newer rows, and data.time to tell them by"
         )
     return None, log
 
@@ -65,7 +65,7 @@ def usable_teacher(teacher: Restored | None, log: Log) -> tuple[Restored | None,
         if narrowed := _unlearned_by(weights, log):
             return weights, narrowed
     say(
-        f"the teacher, {teacher.described}, has already learned from the validation rows, or from all but a few, "
+        f"the teacher, {teacher.described}, may have learned from all but a few of the validation rows, "
         f"so training goes on from scratch, without it; {_TEACHER_REMEDY}"
     )
     return None, log

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clickscore.data.times import Times
 from clickscore.errors import InputError
-from clickscore_training.dataset.learned_rows import RowSample, row_hashes
+from clickscore_training.dataset.learned_rows import RowSample, Unsampled, Until, row_hashes
 from clickscore_training.dataset.log import Log
 from clickscore_training.dataset.selection import Split
 from clickscore_training.dataset.shards import Labels, labels_digest
@@ -41,11 +41,15 @@ def unlearned_rows(log: Log, version: Restored, split: Split) -> Unlearned | Non
 
 def _unlearned_rows(log: Log, version: Restored, split: Split, by_samples: bool) -> Unlearned | None:
     learned, valid_from = version.provenance.learned_rows, log.selection.valid_from if split == "valid" else None
-    until = learned.until if log.data.time else None
-    if until is not None and valid_from is not None and valid_from > until:
+
+    def is_after(until: Until | None, times: Times) -> Mask:
+        return until.is_before(times, log.data.time, log.time_format) if until else np.zeros(len(times), bool)
+
+    if valid_from is not None and is_after(learned.until, np.array([valid_from]))[0]:
         return None
     # The log's own past was there to be learned, whatever has changed in it since.
-    samples = learned.samples if by_samples and (until is None or valid_from is None) else {}
+    by_samples &= valid_from is None or not is_after(learned.until, np.array([np.iinfo(np.int64).max]))[0]
+    samples = learned.samples if by_samples else {}
     labels, files, hashes = [], [], {columns: list[NDArray[np.uint64]]() for columns in samples}
     for rows in log.read([split], also=[name for columns in samples for name, _, _ in columns]):
         labels.append(rows.labels)
@@ -55,18 +59,14 @@ def _unlearned_rows(log: Log, version: Restored, split: Split, by_samples: bool)
     if not labels:
         return None
     whole = Labels(*map(np.concatenate, zip(*labels, strict=True)))
-    is_new = whole.times > until if until is not None else np.zeros(len(whole.times), bool)
-    if samples:
-        in_doubt, parts = np.flatnonzero(~is_new), np.concatenate(files)
-        is_new[in_doubt] = np.all(
-            [
-                _by_file(samples[columns], np.concatenate(own)[in_doubt], parts[in_doubt])
-                for columns, own in hashes.items()
-            ],
-            axis=0,
-        )
-    elif not learned.samples:
-        is_new |= _was_held_out(version.manifest.metrics, whole, split)
+    is_new = is_after(learned.until, whole.times)
+    in_doubt, parts, passes = np.flatnonzero(~is_new), np.concatenate(files), np.full(len(is_new), by_samples)
+    for columns, own in hashes.items():
+        passes[in_doubt] &= _by_file(samples[columns], np.concatenate(own)[in_doubt], parts[in_doubt])
+    passes |= not learned.samples
+    for ancestor in learned.unsampled:
+        passes &= is_after(ancestor.until, whole.times) | _was_held_out(ancestor, whole, split)
+    is_new |= passes
     return None if is_new.all() else Unlearned(is_new, whole.clicks)
 
 
@@ -80,9 +80,8 @@ def _by_file(sample: RowSample, hashes: NDArray[np.uint64], files: NDArray[np.in
     return is_new
 
 
-def _was_held_out(metrics: dict[str, Any], labels: Labels, split: Split) -> bool:
-    """Format 1 kept a digest of its validation labels. If those come first here, rows are held out as they were."""
+def _was_held_out(ancestor: Unsampled, labels: Labels, split: Split) -> bool:
+    """If its validation labels come first here, rows are held out as they were then."""
     if split == "test":
-        return bool(metrics["test"]) and metrics["test"]["rows"] == len(labels.clicks)
-    first = [column[: metrics["valid"]["rows"]] for column in labels]
-    return not metrics["refitted"] and labels_digest(first) == metrics["valid_rows_digest"]
+        return ancestor.test_rows == len(labels.clicks)
+    return labels_digest(column[: ancestor.valid_rows] for column in labels) == ancestor.valid_digest

@@ -14,7 +14,7 @@ from clickscore.bundles.manifest import Coverage
 from clickscore.data.times import to_datetime
 from clickscore.progress import say
 from clickscore_training.config import Experiment
-from clickscore_training.dataset.learned_rows import LearnedRows
+from clickscore_training.dataset.learned_rows import LearnedRows, Until
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.dataset.selection import Split
 from clickscore_training.fitting.fit import Fit, History
@@ -144,7 +144,9 @@ class Learner:
     def provenance(self, learned: Learned, ancestors: Sequence[Restored]) -> Provenance:
         def rows_of(splits: tuple[Split, ...]) -> LearnedRows:
             inherited = [ancestor.provenance.learned_rows for ancestor in ancestors]
-            return self._dataset.row_sampler.learned(self._last_time(splits), "valid" in splits, inherited)
+            schema, last = self._experiment.features, self._last_time(splits)
+            until = Until(last, schema.time, schema.time_format) if last is not None and schema.time else None
+            return self._dataset.row_sampler.learned(until, "valid" in splits, inherited)
 
         if "valid" not in self._dataset.final_splits:
             return Provenance(rows_of(("train",)))

@@ -138,6 +138,11 @@ class Joiner:
             self._fill(joined, name)
         return joined
 
+    def table_rows(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
+        """Each row's match in these entities' tables, without the work of joining their columns."""
+        joined = Joined(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
+        return {entity: self._match(joined, entity) for entity in entities}
+
     def _fill(self, chunk: Joined, column: str) -> None:
         if column in chunk.columns:
             return

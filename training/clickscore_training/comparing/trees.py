@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.cpus import usable_cpus
+from clickscore.encoding.encoder import stacked
 from clickscore.schema import SIDES
 from clickscore_training.comparing.latency import median_ms
 from clickscore_training.comparing.results import SLATE
 from clickscore_training.config import Experiment
 from clickscore_training.dataset.prepare import Dataset
 from clickscore_training.dataset.selection import Split
+from clickscore_training.fitting.inference import read_batches
 from clickscore_training.fitting.stage import Stage
 from clickscore_training.judging.metrics import Floats
 from clickscore_training.models.gbdt import GBDT
@@ -22,7 +24,9 @@ _LIST_COLUMNS = 3  # trees cannot sum a list, so they get its first members
 
 def _matrix(stage: Stage) -> tuple[NDArray[np.float32], list[int]]:
     """Bucket numbers are ordered; the other columns are categories."""
-    inputs, categories = stage.inputs(np.arange(len(stage))), []
+    lists = {block.name: _LIST_COLUMNS for block in stage.encoder.blocks() if block.is_list}
+    cut = [{name: ids[:, : lists.get(name)].copy() for name, ids in batch.items()} for batch in read_batches(stage)]
+    inputs, categories = stacked(cut), []
     columns: list[NDArray[np.float32]] = []
     for block in stage.encoder.blocks(SIDES):
         ids = np.pad(inputs[block.name], [(0, 0), (0, _LIST_COLUMNS)])

@@ -7,14 +7,14 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.data.chunks import Chunk
 from clickscore.data.hashing import NO_ROW, Hashes, positions, read_hashes, text_hash
-from clickscore.data.times import read_times
+from clickscore.data.times import Times, read_times
 from clickscore.data.values import canonical_text, read_numbers
 from clickscore.encoding.readings import Reading
 
@@ -82,21 +82,46 @@ class RowSample:
 EMPTY_SAMPLE = RowSample(np.empty(0, np.uint64))
 
 
+class Until(NamedTuple):
+    """The time of the last row learned. It says nothing of a log whose time is another column, or is read otherwise."""
+
+    moment: int
+    column: str
+    time_format: str | None
+
+    def is_before(self, times: Times, column: str | None, time_format: str | None) -> NDArray[np.bool_]:
+        return (times > self.moment) & ((self.column, self.time_format) == (column, time_format))
+
+
+class Unsampled(NamedTuple):
+    """What a version of format 1, which has no sample, says of its rows."""
+
+    until: Until | None
+    valid_rows: int
+    valid_digest: str | None  # of its validation labels, unless it went on to learn from those rows
+    test_rows: int | None
+
+
 @dataclass(frozen=True)
 class LearnedRows:
-    until: int | None  # the latest row's time; None if some rows had none
-    samples: Mapping[tuple[Column, ...], RowSample]  # by the columns that were hashed; format 1 has none
+    until: Until | None  # None if some rows had no time, or another one
+    samples: Mapping[tuple[Column, ...], RowSample]  # by the columns that were hashed
+    unsampled: frozenset[Unsampled] = frozenset()
 
     def plus(self, other: "LearnedRows") -> "LearnedRows":
         samples = dict(self.samples)
         for columns, sample in other.samples.items():
             samples[columns] = samples[columns].plus(sample.hashes) if columns in samples else sample
-        return LearnedRows(None if self.until is None or other.until is None else max(self.until, other.until), samples)
+        until = (
+            max(self.until, other.until) if self.until and other.until and self.until[1:] == other.until[1:] else None
+        )
+        return LearnedRows(until, samples, self.unsampled | other.unsampled)
 
     def as_arrays(self, name: str) -> dict[str, NDArray[np.generic]]:
         samples = [[columns, sample.repeats] for columns, sample in self.samples.items()]
-        facts = np.frombuffer(json.dumps({"until": self.until, "samples": samples}).encode(), np.uint8)
-        return {name: facts, **{f"{name}.{at}": sample.hashes for at, sample in enumerate(self.samples.values())}}
+        facts = {"until": self.until, "samples": samples, "unsampled": sorted(self.unsampled, key=repr)}
+        arrays = {f"{name}.{at}": sample.hashes for at, sample in enumerate(self.samples.values())}
+        return {name: np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[np.uint64]], name: str) -> Self:
@@ -105,7 +130,8 @@ class LearnedRows:
             tuple(map(tuple, columns)): RowSample(arrays[f"{name}.{at}"], repeats)
             for at, (columns, repeats) in enumerate(facts["samples"])
         }
-        return cls(facts["until"], samples)
+        unsampled = frozenset(Unsampled(until and Until(*until), *rest) for until, *rest in facts["unsampled"])
+        return cls(facts["until"] and Until(*facts["until"]), samples, unsampled)
 
 
 class RowSampler:
@@ -113,18 +139,34 @@ class RowSampler:
 
     def __init__(self, columns: Iterable[Column]) -> None:
         self._columns, self._train, self._valid = tuple(columns), EMPTY_SAMPLE, np.empty(0, np.uint64)
+        self._counts = np.empty(0)  # of the sampled training rows
 
     def add(self, chunk: Chunk, readings: Mapping[str, Reading], is_valid: bool) -> None:
         hashes = row_hashes(chunk, self._columns, readings)
         if is_valid:
             self._valid = np.concatenate([self._valid, hashes])
-        else:
-            self._train = self._train.plus(hashes)
+            return
+        before, self._train = self._train, self._train.plus(hashes)
+        hashes = hashes[hashes <= self._train.hashes[-1]]
+        places = 1 + positions(self._train.hashes, np.concatenate([before.hashes, hashes]))  # 0 for those that left
+        self._counts = np.bincount(places, np.concatenate([self._counts, np.ones(len(hashes))]))[1:].astype(np.float64)
 
-    def learned(self, until: int | None, with_valid: bool, ancestors: Iterable[LearnedRows]) -> LearnedRows:
+    @property
+    def _within_training(self) -> RowSample:
+        """With the share of training rows that equal another of them."""
+        return replace(self._train, repeats=float(self._counts[self._counts > 1].sum() / self._counts.sum()))
+
+    def overlap(self) -> float:
+        """The share of validation rows that are training rows too, if that is clearly more than chance."""
+        sample = self._within_training
+        is_clear = sample.can_judge(self._valid) and not replace(
+            sample, repeats=min(1, sample.repeats + 0.05)
+        ).excludes(self._valid)
+        return float(sample.matches(self._valid).mean()) if is_clear else 0
+
+    def learned(self, until: Until | None, with_valid: bool, ancestors: Iterable[LearnedRows]) -> LearnedRows:
         rows = reduce(LearnedRows.plus, ancestors, LearnedRows(until, {self._columns: self._train}))
         matches = (sample := rows.samples[self._columns]).matches(self._valid)
-        sample = replace(
-            sample.plus(self._valid) if with_valid else sample, repeats=matches.sum() / max(len(matches), 1)
-        )
+        repeats = self._within_training.repeats if self.overlap() else matches.sum() / max(len(matches), 1)
+        sample = replace(sample.plus(self._valid) if with_valid else sample, repeats=repeats)
         return replace(rows, samples={**rows.samples, self._columns: sample})

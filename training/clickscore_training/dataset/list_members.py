@@ -7,13 +7,14 @@ from itertools import chain, islice
 
 from clickscore.data.chunks import Chunk
 from clickscore.data.grammar import CURRENT
-from clickscore.data.values import PLAIN_NUMBER
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 
 _SAMPLED_LISTS, _SAMPLED_MEMBERS = 1000, 20_000
 _MAX_NAMED_FRACTIONS = 50  # shoe sizes and star ratings are names, and few
-_WEIGHTED = re.compile(r".+[:=] ?-?[0-9]*\.[0-9]+([eE][+-]?[0-9]+)?")
+# The group is the first decimals. Several numbers are a vector with another separator than the feature's.
+_NUMBERS = re.compile(r"[-+0-9\s|;]*+(?:\.([0-9]++)[-+0-9.eE\s|;,]*+)?")
+_WEIGHTED = re.compile(r"[^:=]++[:=] ?-?[0-9]*+\.([0-9]++)\S*")
 
 
 class ListCheck:
@@ -43,13 +44,17 @@ class ListCheck:
 
 def why_not_names(lists: Iterable[list[str]]) -> str | None:
     counts = Counter(islice(chain.from_iterable(lists), _SAMPLED_MEMBERS))
-    numbers = {text: count for text, count in counts.items() if PLAIN_NUMBER.fullmatch(text)}
-    fractions = {text: count for text, count in numbers.items() if not text.isalnum() and float(text) % 1}
-    if sum(numbers.values()) > 0.9 * counts.total() and (
-        len(fractions) > _MAX_NAMED_FRACTIONS or 2 * sum(fractions.values()) > counts.total()
-    ):
-        return f"it holds measurements such as {next(iter(fractions))}, as an embedding does, and not names"
-    weighted = {text: count for text, count in counts.items() if _WEIGHTED.fullmatch(text)}
-    if 2 * sum(weighted.values()) > counts.total():
-        return f"its members carry weights, as in {next(iter(weighted))[:60]}, so hardly any two are the same"
+
+    def are_amounts(pattern: re.Pattern[str], share: float) -> str | None:
+        """An example, if members of this form are common, and too many or too fine to be names such as 10.5."""
+        found = {text: match[1] or "" for text in counts if (match := pattern.fullmatch(text))}
+        fine = [text for text, decimals in found.items() if len(decimals) > 1 or (decimals and text.startswith("-"))]
+        is_precise = 2 * sum(len(found[text]) > 2 for text in fine) > len(found)
+        is_common = sum(map(counts.__getitem__, found)) > share * counts.total()
+        return fine[0][:60] if is_common and (is_precise or len(fine) > _MAX_NAMED_FRACTIONS) else None
+
+    if example := are_amounts(_NUMBERS, 0.9):
+        return f"it holds measurements such as {example}, as an embedding does, and not names"
+    if example := are_amounts(_WEIGHTED, 0.5):
+        return f"its members carry weights, as in {example}, so hardly any two are the same"
     return None

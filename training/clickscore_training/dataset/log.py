@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.data.chunks import Chunk
+from clickscore.data.chunks import Chunk, Indices
 from clickscore.data.joins import Joined, Joiner, in_some_file
 from clickscore.data.tables import Source, TableFile, open_table
 from clickscore.data.times import Times, read_times
@@ -40,10 +40,10 @@ class Log:
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         self.data, self._folder, self._schema = experiment.data, folder, experiment.features
         self._own_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
-        self.tables = experiment.tables(folder)
+        self.tables, self.time_format = experiment.tables(folder), experiment.features.time_format
         self._open(experiment.features, self.tables)
         self._check_no_overlap()
-        self.selection = select(self.data, self._schema.time_format, self.files)
+        self.selection = select(self.data, self.time_format, self.files)
         self._held_out: dict[Split, NDArray[np.bool_]] = {}  # of the rows that `selection` holds out; default: all
 
     def _open(self, schema: Schema, tables: Mapping[str, Source]) -> None:
@@ -108,6 +108,15 @@ class Log:
             clicks, weights = read_clicks(chunk, self.data.label, seen_labels), self._weights(chunk)
             yield Impressions(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
 
+    def unused_matches(self, entities: Collection[str]) -> Iterator[tuple[dict[str, Indices], NDArray[np.bool_]]]:
+        """Of the rows that `window` and `label_delay` leave out: their rows in these tables, and their clicks."""
+        if not self.data.time or not (self.data.window or self.data.label_delay):
+            return
+        for chunk in (chunk for file in self.files["train"] for chunk in self.joiner.chunks(file, self._own_columns)):
+            times = read_times(chunk, self.data.time, self.time_format)
+            if len(unused := chunk.where((times < self.selection.train_from) | (times > self.selection.train_until))):
+                yield self.joiner.table_rows(unused, entities), read_clicks(unused, self.data.label, set())
+
     def _parts(
         self, splits: Collection[Split], columns: list[str]
     ) -> Iterator[tuple[Split, Chunk, Times, NDArray[np.float64]]]:
@@ -119,7 +128,7 @@ class Log:
             for chunk in (chunk for file in files for chunk in self.joiner.chunks(file, columns)):
                 draws, ordinal = lottery(np.arange(ordinal, ordinal + len(chunk))), ordinal + len(chunk)
                 time = self.data.time
-                times = read_times(chunk, time, self._schema.time_format) if time else np.zeros(len(chunk), np.int64)
+                times = read_times(chunk, time, self.time_format) if time else np.zeros(len(chunk), np.int64)
                 assigned = self.selection.assign(source, times, draws)
                 for split in assigned.keys() & self._held_out.keys():
                     rows = np.flatnonzero(assigned[split])

@@ -5,7 +5,7 @@ does a table's category, such as the last ad that a user clicked.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import numpy as np
 import polars as pl
@@ -17,12 +17,13 @@ from clickscore.data.joins import Joined
 from clickscore.data.values import canonical_text
 from clickscore.encoding.readings import Reading
 from clickscore.schema import Schema
+from clickscore_training.dataset.column_tallies import ColumnTally
 from clickscore_training.dataset.learned_rows import mixed
 from clickscore_training.dataset.log import Impressions
 
 _MAX_PAIRS = 50_000  # in a tally; more would show rarer leaks, and cost more of each chunk's time
 _MAX_PARTNERS = 6  # of the most varied categories, which lists are searched for
-_TRIAL_ROWS = 100_000  # after which a comparison that says nothing about clicks is dropped
+_MIN_SHARED_VALUES = 20  # for a category to count as another column's value; few codes are shared by chance
 
 
 class PairTally:
@@ -46,19 +47,15 @@ class PairTally:
             self._largest = np.partition(table["pair"].to_numpy(), _MAX_PAIRS)[_MAX_PAIRS]
         self.table = table.filter(pl.col("pair") <= int(self._largest))
 
-    def tells_clicks_apart(self) -> bool:
-        """For values that are true or false, by three standard errors."""
-        inside, clicks, rows = (self.table[name].to_numpy() for name in ("value", "clicks", "rows"))
-        rate = clicks.sum() / max(rows.sum(), 1)
-        return bool(abs((clicks - rate * rows)[inside].sum()) > 3 * np.sqrt(rows[inside].sum() * rate * (1 - rate)))
-
 
 class ClicksByPair:
     """`tallies` are by feature and by the column that is looked up in it."""
 
-    def __init__(self, schema: Schema, untimed_columns: list[str]) -> None:
+    def __init__(self, schema: Schema, untimed_columns: list[str], log_columns: list[str]) -> None:
+        self._log_columns = log_columns
         self._schema, self._untimed_columns, self._rows = schema, untimed_columns, 0
         self.tallies: dict[tuple[str, str], PairTally] = {}
+        self.of_log_columns: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group
 
     def add(self, rows: Impressions, readings: Mapping[str, Reading]) -> None:
         chunk = rows.chunk
@@ -85,6 +82,15 @@ class ClicksByPair:
 
         if not self._rows:
             self.tallies = {comparison: PairTally() for comparison in self._comparisons(chunk, readings)}
+            own = {name: self._schema.features[name] for name in self._log_columns}
+            self.of_log_columns = {keys: ColumnTally(own) for keys in self._groupings(chunk, readings) if own}
+        for keys, of_columns in self.of_log_columns.items():
+            groups = reduce(
+                _paired,
+                map(hashes, keys),
+                np.zeros(1, np.uint64) if keys else mixed(rows.draws.view(np.uint64) + np.uint64(self._rows)),
+            )
+            of_columns.add(groups, rows.labels.clicks, readings)
         for (name, partner), tally in self.tallies.items():
             column = self._schema.features[name].source or name
             entity = self._schema.entity_of(column) or ""
@@ -93,18 +99,28 @@ class ClicksByPair:
             else:
                 owners, has_record = chunk.columns[column].hash().to_numpy(), np.ones(len(chunk), bool)
             tally.add(_paired(owners, hashes(partner)), has_record, rows.labels.clicks, partial(values, name, partner))
-        if self._rows < _TRIAL_ROWS <= self._rows + len(chunk):
-            self.tallies = {
-                (name, partner): tally
-                for (name, partner), tally in self.tallies.items()
-                if self._schema.features[name].source or tally.tells_clicks_apart()
-            }
         self._rows += len(chunk)
+
+    def _groupings(self, chunk: Joined, readings: Mapping[str, Reading]) -> list[tuple[str, ...]]:
+        """The user, the ad, both, and each row alone. They are the entities' keys, or else the most varied categories."""
+        categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
+        varied = sorted(categories, key=lambda name: -len(readings[name].values))
+        names = [*(entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns), *varied]
+        by_side = {self._schema.column_sides[name]: name for name in reversed(names)}
+        keys = list(dict.fromkeys([*(by_side[side] for side in ("context", "candidate") if side in by_side), *names]))[
+            :2
+        ]
+        return list(dict.fromkeys([*((key,) for key in keys), tuple(keys), ()]))
 
     def _comparisons(self, chunk: Joined, readings: Mapping[str, Reading]) -> list[tuple[str, str]]:
         features, keys = self._schema.features, sorted(self._schema.keys & chunk.columns.keys())
         categories = [name for name, feature in features.items() if feature.type == "category" and not feature.source]
         varied = sorted(categories, key=lambda name: -len(readings[name].values))[:_MAX_PARTNERS]
+
+        def shares_values(name: str, other: str) -> bool:
+            shared = np.isin(readings[name].values, read_hashes(chunk, other, canonical_text))
+            return bool(shared.sum() >= min(_MIN_SHARED_VALUES, len(chunk) // 100) and shared.mean() > 0.5)
+
         comparisons = []
         for name, feature in features.items():
             if feature.at:
@@ -112,7 +128,8 @@ class ClicksByPair:
             elif feature.type == "list":
                 partners = [*keys, *varied, *(name for name in categories if name == feature.shares)]
             else:
-                partners = [*keys, *varied[:1]] if name in categories and name in self._untimed_columns else []
+                is_stored = name in categories and name in self._untimed_columns
+                partners = [other for other in [*keys, *varied[:1]] if is_stored and shares_values(name, other)]
             entity = self._schema.entity_of(name)
             own = [name, *self._schema.columns_of(entity), self._schema.entities[entity].key] if entity else [name]
             comparisons += [(name, partner) for partner in dict.fromkeys(partners) if partner not in own]

@@ -1,14 +1,18 @@
 """Clicks beside what the features say of each key and of each user x ad pair, for the leak gate."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
+from clickscore.data.chunks import Indices
 from clickscore.data.hashing import NO_ROW
 from clickscore.data.joins import Joiner
 from clickscore.encoding.readings import Reading
+from clickscore.errors import InputError
 from clickscore.schema import Schema
-from clickscore_training.dataset.log import Impressions
+from clickscore_training.dataset.log import Impressions, Log
 from clickscore_training.dataset.pair_tallies import ClicksByPair
 
 
@@ -17,19 +21,33 @@ class ClicksByKey:
 
     def __init__(self, schema: Schema, joiner: Joiner, negative_rate: float) -> None:
         self.tables = {name: table for name, table in joiner.tables.items() if not schema.entities[name].time}
-        self.pairs = ClicksByPair(schema, [name for table in self.tables.values() for name in table.columns])
+        joined = {name for table in joiner.tables.values() for name in table.columns}
+        own = [
+            name for name, each in (schema.context | schema.candidate).items() if name not in joined and not each.source
+        ]
+        self.pairs = ClicksByPair(schema, [name for table in self.tables.values() for name in table.columns], own)
         self._negative_rate = negative_rate
-        self.clicks, self.rows, self.impressions = (
-            {name: np.zeros(1 + len(next(iter(table.columns.values())))) for name, table in self.tables.items()}
-            for _ in range(3)
+        # By entity: clicks, rows as logged, and impressions before non-clicks were sampled down.
+        self.in_use, self.unused = (
+            {name: np.zeros((3, 1 + len(next(iter(table.columns.values()))))) for name, table in self.tables.items()}
+            for _ in range(2)
         )
 
     def add(self, rows: Impressions, readings: Mapping[str, Reading]) -> None:
-        """`impressions` estimates the count before non-clicks were sampled down; `rows` is as logged."""
         self.pairs.add(rows, readings)
-        for entity in self.tables.keys() & rows.chunk.table_rows.keys():
-            table_rows, clicks = rows.chunk.table_rows[entity], rows.labels.clicks
-            table_rows = np.where(table_rows == NO_ROW, len(self.rows[entity]) - 1, table_rows)
-            np.add.at(self.clicks[entity], table_rows, clicks.astype(np.float64))
-            np.add.at(self.rows[entity], table_rows, 1.0)
-            np.add.at(self.impressions[entity], table_rows, np.where(clicks, 1, 1 / self._negative_rate))
+        self._count(self.in_use, rows.chunk.table_rows, rows.labels.clicks)
+
+    def add_unused(self, log: Log) -> None:
+        """A table that was computed from the whole log explains a window of it only in part."""
+        with suppress(InputError):  # those rows need not be readable
+            for table_rows, clicks in log.unused_matches(self.tables) if self.tables else ():
+                self._count(self.unused, table_rows, clicks)
+
+    def _count(
+        self, totals: Mapping[str, NDArray[np.float64]], matches: Mapping[str, Indices], clicks: NDArray[np.bool_]
+    ) -> None:
+        for entity in totals.keys() & matches.keys():
+            table_rows = np.where(matches[entity] == NO_ROW, totals[entity].shape[1] - 1, matches[entity])
+            amounts = clicks.astype(np.float64), np.ones(len(clicks)), np.where(clicks, 1, 1 / self._negative_rate)
+            for total, amount in zip(totals[entity], amounts, strict=True):
+                np.add.at(total, table_rows, amount)

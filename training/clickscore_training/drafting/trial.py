@@ -12,6 +12,8 @@ from clickscore_training.drafting.draft import Draft
 from clickscore_training.drafting.gains import Gains
 from clickscore_training.judging.leaks import leaked_columns
 
+_SUSPECT_GAIN = 0.2
+
 
 def try_out(draft: Draft, out: Path) -> None:
     """Amends the draft. A column with a bad cell is noted, and the others are tried without it."""
@@ -31,6 +33,8 @@ def try_out(draft: Draft, out: Path) -> None:
         undecided = {line.name: line for line in draft.lines if line.is_undecided and line.name in gains.names}
         for name, gain in gains.of(undecided, without=leaked).items():
             undecided[name].gain = gain
+            if gain > _SUSPECT_GAIN:
+                undecided[name].left_out = "so large a gain is most often a leak; make sure that it is known in time"
         return
 
 

@@ -33,13 +33,15 @@ _COMMONEST_VALUES = 5
 
 
 def leaked_columns(schema: Schema, tally: ClicksByKey) -> list[str]:
-    leaked = {*_by_key(schema, tally), *_by_pair(schema, tally)}
+    leaked = {*_by_key(schema, tally), *_by_pair(schema, tally), *_in_the_log(tally)}
     return [name for name in schema.features if name in leaked]
 
 
 def _by_key(schema: Schema, tally: ClicksByKey) -> Iterator[str]:
-    for entity, table in tally.tables.items():
-        clicks, rows, impressions = (each[entity] for each in (tally.clicks, tally.rows, tally.impressions))
+    spans = list(tally.in_use.items())
+    spans += [(entity, totals + tally.in_use[entity]) for entity, totals in tally.unused.items() if totals.any()]
+    for entity, (clicks, rows, impressions) in spans:
+        table = tally.tables[entity]
         shown, repeated = np.flatnonzero(rows[:-1]), rows[:-1][rows[:-1] > 0] >= 2
         has_record = np.arange(len(rows)) < len(rows) - 1
         if _has_every_click(has_record, clicks, rows) and _each_has_a_click(has_record & (rows > 0), clicks, rows):
@@ -66,12 +68,25 @@ def _by_pair(schema: Schema, tally: ClicksByKey) -> Iterator[str]:
         else:
             splits = [values] if values.dtype == bool else _splits_of_numbers(values)
         is_single = schema.features[name].is_single and not schema.features[name].source
-        if any(
-            _each_has_a_click(inside, clicks, rows)
-            or (not is_single and (_has_every_click(inside, clicks, rows) or _each_has_a_click(~inside, clicks, rows)))
-            for inside in splits
-        ) or (values.dtype == np.float64 and _is_count_or_rate(np.nan_to_num(values), clicks, rows)):
+        # A pair's running count has a value for each stretch between its clicks, and each stretch ends with one.
+        is_static = pairs.table["pair"].n_unique() >= 0.99 * len(pairs.table)
+        tests = [_each_has_a_click] + [_has_every_click] * (not is_single)
+        tests += [_each_outside_has_a_click] * (is_static and not is_single)
+        if any(test(inside, clicks, rows) for inside in splits for test in tests) or (
+            is_static and values.dtype == np.float64 and _is_count_or_rate(np.nan_to_num(values), clicks, rows)
+        ):
             yield name
+
+
+def _in_the_log(tally: ClicksByKey) -> Iterator[str]:
+    for keys, columns in tally.pairs.of_log_columns.items():
+        clicks, rows = columns.counts()
+        for name in columns.features.keys() - keys:
+            values, is_static = columns.lowest(name)
+            if (
+                len(keys) != 1 and any(_each_has_a_click(inside, clicks, rows) for inside in _splits_of_numbers(values))
+            ) or (is_static and _is_count_or_rate(np.nan_to_num(values), clicks, rows)):
+                yield name
 
 
 def _splits_of_numbers(values: Floats) -> list[Mask]:
@@ -93,6 +108,11 @@ def _each_has_a_click(inside: Mask, clicks: Floats, rows: Floats) -> bool:
     rate = min(clicks[inside].sum() / rows[inside].sum(), _SUREST_HONEST_RATE)
     expected, tolerated = ((1 - rate) ** rows[inside]).sum(), _EXCEPTIONS / (1 - _SUREST_HONEST_RATE)
     return bool(expected >= _MIN_EXPECTED_MISSES and (clicks[inside] == 0).sum() <= tolerated * expected)
+
+
+def _each_outside_has_a_click(inside: Mask, clicks: Floats, rows: Floats) -> bool:
+    """As a list of the ads that a user passed over would have it."""
+    return _each_has_a_click(~inside, clicks, rows)
 
 
 def _is_count_or_rate(values: Floats, clicks: Floats, rows: Floats) -> bool:

@@ -21,11 +21,14 @@ def hold_reasons(
     learned: Learned, dataset: Dataset, log: Log, served: Restored | None, folder: Path, scratch: Path
 ) -> list[str]:
     schema, valid, logits = dataset.encoder.schema, learned.valid, learned.logits["valid"]
+    dataset.clicks_by_key.add_unused(log)
     reasons = [
         f"'{column}' was computed from this log's clicks, so it gives away the label; "
         "drop it, or give its entity a 'time' and a row for each past value"
         for column in leaked_columns(schema, dataset.clicks_by_key)
     ]
+    if log.data.valid and (share := dataset.row_sampler.overlap()):
+        reasons.append(f"about {share:.0%} of the rows of data.valid are in data.train too, so its figures mean little")
     reasons += gates.worse_than_constant(valid, logits, learned.training_rate)
     reasons += gates.miscalibrated(valid, logits)
     if served:
@@ -51,7 +54,7 @@ def _worse_than_served(served: Restored, learned: Learned, log: Log, folder: Pat
         baseline, unlearned = earlier, unlearned_rows(log, earlier, "valid")
     rows = np.flatnonzero(unlearned.rows) if unlearned else np.arange(len(learned.valid.clicks))
     if not len(rows):
-        say(f"not compared with the served version {served.version}, which has learned from all validation rows")
+        say(f"not compared with the served version {served.version}, which may have learned from all validation rows")
         return []
     try:
         shard = baseline.encode(log, ["valid"], folder, scratch / "baseline")["valid"]

@@ -10,7 +10,8 @@ from torch import Tensor
 from clickscore.bundles.manifest import LEARNED_ROWS_FILE, VALIDATED_FILE, Manifest
 from clickscore.data.times import from_datetime
 from clickscore.encoding.ragged import Rows
-from clickscore_training.dataset.learned_rows import LearnedRows
+from clickscore.schema import ANY_EPOCH
+from clickscore_training.dataset.learned_rows import LearnedRows, Unsampled, Until
 
 FILES = frozenset([LEARNED_ROWS_FILE, VALIDATED_FILE])
 
@@ -38,13 +39,22 @@ class Provenance:
 
     @classmethod
     def load(cls, manifest: Manifest, folder: Path) -> "Provenance":
-        if LEARNED_ROWS_FILE not in manifest.files:  # format 1
-            return cls(LearnedRows(from_datetime(manifest.trained_until) if manifest.trained_until else None, {}))
+        if LEARNED_ROWS_FILE not in manifest.files:
+            return cls(_of_format_1(manifest))
         arrays, before = safetensors.numpy.load_file(folder / LEARNED_ROWS_FILE), None
         if VALIDATED_FILE in manifest.files:
             weights = safetensors.torch.load_file(folder / VALIDATED_FILE)
             before = BeforeRefit(weights, LearnedRows.from_arrays(arrays, "validated"), arrays["stands_for"])
         return cls(LearnedRows.from_arrays(arrays, "published"), before)
+
+
+def _of_format_1(manifest: Manifest) -> LearnedRows:
+    last, column, metrics, until = manifest.trained_until, manifest.features.time, manifest.metrics, None
+    if last and column:  # it took any number as a time, and only a plausible one is read alike now
+        until = Until(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
+    digest = None if metrics["refitted"] else metrics["valid_rows_digest"]
+    unsampled = Unsampled(until, metrics["valid"]["rows"], digest, metrics["test"] and metrics["test"]["rows"])
+    return LearnedRows(until, {}, frozenset([unsampled]))
 
 
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
