@@ -47,6 +47,11 @@ def test_tritons_client_gets_health_metadata_and_the_scores_of_predict(server, e
     metadata = client.get_model_metadata("shop")
     shapes = {each["name"]: each["shape"] for each in metadata["inputs"]}
     assert metadata["versions"] == ["1"] and shapes == {"user_id": [1], "device": [1], "hour": [1], "ad_id": [-1]}
+    config = client.get_model_config("shop")
+    assert config == client.get_model_config("shop", "1") and config["max_batch_size"] == 0
+    assert {each["name"]: each["dims"] for each in config["input"]} == shapes
+    assert config["output"] == [{"name": "scores", "data_type": "TYPE_FP64", "dims": [-1]}]
+    assert server.http.get("/v2/models/shop/versions/2/config").status_code == 404
 
     for binary in (True, False):
         outputs = [http.InferRequestedOutput("scores", binary_data=binary)]

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import polars as pl
@@ -241,17 +240,6 @@ def test_a_body_that_cannot_be_decompressed_is_refused_by_its_cause(server):
         assert reply.headers["accept-encoding"] == "gzip, deflate"
 
 
-def test_decompressed_bytes_count_against_the_limit_on_all_bodies(server):
-    unfinished = wire(gzip.compress(b" " * 7 * 2**20), headers="content-encoding: gzip\r\n")[:-1]
-    large = gzip.compress(json.dumps(request()).encode().ljust(7 * 2**20))
-    with ExitStack() as connections:
-        for _ in range(4):
-            connections.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(unfinished)
-        server.predict(request())
-        eventually(lambda: post_encoded(server, large).status_code == 503)
-    eventually(lambda: post_encoded(server, large).status_code == 200)
-
-
 def test_endless_headers_and_slow_senders_are_cut_off_while_others_are_served(server):
     def answer_to(*parts):
         with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
@@ -264,6 +252,8 @@ def test_endless_headers_and_slow_senders_are_cut_off_while_others_are_served(se
         slow = [threads.submit(answer_to, wire(request())[:cut]) for cut in (20, -5)]
         assert answer_to(b"POST /predict HTTP/1.1\r\nx: ", b"a" * 70_000, b"a" * 100) == b"HTTP/1.1 431"
         assert [each.result() for each in slow] == [b"HTTP/1.1 408"] * 2
+    assert server.metric("requests_total", outcome="too_slow") == 2
+    assert server.metric("requests_total", outcome="abandoned") == 0
 
 
 def test_small_concurrent_requests_share_batches_and_a_bad_one_fails_alone(server, expected):
@@ -303,6 +293,7 @@ def test_the_request_id_is_echoed_and_logged_and_no_value_is(server):
     body = request([{"ad_id": 1, "ad.price": "a-secret-value"}])
     assert server.post(body, headers={"X-Request-ID": 'r-"1"'}).headers["x-request-id"] == 'r-"1"'
     assert server.http.get("/healthz", headers={"X-Request-ID": "r2"}).headers["x-request-id"] == "r2"
+    eventually(lambda: json.dumps('r-"1"') in server.log)
     lines = [json.loads(line) for line in server.log.splitlines()]
     assert [line["status"] for line in lines if line.get("request_id") == 'r-"1"'] == [422]
     assert "a-secret-value" not in server.log

@@ -2,8 +2,11 @@
 
 import json
 import logging
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
+
+from clickscore_service.log_writer import BackgroundHandler
 
 _logger = logging.getLogger("clickscore")
 
@@ -26,10 +29,23 @@ LOG_CONFIG: dict[str, Any] = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"json": {"()": JsonFormatter}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "json"}},
+    "handlers": {"stderr": {"()": BackgroundHandler, "formatter": "json"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {"clickscore": {"level": "INFO"}},
 }
+
+
+def on_dropped(count: Callable[[int], None]) -> None:
+    """Have `count` called with the number of lines whenever some are lost."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, BackgroundHandler):
+            handler.count_dropped = count
+
+
+def flush() -> None:
+    """Wait for the lines so far to be written. A process that exits by itself does this anyway."""
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def info(event: str, **facts: object) -> None:

@@ -1,6 +1,7 @@
 """Build one worker's ASGI application."""
 
 import gc
+import logging
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -14,18 +15,24 @@ from starlette.exceptions import HTTPException
 
 from clickscore.bundles.runtime import Hardware
 from clickscore.errors import ClickscoreError
-from clickscore_service import logs
+from clickscore_service import logs, metrics
+from clickscore_service.api.capacity import raise_file_limit
 from clickscore_service.api.front import Front
 from clickscore_service.api.inference_routes import build_inference_routes
 from clickscore_service.api.openapi import describe
 from clickscore_service.api.predict import PredictEndpoint
-from clickscore_service.api.problems import problem, problem_of
+from clickscore_service.api.problems import count_refusal, problem, problem_of
 from clickscore_service.api.routes import build_routes
 from clickscore_service.service import Service
 from clickscore_service.settings import ServiceSettings
 
+_dropped_lines = metrics.counter("log_lines_dropped", "Log lines lost because stderr was not read, or was closed.")
+
 
 def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> Front:
+    raise_file_limit()
+    logging.captureWarnings(True)  # they would be written to stderr from the event loop
+    logs.on_dropped(_dropped_lines.inc)
     service = Service(settings, hardware, private)
 
     @asynccontextmanager
@@ -43,6 +50,7 @@ def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> 
         )
         yield
         await service.stop()
+        logs.flush()  # uvicorn ends a worker by a signal, which skips the exit handlers
 
     app = FastAPI(title="clickscore", lifespan=lifespan, redoc_url=None)
     app.include_router(build_routes(service))
@@ -55,6 +63,7 @@ def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> 
 
 async def _as_problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
+        count_refusal(error.status_code)
         reply, headers = (
             problem(error.status_code, f"{error.detail}; GET /docs lists the routes", request.scope["path"]),
             dict(error.headers or {}),

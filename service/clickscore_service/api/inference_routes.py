@@ -24,7 +24,8 @@ def build_inference_routes(service: Service) -> APIRouter:
 
     @router.get("")
     async def server() -> dict[str, Any]:
-        return {"name": "clickscore", "version": release("clickscore"), "extensions": ["binary_tensor_data"]}
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return {"name": "clickscore", "version": release("clickscore"), "extensions": extensions}
 
     @router.get("/health/live")
     async def live() -> dict[str, bool]:
@@ -59,4 +60,17 @@ def build_inference_routes(service: Service) -> APIRouter:
             "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}],
         }
 
+    @router.get("/models/{name}/config")
+    @router.get("/models/{name}/versions/{version}/config")
+    async def config(name: str, version: str | None = None) -> dict[str, Any]:
+        """The metadata in the form of Triton's model configuration. A request is one slate, so it has no batch axis."""
+        metadata = await model(name, version)
+        tensors = {side: list(map(_configured, metadata[f"{side}s"])) for side in ("input", "output")}
+        return {"name": name, "platform": metadata["platform"], "max_batch_size": 0, **tensors}
+
     return router
+
+
+def _configured(tensor: dict[str, Any]) -> dict[str, Any]:
+    datatype = "STRING" if tensor["datatype"] == "BYTES" else tensor["datatype"]
+    return {"name": tensor["name"], "data_type": f"TYPE_{datatype}", "dims": tensor["shape"]}

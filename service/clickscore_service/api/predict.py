@@ -54,6 +54,8 @@ class PredictEndpoint:
             reply = inference.reply(answer) if inference else Reply(200, _JSON, encode_json(answer))
             version, outcome = answer.version, "degraded" if answer.degraded else "ok"
         except CallerLeft:
+            if refusal := scope.get("refusal"):  # the connection has sent and counted it
+                return refusal  # type: ignore[no-any-return]
             reply, outcome = problem(400, "the connection closed before the reply"), "abandoned"
         except Exception as error:
             reply, outcome = problem_of(error, scope["path"])

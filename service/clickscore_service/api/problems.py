@@ -6,6 +6,7 @@ from http.client import responses
 from msgspec import Struct
 
 from clickscore import errors
+from clickscore_service import metrics
 from clickscore_service.api.compression import ACCEPTED_ENCODINGS
 from clickscore_service.messages import encode_json
 
@@ -38,6 +39,7 @@ _KINDS: list[tuple[type[Exception], int, str]] = [  # the first that fits: its s
     (errors.NotFound, 404, "not_found"),
     (Exception, 500, "error"),
 ]
+_REFUSALS = {401: "unauthorized", 404: "not_found", 408: "too_slow", 431: "too_large"}  # outcomes, by status
 _EXTRA_HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
     415: [(b"accept-encoding", ACCEPTED_ENCODINGS)],
@@ -51,6 +53,11 @@ def problem(status: int, detail: str, path: str = "") -> Reply:
         return Reply(400 if status == 422 else status, headers, encode_json({"error": detail}))
     body = encode_json(Problem("about:blank", responses[status], status, detail))
     return Reply(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
+
+
+def count_refusal(status: int) -> None:
+    """Count a request that is refused by the connection, the token or the router, so before any model is known."""
+    metrics.requests.labels("", _REFUSALS.get(status, "invalid")).inc()
 
 
 def problem_of(error: Exception, path: str) -> tuple[Reply, str]:
