@@ -1,26 +1,21 @@
-# `docker compose up` serves the demo model on http://127.0.0.1:8000. docs/deployment.md has the profiles.
+# `docker compose up` serves models/ on http://127.0.0.1:8000. docs/deployment.md says how to bring your own data.
 name: clickscore
 
-x-serving: &serving
+x-redis-client: &redis-client
   environment:
     CLICKSCORE_REDIS: redis://redis:6379
-  volumes: [./models:/models:ro]
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-serving: &serving
+  <<: *redis-client
+  entrypoint: [sh, /demo/entrypoint.sh]
+  command: [serve]
+  volumes: [./models:/models:ro, ./deploy/demo:/demo:ro]
   read_only: true
   tmpfs: [/tmp]
   restart: unless-stopped
   stop_grace_period: 30s
-  depends_on:
-    load-users: {condition: service_completed_successfully}
-    load-ads: {condition: service_completed_successfully}
-
-x-loading: &loading
-  build: {context: ., target: serve}
-  environment:
-    CLICKSCORE_REDIS: redis://redis:6379
-  volumes: [./deploy/demo:/demo:ro]
-  healthcheck: {disable: true}
-  depends_on:
-    redis: {condition: service_healthy}
 
 services:
   clickscore:
@@ -44,13 +39,15 @@ services:
     user: "${TRAIN_USER:-1000:1000}"  # so that new versions belong to you
     volumes: [./models:/models, "${TRAIN_DATA:-./training/configs}:/data:ro"]
 
-  load-users:
-    <<: *loading
-    command: [features, load, user, /demo/users.csv, --key, user_id]
-
-  load-ads:
-    <<: *loading
-    command: [features, load, ad, /demo/ads.csv, --key, ad_id]
+  features:
+    <<: *redis-client
+    profiles: [features]
+    build: {context: ., target: serve}
+    entrypoint: [clickscore, features]
+    user: "${TRAIN_USER:-1000:1000}"  # so that it can read your files
+    working_dir: /data
+    volumes: ["${TRAIN_DATA:-./training/configs}:/data:ro"]
+    healthcheck: {disable: true}
 
   redis:
     image: redis:7.4-alpine

@@ -36,7 +36,7 @@ def output(*command, **options):
 
 @needs("docker-compose")
 def test_compose_publishes_on_loopback_only_and_mounts_what_exists():
-    profiles = ["--profile", "gpu", "--profile", "train"]
+    profiles = ["--profile", "gpu", "--profile", "train", "--profile", "features"]
     services = json.loads(output("docker-compose", *profiles, "config", "--format", "json", cwd=ROOT))["services"]
     ports = {name: [port["host_ip"] for port in own.get("ports", [])] for name, own in services.items()}
     assert ports["redis"] == [] and {ip for own in ports.values() for ip in own} == {"127.0.0.1"}

@@ -56,23 +56,36 @@ def test_the_serving_images_commands_work_on_just_the_files_that_it_copies(tmp_p
         "CLICKSCORE_PORT": str(port),
         "CLICKSCORE_REDIS": redis.url,
     }
-    environment |= {"CLICKSCORE_REPOSITORY": str(ROOT / "models"), "CLICKSCORE_DRAIN_SECONDS": "0"}
+    models = shutil.copytree(ROOT / "models/demo/1", tmp_path / "models/demo/1").parent.parent
+    environment |= {"CLICKSCORE_REPOSITORY": str(models), "CLICKSCORE_DRAIN_SECONDS": "0"}
 
     def in_image(*command):
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-    for name in ("load-users", "load-ads"):
-        arguments = [each.replace("/demo/", f"{ROOT}/deploy/demo/") for each in services[name]["command"]]
-        assert in_image(*json.loads(serving["ENTRYPOINT"]), *arguments).returncode == 0
+    assert [name for name, own in services.items() if "build" in own and "profiles" not in own] == ["clickscore"]
+    start = [*services["clickscore"]["entrypoint"], *services["clickscore"]["command"]]
+    start = [each.replace("/demo/", f"{ROOT}/deploy/demo/") for each in start]
+    assert start[-1:] == json.loads(serving["CMD"]) and json.loads(serving["ENTRYPOINT"]) == ["clickscore"]
+    (tmp_path / "users.csv").write_text("user_id,interest,age,town\n17,food,70,Oslo\n")
+    (tmp_path / "ads.csv").write_text("ad_id,topic,format,price,tags\n5,food,text,1,new\n")
+    manual = (ROOT / "docs/deployment.md").read_text()
+    for arguments in re.findall(r"^docker compose run --rm features (.*)", manual, re.MULTILINE):
+        assert in_image(*services["features"]["entrypoint"], *arguments.split()).returncode == 0
+    stored = {key: redis.client.get(key) for key in redis.client.scan_iter()}
+
     health = json.loads(serving["HEALTHCHECK"].partition("CMD ")[2])
     assert in_image(*health).returncode != 0
-    server = running(
-        Http(json.loads(serving["ENTRYPOINT"]) + json.loads(serving["CMD"]), port, env=environment, cwd=tmp_path)
-    )
+    server = running(Http(start, port, env=environment, cwd=tmp_path))
     assert in_image(*health).returncode == 0
-    body = json.loads(re.search(r"-d '(.*)'", (ROOT / "docs/deployment.md").read_text())[1])
+    body = json.loads(re.search(r"-d '(.*)'", manual)[1])
     assert server.http.post("/predict", json=body).json().keys() == {"model", "version", "scores"}
+
+    shutil.copytree(models / "demo", models / "ads")
+    server.stop()
+    server.start()
+    assert server.http.post("/predict", json=body | {"model": "ads"}).json()["missing"] == {"ad": [9]}
+    assert len(stored) == 4 and stored == {key: redis.client.get(key) for key in redis.client.scan_iter()}
     refusal = in_image("clickscore", "train", "x.yaml")
     assert refusal.returncode == 2 and "pip install '.[train]'" in refusal.stderr
 
