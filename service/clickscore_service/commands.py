@@ -1,6 +1,7 @@
 """Commands that serve, or that touch the feature store."""
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -82,6 +83,9 @@ def serve(
     keep_alive_seconds: Annotated[
         int, _setting("keep-alive-seconds", "Keep it above your proxy's idle time.", min=1)
     ] = 620,
+    poll_seconds: Annotated[
+        float | None, _setting("poll-seconds", "Between looks at the repository. Default: 0.25, or 1 on S3.")
+    ] = None,
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Answer POST /predict, and follow the repository for new versions."""
@@ -98,6 +102,8 @@ def serve(
 
     if token is not None and not token.strip():
         raise InputError("--token is empty; give one, or leave the option out")
+    if poll_seconds is not None and not 0 < poll_seconds < math.inf:
+        raise InputError(f"--poll-seconds must be a number above 0, not {poll_seconds:g}")
     hardware = choose_hardware(device, threads)
     cuda_graphs &= hardware.cuda
     padded = cuda_graphs or (hardware.cuda if padded is None else padded)
@@ -114,6 +120,7 @@ def serve(
             degrade,
             log_requests,
             token and token.strip(),
+            poll_seconds,
         ),
         ProcessSettings(host, port, workers, drain_seconds, keep_alive_seconds),
         hardware,

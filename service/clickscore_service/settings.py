@@ -30,6 +30,7 @@ class ServiceSettings:
     degrade: bool
     log_requests: LoggedRequests
     token: str | None = field(repr=False)
+    poll_seconds: float | None = None  # None leaves it to the repository's storage
 
 
 @dataclass(frozen=True)
