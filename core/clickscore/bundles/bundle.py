@@ -1,6 +1,8 @@
 """One version, opened: its encoder and graphs, proven against the logits that PyTorch gave."""
 
 from collections.abc import Sequence
+from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from pydantic import TypeAdapter
 from clickscore.bundles.batching import CPU_CELLS, GPU_CELLS, Batching
 from clickscore.bundles.manifest import Manifest, Part
 from clickscore.bundles.padded import PaddedGraph
-from clickscore.bundles.runtime import Graph, Hardware, Logits
+from clickscore.bundles.runtime import Graph, Hardware, Logits, Runner
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import BundleError
 
@@ -42,7 +44,8 @@ class Halves(NamedTuple):
 class Bundle:
     """`folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them."""
 
-    def __init__(self, folder: Path, hardware: Hardware) -> None:
+    def __init__(self, folder: Path, hardware: Hardware, runner: Runner = call) -> None:
+        self.runner = runner
         self.manifest = Manifest.read(folder)
         self.schema = self.manifest.features
         try:
@@ -77,7 +80,7 @@ class Bundle:
             context, candidates = self.encode(request)
             inputs = repeated(context, len(request.candidates)) | candidates
             for rows, group in self.batching.split(inputs, _CHECKED_ROWS):
-                for role, logits in self._logits_by_role(context, group).items():
+                for role, logits in self.runner(partial(self._logits_by_role, context, group)).items():
                     errors = np.abs(logits - (expected := np.take(request.logits, rows)))
                     if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
                         raise BundleError(f"the {role} graph's logits differ from PyTorch's by {errors.max():.2g}")

@@ -11,20 +11,28 @@ import numpy as np
 from onnxruntime import OrtValue, RunOptions
 
 from clickscore.bundles.batching import Batching
-from clickscore.bundles.runtime import Graph, Logits
+from clickscore.bundles.runtime import Graph, Logits, capture_lock
 from clickscore.encoding.encoder import Inputs
 
 SIZES = (16, 128, 512, 2048)
+RUNS_TO_CAPTURE = 3  # ONNX Runtime has captured a shape's CUDA graph after this many runs
 _LIST_WIDTHS = (8, 64, 1000)
 _NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a CUDA graph
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Buffers:
     inputs: dict[str, Any]
     logits: Any
     binding: Any
     options: Any
+    runs_to_capture: int
+
+
+def _run_options(graph_id: int) -> Any:
+    options = RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 class PaddedGraph:
@@ -54,7 +62,16 @@ class PaddedGraph:
     def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Logits:
         for name, ids in inputs.items():
             buffers.inputs[name].update_inplace(np.ascontiguousarray(ids))
-        self._session.run_with_iobinding(buffers.binding, buffers.options)
+        if not buffers.runs_to_capture:
+            self._session.run_with_iobinding(buffers.binding, buffers.options)
+        elif capture_lock.acquire(blocking=False):
+            try:
+                self._session.run_with_iobinding(buffers.binding, buffers.options)
+                buffers.runs_to_capture -= 1
+            finally:
+                capture_lock.release()
+        else:  # a session is being opened, so a later run captures
+            self._session.run_with_iobinding(buffers.binding, _run_options(_NOT_CAPTURED))
         logits: Logits = buffers.logits.numpy()[:rows].copy()
         return logits
 
@@ -63,9 +80,9 @@ class PaddedGraph:
             return OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, self._device, 0)
 
         inputs = {name: on_device(ids.shape, np.int32) for name, ids in example.items()}
-        buffers = _Buffers(inputs, on_device((size,), np.float32), self._session.io_binding(), RunOptions())
+        logits, runs = on_device((size,), np.float32), 0 if graph_id == _NOT_CAPTURED else RUNS_TO_CAPTURE
+        buffers = _Buffers(inputs, logits, self._session.io_binding(), _run_options(graph_id), runs)
         for name, value in inputs.items():
             buffers.binding.bind_ortvalue_input(name, value)
         buffers.binding.bind_ortvalue_output("logit", buffers.logits)
-        buffers.options.add_run_config_entry("gpu_graph_id", str(graph_id))
         return buffers

@@ -1,8 +1,11 @@
 """ONNX Runtime sessions: encoded rows in, logits out."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +19,12 @@ Logits = NDArray[np.float32]
 Tensors = dict[str, NDArray[Any]]
 Scores = NDArray[np.float64]
 Device = Literal["auto", "cpu", "cuda"]
+Runner = Callable[[Callable[[], Any]], Any]  # calls a function on the thread that runs graphs, and gives its result
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+# Opening a session synchronises the device and allocates on it. Either breaks a capture on any other thread.
+capture_lock = Lock()
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,17 @@ def _cuda_problem() -> str | None:
     if _CUDA not in onnxruntime.get_available_providers():
         return "this ONNX Runtime has no CUDA support; replace onnxruntime with onnxruntime-gpu[cuda,cudnn]"
     try:
-        onnxruntime.preload_dlls()
         session = _open_session(Path(get_example("sigmoid.onnx")), Hardware(cuda=True))
         session.run(None, {"x": np.zeros(session.get_inputs()[0].shape, np.float32)})
     except Exception as error:  # ONNX Runtime's errors share no base class
         return f"CUDA is not usable here; check the driver and the CUDA libraries ({str(error).strip()[:200]})"
     return None
+
+
+@cache
+def _preload_cuda() -> None:
+    """Load the CUDA libraries that pip installed, which are on no search path. Each process must do so itself."""
+    onnxruntime.preload_dlls()
 
 
 @cache
@@ -59,6 +71,8 @@ def _has_vnni() -> bool:
 
 
 def _open_session(path: Path, hardware: Hardware) -> Any:
+    if hardware.cuda:
+        _preload_cuda()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = hardware.threads
     options.log_severity_level = 3
@@ -66,7 +80,8 @@ def _open_session(path: Path, hardware: Hardware) -> Any:
     options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
     of_cuda = {"use_tf32": int(hardware.tf32), "enable_cuda_graph": int(hardware.cuda_graphs)}
     providers: list[Any] = [(_CUDA, of_cuda), _CPU] if hardware.cuda else [_CPU]
-    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+    with capture_lock if hardware.cuda_graphs else nullcontext():
+        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
     if hardware.cuda and _CUDA not in session.get_providers():
         raise RuntimeError("ONNX Runtime fell back to the CPU")
     return session

@@ -7,7 +7,7 @@ from time import perf_counter, thread_time
 import numpy as np
 
 from clickscore.bundles.bundle import Bundle, repeated
-from clickscore.bundles.padded import SIZES
+from clickscore.bundles.padded import RUNS_TO_CAPTURE, SIZES
 from clickscore.bundles.runtime import Hardware, Logits, Tensors
 from clickscore.encoding.encoder import Inputs, stacked
 from clickscore.schema import MAX_LIST_LENGTH
@@ -40,11 +40,11 @@ class Engine:
         def batch(rows: int) -> Inputs:
             return repeated(context, rows) | tiled(rows)
 
-        rows_cost = slate_cost = cost_of(self._rows.logits, batch)
+        rows_cost = slate_cost = bundle.runner(partial(cost_of, self._rows.logits, batch))
         if self._slate is None:
             most_batched = batch_rows = slice_rows = SIZES[-1]
-            for size in SIZES * 3:  # a CUDA graph is captured on the third run
-                self._rows.logits(batch(min(size, fitting)))
+            for size in SIZES * RUNS_TO_CAPTURE:
+                bundle.runner(partial(self._rows.logits, batch(min(size, fitting))))
         else:
             slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
             most_batched = _FEW_CANDIDATES
@@ -52,6 +52,7 @@ class Engine:
             slice_rows = slate_cost.rows_per_turn
             self._rows.logits(batch(min(batch_rows, fitting)))  # sets memory aside
             self._slate.logits(context | tiled(min(slice_rows, fitting)))
+        time_cells = partial(self._seconds_per_cell, batch(SIZES[0]), clock)
         self.planner = Planner(
             self._batching,
             has_slate=self._slate is not None,
@@ -60,7 +61,7 @@ class Engine:
             slice_rows=slice_rows,
             rows_cost=rows_cost,
             slate_cost=slate_cost,
-            seconds_per_cell=self._seconds_per_cell(batch(SIZES[0]), clock) if self._batching.max_lengths else 0,
+            seconds_per_cell=bundle.runner(time_cells) if self._batching.max_lengths else 0,
         )
         self.needs_one_thread = self._slate is None
         self._halves, self.towers = bundle.halves, None

@@ -4,9 +4,9 @@ import asyncio
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from clickscore.bundles.bundle import Bundle
@@ -21,6 +21,8 @@ from clickscore_service.versions.engine import Engine
 from clickscore_service.versions.gaps import Gaps
 from clickscore_service.versions.prefill import prefill
 
+_one_capturing_load = Lock()  # else one load's sessions would put off the captures that another is checking
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -33,7 +35,15 @@ class Resources:
 
 def _open(folder: Path, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
     """Also the settings of the records' cache, which shares its bytes with the towers."""
-    bundle = Bundle(folder, resources.hardware)
+    if not resources.hardware.cuda_graphs:
+        return _warmed(Bundle(folder, resources.hardware), resources)
+    # A CUDA graph belongs to the thread that captured it, so each run takes its turn there among the requests.
+    with _one_capturing_load:
+        bundle = Bundle(folder, resources.hardware, lambda run: resources.model_thread.submit(run).result())
+        return _warmed(bundle, resources)
+
+
+def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
     tower_bytes = resources.cache.bytes // 2 if bundle.halves else 0
     engine = Engine(bundle, resources.hardware, tower_bytes)
     return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)
@@ -46,11 +56,7 @@ class LoadedVersion:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
         self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
         with ExitStack() as loading:
-            opening = partial(_open, loading.enter_context(copies.use(version)), resources)
-            # A CUDA graph belongs to the thread that captured it, and nothing else may run meanwhile.
-            bundle, self.engine, cache = (
-                resources.model_thread.submit(opening).result() if resources.hardware.cuda_graphs else opening()
-            )
+            bundle, self.engine, cache = _open(loading.enter_context(copies.use(version)), resources)
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
             self.lookup = Lookup(bundle.encoder, resources.store, cache)
