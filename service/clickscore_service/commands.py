@@ -94,6 +94,8 @@ def serve(
     threads = threads or max(1, usable_cpus() // workers)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # both would start a thread for each of the host's cores
     os.environ.setdefault("POLARS_MAX_THREADS", str(threads))
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)  # either makes prometheus-client count in mapped files, which a full disk kills
 
     from clickscore.bundles.runtime import choose_hardware
     from clickscore.data.joins import parse_table_options

@@ -1,22 +1,24 @@
 """Every metric. Labels take names from the repository, never a caller's text.
 
-With several workers, each writes to files in PROMETHEUS_MULTIPROC_DIR and a scrape adds them up.
+These are one process's values; `aggregation` adds up those of several workers.
 """
 
-import os
 from bisect import bisect_left
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import ClassVar
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from operator import itemgetter
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics
-from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
+from prometheus_client.metrics import MetricWrapperBase
 
-SHARED_FOLDER = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+M = TypeVar("M", bound=MetricWrapperBase)
 
 disable_created_metrics()
 _registry = CollectorRegistry()
+_labelled: list[MetricWrapperBase] = []
+_histograms: list["TalliedHistogram"] = []
+lowest_gauges: set[str] = set()  # with several workers, these show the lowest value and all else the sum
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
@@ -24,44 +26,42 @@ _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 
 class TalliedHistogram(Histogram):
     """`tally` is several times quicker than `observe`. What it counts shows after `publish_tallies`."""
 
-    series: ClassVar[list["TalliedHistogram"]] = []
-
     def _metric_init(self) -> None:
         super()._metric_init()
         self._counts, self._total = [0] * len(self._upper_bounds), 0.0
-        self.series.append(self)
 
     def tally(self, amount: float) -> None:
         self._counts[bisect_left(self._upper_bounds, amount)] += 1
         self._total += amount
 
-    @classmethod
-    def publish_tallies(cls) -> None:
-        for own in cls.series:
-            counts, total, own._counts, own._total = own._counts, own._total, [0] * len(own._counts), 0.0
-            own._sum.inc(total)
-            for bucket, count in zip(own._buckets, counts, strict=True):
-                if count:
-                    bucket.inc(count)
+    def publish(self) -> None:
+        counts, total, self._counts, self._total = self._counts, self._total, [0] * len(self._counts), 0.0
+        self._sum.inc(total)
+        for bucket, count in zip(self._buckets, counts, strict=True):
+            if count:
+                bucket.inc(count)
+
+
+def _declare(kind: type[M], name: str, meaning: str, labels: tuple[str, ...], **more: Any) -> M:
+    metric = kind(name, meaning, labels, namespace="clickscore", registry=_registry, **more)
+    if labels:
+        _labelled.append(metric)
+    return metric
 
 
 def counter(name: str, meaning: str, *labels: str) -> Counter:
-    return Counter(name, meaning, labels, namespace="clickscore", registry=_registry)
+    return _declare(Counter, name, meaning, labels)
 
 
-def _histogram(name: str, meaning: str, buckets: Iterable[float], *labels: str) -> TalliedHistogram:
-    return TalliedHistogram(name, meaning, labels, namespace="clickscore", registry=_registry, buckets=list(buckets))
+def _histogram(name: str, meaning: str, buckets: Iterable[float], label: str) -> TalliedHistogram:
+    _histograms.append(_declare(TalliedHistogram, name, meaning, (label,), buckets=list(buckets)))
+    return _histograms[-1]
 
 
 def gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge:
-    return Gauge(
-        name,
-        meaning,
-        labels,
-        namespace="clickscore",
-        registry=_registry,
-        multiprocess_mode="livesum" if summed else "livemin",
-    )
+    if not summed:
+        lowest_gauges.add(f"clickscore_{name}")
+    return _declare(Gauge, name, meaning, labels)
 
 
 requests = counter("requests", "Scoring requests, by outcome.", "model", "outcome")
@@ -107,14 +107,43 @@ for kind in ("connection", "timeout", "no_marker"):
     store_errors.labels(kind)  # at zero, so that the first error shows as a rise
 
 
+@cache
+def request_series(model: str, outcome: str) -> tuple[Counter, Histogram]:
+    """Quicker than `labels`. Nothing else may keep a model's series, since `forget_model` could not reach it."""
+    return requests.labels(model, outcome), request_duration.labels(model)
+
+
+def publish_tallies() -> None:
+    for histogram in _histograms:
+        for labels in list(histogram._metrics):  # a copy, since a loading thread may add a series
+            histogram.labels(*labels).publish()
+
+
+def forget_model(name: str) -> None:
+    """Drop every series of a model."""
+    _forget(_labelled, ("model",), lambda model: model == name)
+
+
+def keep_models(names: Collection[str]) -> None:
+    """Drop the series of all other models: a request that ends after `forget_model` makes some again."""
+    _forget(_labelled, ("model",), lambda model: model and model not in names)
+
+
+def keep_versions(versions: Collection[tuple[str, str]], features: Collection[tuple[str, str]]) -> None:
+    """Drop the series of all other versions and features. Each comes after its model's name."""
+    _forget([scores, score_sum], ("model", "version"), lambda version: version not in versions)
+    _forget([feature_values], ("model", "feature"), lambda feature: feature not in features)
+
+
+def _forget(among: Iterable[MetricWrapperBase], labels: tuple[str, ...], is_gone: Callable[[Any], bool]) -> None:
+    for metric in among:
+        if set(labels) <= set(metric._labelnames):
+            chosen = itemgetter(*map(metric._labelnames.index, labels))
+            for values in list(metric._metrics):
+                if is_gone(chosen(values)):
+                    metric.remove(*values)
+                    request_series.cache_clear()
+
+
 def collect() -> Iterable[Metric]:
-    if not SHARED_FOLDER:
-        return _registry.collect()
-    for file in Path(SHARED_FOLDER).glob("gauge_live*.db"):  # uvicorn has no hook for a worker's death
-        pid = int(file.stem.rpartition("_")[2])
-        try:
-            os.kill(pid, 0)
-        except (ProcessLookupError, PermissionError):
-            with suppress(FileNotFoundError):
-                mark_process_dead(pid)
-    return list(MultiProcessCollector(None).collect())
+    return _registry.collect()

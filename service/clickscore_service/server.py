@@ -1,11 +1,11 @@
 """`clickscore serve`: check the settings, open the port, and run the workers."""
 
-import os
 import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from clickscore.bundles.catalog import Catalog
@@ -16,30 +16,28 @@ from clickscore.data.tables import open_table
 from clickscore.errors import BundleError, InputError, did_you_mean
 from clickscore.schema import Schema
 from clickscore_service import logs
-from clickscore_service.settings import ProcessSettings, ServiceSettings
+from clickscore_service.settings import Inherited, ProcessSettings, ServiceSettings
+from clickscore_service.snapshots import Snapshot
 from clickscore_service.versions.copies import private_folder
-
-_SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
 
 
 def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardware) -> None:
     _check(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     with private_folder() as private, _bound(process) as listener, suppress(KeyboardInterrupt):
-        os.environ.pop(_SHARED_METRICS, None)
-        if process.workers > 1:
-            os.environ[_SHARED_METRICS] = str(private / "metrics")
-            (private / "metrics").mkdir()
-
-        # Only now: prometheus-client reads its variable when it is imported.
+        # Only now, so that a mistake in the settings is reported at once.
         from uvicorn import Config, Server
-        from uvicorn.supervisors import Multiprocess
 
+        from clickscore_service.aggregation import Aggregator
         from clickscore_service.api.app import create_app
         from clickscore_service.api.connection import Connection
         from clickscore_service.stores.opening import open_store
+        from clickscore_service.supervisor import supervise
 
         open_store(settings.store)  # so that a bad URL is one error here, and not a crash in each worker
+        if process.workers > 1:
+            tables = {entity: Snapshot() for entity in settings.store.tables}
+            settings = replace(settings, inherited=Inherited(Aggregator().address, tables))
         config = Config(
             partial(create_app, settings, hardware, private / "models"),
             factory=True,
@@ -58,7 +56,7 @@ def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardwar
         )
         logs.info("starting", url=f"http://{process.host}:{listener.getsockname()[1]}", workers=process.workers)
         if process.workers > 1:
-            Multiprocess(config, sockets=[listener]).run()
+            supervise(config, listener)
         else:
             Server(config).run(sockets=[listener])
 

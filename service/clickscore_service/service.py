@@ -2,15 +2,18 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.runtime import Hardware
 from clickscore.errors import Unavailable
-from clickscore_service import metrics
+from clickscore_service import aggregation, logs, metrics
 from clickscore_service.scoring.scorer import Scorer
 from clickscore_service.settings import ServiceSettings
+from clickscore_service.stores.embedded import EmbeddedStore
 from clickscore_service.stores.opening import open_store
+from clickscore_service.versions.drift import publish_drift
 from clickscore_service.versions.gaps import Gaps
 from clickscore_service.versions.loaded import Resources
 from clickscore_service.versions.manager import Manager
@@ -21,7 +24,8 @@ _UPKEEP_SECONDS = 1
 class Service:
     def __init__(self, settings: ServiceSettings, hardware: Hardware, private: Path) -> None:
         self.settings, self.hardware = settings, hardware
-        self._store = open_store(settings.store)
+        snapshots = settings.inherited and settings.inherited.tables
+        self._store = EmbeddedStore(settings.store.tables, snapshots) if snapshots else open_store(settings.store)
         model_thread = ThreadPoolExecutor(1, "model")
         self.scorer = Scorer(settings.timeout_ms, settings.degrade, model_thread)
         resources = Resources(self._store, hardware, settings.cache, model_thread, Gaps(self.scorer.admission.idle))
@@ -31,9 +35,16 @@ class Service:
     async def start(self) -> None:
         await self.manager.start()
         self._upkeep = asyncio.create_task(self._keep_up())
+        if self.settings.inherited:
+            await asyncio.sleep(0)  # so that the first report has the loaded versions' series
+            aggregation.join(self.settings.inherited.aggregator)
 
     async def stop(self) -> None:
         self._upkeep.cancel()
+        if self.settings.inherited:  # a scrape leaves the last counts with the parent
+            self.update_metrics()
+            with suppress(Unavailable):
+                await asyncio.to_thread(aggregation.collect)
         await self.manager.stop()
         await self._store.close()
 
@@ -44,10 +55,10 @@ class Service:
         self.manager.check_ready()
 
     def update_metrics(self) -> None:
-        metrics.TalliedHistogram.publish_tallies()
+        metrics.publish_tallies()
         loaded = self.manager.loaded()
-        for version in loaded:
-            version.drift.flush()
+        publish_drift([version.drift for version in loaded])
+        metrics.keep_models(self.manager.models)
         caches = [cache for version in loaded for cache in version.lookup.fetcher.caches.values()]
         for cache in caches:
             cache.evict()
@@ -58,6 +69,13 @@ class Service:
         metrics.in_flight.set(self.scorer.admission.in_flight)
 
     async def _keep_up(self) -> None:
+        last_failure = None
         while True:
-            self.update_metrics()
+            try:
+                self.update_metrics()
+                last_failure = None
+            except Exception as error:  # one failure must not end the caches' expiry and the metrics
+                if repr(error) != last_failure:
+                    logs.exception("could not update the metrics and caches")
+                last_failure = repr(error)
             await asyncio.sleep(_UPKEEP_SECONDS)

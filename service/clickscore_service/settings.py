@@ -1,7 +1,11 @@
 """The service's settings."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from socket import socket
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:  # every command imports this file
+    from clickscore_service.snapshots import Snapshot
 
 LoggedRequests = Literal["identified", "all", "none"]
 
@@ -21,6 +25,14 @@ class CacheSettings:
 
 
 @dataclass(frozen=True)
+class Inherited:
+    """What each of several workers gets from the parent process."""
+
+    aggregator: socket
+    tables: dict[str, "Snapshot"]  # by entity
+
+
+@dataclass(frozen=True)
 class ServiceSettings:
     repository: str
     store: StoreSettings
@@ -31,6 +43,7 @@ class ServiceSettings:
     log_requests: LoggedRequests
     token: str | None = field(repr=False)
     poll_seconds: float | None = None  # None leaves it to the repository's storage
+    inherited: Inherited | None = None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """The text of `/metrics`: the counted series, and what the repository says now."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from clickscore_service import metrics
+from clickscore_service import aggregation
 from clickscore_service.versions.manager import Manager
+
+_MOST_VERSIONS_A_STATE = 10  # more shows older held, refused and withdrawn versions; each is a series
 
 
 class Scrape:
@@ -17,7 +20,7 @@ class Scrape:
         self._facts = list(_facts(manager))
 
     def collect(self) -> Iterable[Metric]:
-        for family in metrics.collect():
+        for family in aggregation.collect():
             family.samples = [
                 sample
                 for sample in family.samples
@@ -34,9 +37,8 @@ def _facts(manager: Manager) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"clickscore_{name}", meaning, labels=["model", *labels])
 
-    states = gauge(
-        "version_state", "1 for each version that is not on standby, with why.", "version", "state", "reason"
-    )
+    meaning = f"1 for each version that is not on standby, with why; the newest {_MOST_VERSIONS_A_STATE} in each state."
+    states = gauge("version_state", meaning, "version", "state", "reason")
     newest = gauge("version_number", "The newest version in each state.", "state")
     until = gauge("trained_until_timestamp_seconds", "The time of the last row that the served version learned from.")
     rate = gauge("training_click_rate", "The click rate of the served version's training rows.")
@@ -44,8 +46,10 @@ def _facts(manager: Manager) -> Iterator[Metric]:
         "feature_training_share", "The share of values in each state on validation rows.", "feature", "state"
     )
     for name, model in manager.models.items():
-        for status in model.statuses:
-            if status.state != "standby":
+        seen = Counter[str]()
+        for status in model.statuses:  # newest first
+            seen[status.state] += 1
+            if status.state != "standby" and seen[status.state] <= _MOST_VERSIONS_A_STATE:
                 states.add_metric([name, str(status.version), status.state, (status.reason or "")[:200]], 1)
         for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
             newest.add_metric([name, state], version)

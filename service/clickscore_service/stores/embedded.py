@@ -1,40 +1,50 @@
 """The store of `--table`: the same records that `features load` would write, held in the process."""
 
 from collections.abc import Mapping
+from functools import partial
 from threading import Lock
+from typing import NamedTuple
 
 from clickscore.data.grammar import Grammar
 from clickscore.data.joins import open_entity_table
 from clickscore.errors import InputError
 from clickscore.schema import Schema
+from clickscore_service.snapshots import Snapshot
 from clickscore_service.stores.base import FeatureStore, Found, Wanted
 from clickscore_service.stores.table_records import TableRecords
 
 
-class EmbeddedStore(FeatureStore):
-    """A table is read when the first model names its key, and not again."""
+class _Table(NamedTuple):
+    key: str
+    records: dict[str, bytes]
 
-    def __init__(self, tables: Mapping[str, str]) -> None:
-        self._tables, self._lock = tables, Lock()
-        self._records: dict[str, dict[str, bytes]] = {}
-        self._keys: dict[str, str] = {}
+
+class EmbeddedStore(FeatureStore):
+    """A table is read when the first model names its key, and not again: with `snapshots`, by no other worker."""
+
+    def __init__(self, tables: Mapping[str, str], snapshots: Mapping[str, Snapshot] | None = None) -> None:
+        self._paths, self._snapshots, self._lock = tables, snapshots, Lock()
+        self._tables: dict[str, _Table] = {}
 
     def has(self, entity: str) -> bool:
-        return entity in self._tables
+        return entity in self._paths
 
     def prepare(self, schema: Schema) -> None:
         with self._lock:
-            for entity in schema.entities.keys() & self._tables.keys():
-                key = schema.table_key(entity)
-                if entity not in self._records:
-                    files = open_entity_table(schema, entity, self._tables[entity], every_column=True)
-                    settings = schema.entities[entity]
-                    table = TableRecords(files, key, settings.time, settings.time_format, Grammar.of(schema))
-                    batches = map(table.records, table.chunks())
-                    self._records[entity] = {own: text.encode() for batch in batches for own, text in batch.items()}
-                    self._keys[entity] = key
-                if self._keys[entity] != key:
-                    raise InputError(f"the table of '{entity}' is already keyed by {self._keys[entity]}, not {key}")
+            for entity in schema.entities.keys() & self._paths.keys():
+                if entity not in self._tables:
+                    read = partial(_read_table, schema, entity, self._paths[entity])
+                    self._tables[entity] = self._snapshots[entity].get(_Table, read) if self._snapshots else read()
+                if (held := self._tables[entity].key) != (key := schema.table_key(entity)):
+                    raise InputError(f"the table of '{entity}' is already keyed by {held}, not {key}")
 
     async def read(self, wanted: Wanted) -> Found:
-        return {entity: list(map(self._records[entity].get, keys)) for entity, keys in wanted.items()}
+        return {entity: list(map(self._tables[entity].records.get, keys)) for entity, keys in wanted.items()}
+
+
+def _read_table(schema: Schema, entity: str, path: str) -> _Table:
+    files = open_entity_table(schema, entity, path, every_column=True)
+    key, settings = schema.table_key(entity), schema.entities[entity]
+    table = TableRecords(files, key, settings.time, settings.time_format, Grammar.of(schema))
+    batches = map(table.records, table.chunks())
+    return _Table(key, {own: text.encode() for batch in batches for own, text in batch.items()})

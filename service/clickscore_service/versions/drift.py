@@ -1,7 +1,6 @@
 """Count one version's scores and feature states, many requests at a time."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -23,10 +22,8 @@ class _States:
 
     def __init__(self, model: str, block: Block) -> None:
         self.block = block
-        self._counters = [
-            metrics.feature_values.labels(model, field.name, state)
-            for state in ("known", "missing", "unseen")
-            for field in block.fields
+        self._labels = [
+            (model, field.name, state) for state in ("known", "missing", "unseen") for field in block.fields
         ]
         self._special = np.array([[field.missing, field.unseen] for field in block.fields], np.int32).T[..., None]
         self._counts = np.zeros((3, len(block.fields)), np.int64)
@@ -43,17 +40,18 @@ class _States:
             self.add([np.frombuffer(b"".join(lists[start : start + _LISTS_AT_ONCE]), np.int32)])
 
     def publish(self) -> None:
-        for counter, count in zip(self._counters, self._counts.ravel().tolist(), strict=True):
-            if count:
-                counter.inc(count)
+        for labels, count in zip(self._labels, self._counts.ravel().tolist(), strict=True):
+            metrics.feature_values.labels(*labels).inc(count)
         self._counts[:] = 0
 
 
 class Drift:
+    """It holds no series, so one that is dropped, or that shares its number with another, leaves nothing wrong."""
+
     def __init__(self, name: str, version: int, encoder: Encoder) -> None:
-        self._labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.blocks()]
-        self._buckets = [metrics.scores.labels(*self._labels, label) for label in _BOUND_LABELS]
-        self._sum = metrics.score_sum.labels(*self._labels)
+        self.labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.blocks()]
+        self.features = {(name, field.name) for block in encoder.blocks() for field in block.fields}
+        self._buckets, self._sum = np.zeros(len(_SCORE_BOUNDS), np.int64), 0.0
         self._requests: list[Encoded] = []
         self._scores: list[Scores] = []
         self._rows = 0
@@ -72,9 +70,8 @@ class Drift:
     def _count(self) -> None:
         if self._scores:
             scores = np.sort(np.concatenate(self._scores))
-            self._sum.inc(float(scores.sum()))
-            for bucket, count in zip(self._buckets, scores.searchsorted(_SCORE_BOUNDS, "right").tolist(), strict=True):
-                bucket.inc(count)
+            self._sum += float(scores.sum())
+            self._buckets += scores.searchsorted(_SCORE_BOUNDS, "right")
         if self._requests:
             self._count_states()
         self._requests, self._scores, self._rows = [], [], 0
@@ -92,12 +89,18 @@ class Drift:
         self._count()
         for states in self._states:
             states.publish()
+        metrics.score_sum.labels(*self.labels).inc(self._sum)
+        for bound, count in zip(_BOUND_LABELS, self._buckets.tolist(), strict=True):
+            metrics.scores.labels(*self.labels, bound).inc(count)
+        self._buckets[:], self._sum = 0, 0.0
 
     def retire(self) -> None:
-        """Shared files cannot forget a series, so with several workers a scrape leaves it out instead."""
+        """Publish the last counts. The next `publish_drift` drops the series that only this version had."""
         self.flush()
-        if not metrics.SHARED_FOLDER:
-            with suppress(KeyError):
-                metrics.score_sum.remove(*self._labels)
-                for label in _BOUND_LABELS:
-                    metrics.scores.remove(*self._labels, label)
+
+
+def publish_drift(loaded: Sequence[Drift]) -> None:
+    """Bring the series of the loaded versions up to date, and drop all others."""
+    for drift in loaded:
+        drift.flush()
+    metrics.keep_versions({each.labels for each in loaded}, set().union(*(each.features for each in loaded)))
