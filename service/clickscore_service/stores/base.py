@@ -31,6 +31,10 @@ class FeatureStore:
         """One round trip. Raises StoreDown."""
         return {entity: [None] * len(keys) for entity, keys in wanted.items()}
 
+    async def absent(self, entities: Collection[str]) -> list[str]:
+        """Those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""
+        return []
+
     async def watch(self, entity: str, watcher: Watcher) -> None:
         """Tell `watcher` of changes, for as long as it lives."""
         watcher.reset(float("inf"))

@@ -1,6 +1,7 @@
 """Records in Redis. Reads that wait at the same moment share one MGET."""
 
 import asyncio
+from collections.abc import Collection
 from functools import partial
 
 from clickscore.errors import StoreDown
@@ -13,6 +14,10 @@ from clickscore_service.stores.redis.tracking import Tracker
 Read = tuple[Wanted, "asyncio.Future[Found]"]
 
 _MOST_SHARED_KEYS = 4096
+
+
+class NotLoaded(StoreDown):
+    """Redis answers, and lacks an entity."""
 
 
 class RedisStore(FeatureStore):
@@ -32,6 +37,15 @@ class RedisStore(FeatureStore):
         if len(self._waiting) == 1:
             found.get_loop().call_soon(self._send)
         return await found
+
+    async def absent(self, entities: Collection[str]) -> list[str]:
+        absent = []
+        for entity in entities:
+            try:
+                await self.read({entity: ()})
+            except NotLoaded:
+                absent.append(entity)
+        return absent
 
     def _send(self) -> None:
         while self._waiting and self._in_flight < self._topology.most_in_flight:
@@ -93,7 +107,7 @@ class RedisStore(FeatureStore):
     def _no_marker(self, entity: str) -> StoreDown:
         metrics.store_errors.labels("no_marker").inc()
         marker = self._address.marker(entity)
-        return StoreDown(
+        return NotLoaded(
             f"Redis has no marker {marker}, so it may have been emptied; run `clickscore features load {entity} ...`, "
             f"or if another pipeline writes these records: SET {marker} '{{}}'"
         )
