@@ -1,17 +1,30 @@
 """Redis: loading it, caching it, and surviving it."""
 
+import asyncio
 import json
+import re
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
 import pytest
 
+from clickscore.bundles.bundle import Bundle
+from clickscore.bundles.runtime import Hardware
+from clickscore.errors import StoreDown
 from clickscore_service.features.cache import RecordCache
+from clickscore_service.features.fetching import Fetcher
+from clickscore_service.features.layout import Layout
+from clickscore_service.settings import CacheSettings
+from clickscore_service.stores.base import FeatureStore
+from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
+from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.store import RedisStore
 from load_tests.generator import closed_loop, wire
-from load_tests.processes import Redis, Server, eventually, free_port
+from load_tests.processes import ROOT, Redis, Server, eventually, free_port
 from tests import shop
 from tests.conftest import load_shop
 from tests.helpers import Proxy, copy_version, mistake, ok
@@ -30,6 +43,39 @@ def score(server, candidate):
 
 def mgets(redis):
     return redis.client.info("commandstats").get("cmdstat_mget", {"calls": 0})["calls"]
+
+
+def add_documented_users(redis):
+    for line in re.findall(r"^ACL SETUSER .*", (ROOT / "docs/redis.md").read_text(), re.MULTILINE):
+        redis.client.execute_command(*line.replace("PASSWORD", "s3cret").split())
+
+
+def as_user(url, role):
+    return re.sub(r"://([^@]*@)?", f"://clickscore-{role}:s3cret@", url)
+
+
+def refusals(redis):
+    return {entry["object"] for entry in redis.client.acl_log()} - {"client|setinfo"}
+
+
+def certify(folder, name, subject):
+    """Redis's options for a new self-signed certificate, which is NAME.pem."""
+    key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
+    about = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}", "-days", "1", "-nodes"]
+    openssl = ["openssl", "req", "-x509", "-newkey", "rsa:2048", *about, "-keyout", key, "-out", certificate]
+    subprocess.run(openssl, check=True, capture_output=True)
+    return ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+
+
+def with_store(url, use):
+    async def run():
+        store = RedisStore(RedisAddress(url, "features"), 20_000)
+        try:
+            return await use(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
 
 
 @pytest.fixture
@@ -121,7 +167,7 @@ def test_a_user_x_ad_map_is_never_cached_and_costs_no_read(serve, redis):
 
 def test_a_bad_record_is_reported_and_harms_no_other_candidate(serve, redis, expected):
     server = serve("--redis", redis.url)
-    for ad, stored in {1: b"[1]", 2: b"\xff", 3: b"", 8: b'{"price": NaN}', 9: b"[" * 50_000}.items():
+    for ad, stored in {1: b"[1]", 2: b"\xff", 3: b"", 8: b'{"price": NaN', 9: b"[" * 50_000}.items():
         redis.client.set(f"features:ad:{ad}", stored)
     change(redis, "ad", 4, price="cheap")
     change(redis, "ad", 10, topic=["a"])
@@ -208,11 +254,8 @@ def test_where_tracking_is_forbidden_the_cache_expires_quickly_and_says_so(serve
 
 
 def test_passwords_and_tls_work_and_no_password_is_shown(running, serve, tmp_path, trained, expected):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1", "-days", "1", "-nodes"]
-    openssl = ["openssl", "req", "-x509", "-newkey", "rsa:2048", *subject, "-keyout", key, "-out", certificate]
-    subprocess.run(openssl, check=True, capture_output=True)
-    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    certificate, port = tmp_path / "redis.pem", free_port()
+    tls = ["--tls-port", port, *certify(tmp_path, "redis", "IP:127.0.0.1")]
     running(Redis(tmp_path / "redis", *tls, password="s3cret"))
     url = f"rediss://:s3cret@127.0.0.1:{port}/2?ssl_ca_certs={certificate}"
     load_shop(url, trained)
@@ -295,6 +338,167 @@ def test_a_connection_that_redis_closed_while_idle_costs_no_request(serve, redis
         redis.client.client_kill_filter(_type="normal", skipme=True)
 
 
+def test_odd_records_and_expiries_under_the_documented_acl(running, serve, tmp_path, trained, expected):
+    redis = running(Redis(tmp_path / "redis", "--enable-debug-command", "local"))
+    add_documented_users(redis)
+    redis.client.execute_command("DEBUG", "SET-ACTIVE-EXPIRE", 0)  # as when Redis has too many keys to get round to
+    load_shop(as_user(f"{redis.url}/2", "load"), trained)
+    load_shop(as_user(redis.url, "load"), trained)
+    server = serve("--redis", as_user(redis.url, "serve"), "--cache-seconds", 3600)
+    assert with_store(as_user(f"{redis.url}/2", "serve"), lambda store: store.absent(["ad", "shoe"])) == ["shoe"]
+    assert [each["redir"] for each in redis.client.client_list("pubsub")] == ["0", "0"]
+
+    change(redis, "ad", 0, unused=float("nan"), more=[float("inf"), {"NaN": -float("inf")}])
+    change(redis, "ad", 1, price=float("nan"), topic=float("nan"), tags=float("nan"))
+    change(redis, "ad", 2, price=float("inf"))
+    change(redis, "ad", 3, unused="x" * MAX_RECORD_BYTES)
+    redis.client.delete("features:ad:4", "features:user:8")
+    redis.client.hset("features:ad:4", "topic", "food")
+    redis.client.rpush("features:user:8", "food")
+    reply = server.predict(request())
+    assert reply["invalid"] == {"ad": [2, 3, 4]} and not reply.keys() & {"missing", "incomplete"}
+    close(np.array(reply["scores"])[[0, 5]], expected[1][7, [0, 5]])
+    close(reply["scores"][1], score(server, {"ad_id": 1, "ad.price": None, "ad.topic": None, "ad.tags": None}))
+    close(reply["scores"][2], score(server, {"ad_id": 2, "ad.price": None}))
+    assert server.predict(request([5], user=8))["invalid"] == {"user": [8]}
+
+    redis.client.set("features:ad:cafe\u0301", redis.client.get("features:ad:6"), px=1500)
+    redis.client.pexpire("features:ad:6", 1500)
+    body = request([6, "caf\u00e9", 5])
+    assert "ad" not in server.predict(body)["missing"]
+    time.sleep(1.5)
+    assert server.predict(body)["missing"]["ad"] == [6, "caf\u00e9"]
+    assert refusals(redis) == set() and server.metric("cache_tracking", entity="ad") == 1
+
+
+def test_an_entity_that_has_lapsed_is_a_503_unless_it_may_be_empty(serve, redis, trained, expected):
+    server = serve("--redis", redis.url, "--cache-seconds", 3600)
+    ads = redis.client.keys("features:ad:*")
+    for key in ads:
+        redis.client.pexpire(key, 1500)
+    assert server.predict(request([0, 99]))["missing"]["ad"] == [99]
+    eventually(lambda: not redis.client.exists(*ads))
+    for candidates in ([99], [0], [1, 2]):
+        refused(server.post(request(candidates)), 503, "features:ad and no record", "may_be_empty")
+    assert server.metric("store_errors_total", kind="no_records") == 3
+
+    redis.client.set("features:ad", '{"may_be_empty": true}')
+    eventually(lambda: server.post(request([1])).json().get("missing") == {"ad": [1]})
+    load_shop(redis.url, trained)
+    assert json.loads(redis.client.get("features:ad"))["may_be_empty"] is True
+    eventually(lambda: "missing" not in server.predict(request()))
+    close(server.predict(request())["scores"], expected[1][7, :6])
+
+
+def test_among_more_keys_than_one_scan_covers_a_rare_entity_is_found_and_a_lapsed_one_noticed(
+    running, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("clickscore_service.stores.redis.sampling._KEYS_PER_STEP", 10)
+    monkeypatch.setattr("clickscore_service.stores.redis.presence._LEAST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("clickscore_service.stores.redis.presence._RETRY_PER_SCAN_SECOND", 0)
+    redis = running(Redis(tmp_path / "redis"))
+    ads = [f"features:ad:{number}" for number in range(3000)]
+    others = [f"other:{number}" for number in range(6000)]
+    redis.client.mset(dict.fromkeys([*ads, *others, "features:ad", "features:rare", "features:rare:1"], "{}"))
+
+    async def reads(store, entity, count):
+        for _ in range(count):
+            assert await store.read({entity: ["new"]}) == {entity: [None]}
+            await asyncio.sleep(0.005)
+
+    async def use(store):
+        await reads(store, "rare", 60)
+        await reads(store, "ad", 1)
+        redis.client.delete(*ads)
+        with pytest.raises(StoreDown, match="no record"):
+            await reads(store, "ad", 1)
+
+    with_store(redis.url, use)
+    with pytest.raises(StoreDown, match="no record"):
+        with_store(redis.url, lambda store: reads(store, "ad", 4000))
+
+
+def test_a_redis_without_resp3_and_the_optional_commands_is_still_tracked_and_read(running, serve, tmp_path, trained):
+    redis = running(Redis(tmp_path / "redis"))
+    load_shop(redis.url, trained)
+    redis.client.save()
+    redis.stop()
+    old = Redis(tmp_path / "redis", "--rename-command", "HELLO", "")
+    old.client = type(old.client)(port=old.port, host="127.0.0.1", protocol=2)
+    running(old).client.execute_command("ACL", "SETUSER", "default", "-scan", "-type")
+    server = serve("--redis", old.url, "--cache-seconds", 3600)
+    as_food = score(server, {"ad_id": 3, "ad.topic": "food"})
+    change(old, "ad", 3, topic="food")
+    eventually(lambda: score(server, 3) == as_food)
+    assert server.predict(request([99], user=99))["missing"]["user"] == [99]
+
+    old.client.execute_command("ACL", "SETUSER", "default", "-pttl")
+    assert server.predict(request([4, 98]))["missing"]["ad"] == [98]
+    old.client.flushall()
+    refused(server.post(request()), 503, "marker")
+    assert [server.log.count(f"Redis refuses {command}") for command in ("SCAN", "TYPE", "PTTL")] == [1, 1, 1]
+
+
+def test_tracking_needs_neither_redirect_nor_a_subscription(redis):
+    redis.client.execute_command("ACL", "SETUSER", "default", "-client|id", "-subscribe")
+
+    async def use(store):
+        cache, changes = RecordCache(10**6, 60), asyncio.Queue()
+        cache.invalidate = changes.put_nowait
+        await store.watch("ad", cache)
+        change(redis, "ad", 3, topic="food")
+        return await asyncio.wait_for(changes.get(), 20)
+
+    assert with_store(redis.url, use) == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "cells"),
+    [
+        (rb'{"a": "NaN \" Infinity\\", "b": NaN}', {"a": 'NaN " Infinity\\', "b": None}),
+        (b'{"a": [-Infinity, 1e999], "b": 0.5}', {"a": [-np.inf, np.inf], "b": 0.5}),
+        (b"NaN", None),
+        (b'{"a": NaN, "' + b'\\"' * 100_000, None),
+    ],
+    ids=["in text", "infinite", "alone", "unclosed"],
+)
+def test_nan_and_infinity_are_read_outside_text_only(stored, cells):
+    assert cells_of(stored) == cells
+
+
+def test_large_records_are_encoded_over_many_turns_of_the_event_loop(bundles):
+    class Large(FeatureStore):
+        async def read(self, wanted):
+            return {"ad": [json.dumps({"unused": "x" * 100_000}).encode()] * 20}
+
+    encoder = Bundle(bundles[1], Hardware()).encoder
+    fetcher = Fetcher(encoder.schema, Layout(encoder).records, Large(), CacheSettings())
+
+    async def turns():
+        reading, count = asyncio.create_task(fetcher.read({"ad": list(map(str, range(20)))})), 0
+        while not reading.done():
+            count += 1
+            await asyncio.sleep(0)
+        assert len(reading.result()["ad"]) == 20
+        return count
+
+    assert asyncio.run(turns()) >= 20
+
+
+def test_records_with_a_ttl_leave_the_cache_on_time_in_any_order(monkeypatch):
+    cache, read, ttls = RecordCache(10**6, lifetime=100), object(), {"a": np.inf, "b": 5, "c": 2, "d": 3}
+    for own in [ttls] * 50 + [ttls | {"d": 7}]:
+        cache.invalidate(["d"])
+        cache.begin_read(own, read)
+        cache.fill([(key, (None, b"x")) for key in own], read, 0, own)
+
+    def kept_at(moment):
+        monkeypatch.setattr("clickscore_service.features.cache.monotonic", lambda: moment)
+        return "".join(key for key, record in zip(ttls, cache.get(list(ttls)), strict=True) if record)
+
+    assert list(map(kept_at, (1, 2, 4, 5, 7))) == ["abcd", "abd", "abd", "ad", "a"]
+
+
 class TestFeaturesLoad:
     @pytest.fixture
     def load(self, redis, tmp_path):
@@ -339,6 +543,7 @@ class TestFeaturesLoad:
             ("id,n\n1,a\n2,b,c\n", ["table.csv"]),
             ("key,n\n1,a\n", ["no column 'id'"]),
             ("id,n\n", ["no rows"]),
+            pytest.param(f"id,n\n1,a\n2,{'é' * 140_000}\n", ["key '2'", "limit of 262,144"], id="too large"),
             ("", ["empty"]),
         ],
     )

@@ -2,7 +2,8 @@
 
 import re
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from heapq import heapify, heappop, heappush
 from itertools import chain, filterfalse, islice
 from random import random
 from sys import getsizeof
@@ -33,6 +34,7 @@ class RecordCache:
         self._records: dict[Key, Record] = {}
         self._by_integer: dict[Key, Record] = {}  # apart, since a dict of one kind of key is quicker
         self._entries: OrderedDict[str, tuple[float, int]] = OrderedDict()  # key -> expiry, size
+        self._early: list[tuple[float, str]] = []  # a heap of the expiries that the store's TTLs bring forward
         self._next_expiry, self._last_expiry = float("inf"), 0.0
         self._reads: dict[str, object] = {}  # key -> the read that may fill it
         self._recent: deque[Sequence[Key]] = deque(maxlen=_RECENT_SLATES)
@@ -55,17 +57,32 @@ class RecordCache:
         for key in keys:
             self._reads.setdefault(key, read)
 
-    def fill(self, records: Iterable[tuple[str, Record]], read: object, started: float) -> None:
+    def fill(
+        self,
+        records: Iterable[tuple[str, Record]],
+        read: object,
+        started: float,
+        ttls: Mapping[str, float] | None = None,
+    ) -> None:
+        """`ttls` are the seconds that keys had left in the store, which may report an expiry long after it."""
         latest, earliest = started + self._lifetime, started + self._lifetime * _LEAST_SHARE_OF_LIFETIME
         for key, record in records:
             if self._lifetime and self._reads.get(key) is read and key not in self._records:
                 size = _ENTRY_BYTES + len(key) + sum(map(getsizeof, record))
                 self._last_expiry = min(latest, max(earliest, self._last_expiry + _SECONDS_BETWEEN_EXPIRIES))
-                self._records[key], self._entries[key] = record, (self._last_expiry, size)
+                expiry = self._last_expiry
+                if ttls and started + ttls[key] < latest:
+                    expiry = min(expiry, started + ttls[key])
+                    heappush(self._early, (expiry, key))
+                    self._next_expiry = min(self._next_expiry, expiry)
+                self._records[key], self._entries[key] = record, (expiry, size)
                 self.bytes += size
                 if _INTEGER.fullmatch(key):
                     self._by_integer[int(key)] = record
         self._next_expiry = min(self._next_expiry, earliest)
+        if len(self._early) > 2 * len(self._entries):  # most are of records that have left
+            self._early = list(filter(self._is_current, set(self._early)))
+            heapify(self._early)
         if self.bytes > self._most_bytes:
             self.evict()
 
@@ -76,12 +93,20 @@ class RecordCache:
 
     def evict(self) -> None:
         now = monotonic()
+        while self._early and self._early[0][0] <= now:
+            if self._is_current(due := heappop(self._early)):
+                self._remove(due[1])
+        self._next_expiry = self._early[0][0] if self._early else float("inf")
         while self._entries:
-            key, (self._next_expiry, _) = next(iter(self._entries.items()))
-            if self._next_expiry > now and self.bytes <= self._most_bytes:
+            key, (expiry, _) = next(iter(self._entries.items()))
+            if expiry > now and self.bytes <= self._most_bytes:
+                self._next_expiry = min(self._next_expiry, expiry)
                 return
             self._remove(key)
-        self._next_expiry = float("inf")
+
+    def _is_current(self, early: tuple[float, str]) -> bool:
+        expiry, key = early
+        return key in self._entries and self._entries[key][0] == expiry
 
     def _remove(self, key: str) -> None:
         if self._records.pop(key, None):
@@ -97,6 +122,7 @@ class RecordCache:
     def reset(self, trusted_seconds: float) -> None:
         self._lifetime = min(self._longest_lifetime, trusted_seconds)
         self._records, self._by_integer, self._entries, self._reads, self.bytes = {}, {}, OrderedDict(), {}, 0
+        self._early = []
 
     def forgetting(self) -> Iterator[None]:
         """Each step frees a little of a cache that is no longer used."""

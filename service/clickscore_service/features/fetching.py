@@ -1,7 +1,8 @@
 """Entities' records for one model: from its caches, and what they lack from the store in one read."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress, count, islice
 from operator import not_
 from time import monotonic
@@ -16,9 +17,10 @@ from clickscore_service import metrics
 from clickscore_service.features.cache import Key, RecordCache
 from clickscore_service.features.records import Record, RecordCoder
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore, Wanted
+from clickscore_service.stores.base import FeatureStore, Lifetimes, Wanted
 
-_RECORDS_PER_TURN = 128  # encoded before other requests get the event loop
+# Encoded before other requests get the event loop. More costs fewer turns, and holds those requests up for longer.
+_RECORDS_PER_TURN, _BYTES_PER_TURN = 128, 64 * 2**10
 
 
 def cache_modes(schema: Schema) -> dict[str, str]:
@@ -109,32 +111,57 @@ class Fetcher:
         for entity in cached:
             self.caches[entity].begin_read(wanted[entity], this_read)
         try:
-            found, records = await self._store.read(wanted), {}
+            (found, lifetimes), records = await self._store.read_to_cache(wanted, cached), {}
             for entity, keys in wanted.items():
                 if self._grammar.is_strict and None in found[entity]:
-                    await self._find_decomposed(entity, keys, found[entity])
-                records[entity] = await self._encode(entity, keys, found[entity], this_read, started)
+                    await self._find_decomposed(entity, keys, found[entity], lifetimes)
+                ttls = dict(zip(keys, lifetimes[entity], strict=True)) if entity in lifetimes else None
+                records[entity] = await self._encode(entity, keys, found[entity], ttls, this_read, started)
             return records
         finally:
             for entity in cached:
                 self.caches[entity].end_read(wanted[entity], this_read)
 
-    async def _find_decomposed(self, entity: str, keys: Collection[str], stored: list[bytes | None]) -> None:
+    async def _find_decomposed(
+        self, entity: str, keys: Collection[str], stored: list[bytes | None], lifetimes: Lifetimes
+    ) -> None:
         """A key is asked for in Unicode's composed form, and its writer may have used the other."""
         others = {at: form for at, key in enumerate(keys) if stored[at] is None for form in unicode_forms(key)[1:]}
         if others:
-            for at, record in zip(others, (await self._store.read({entity: others.values()}))[entity], strict=True):
+            found, own = await self._store.read_to_cache({entity: others.values()}, self.caches)
+            for at, record in zip(others, found[entity], strict=True):
                 stored[at] = record
+            for at, seconds_left in zip(others, own.get(entity, ()), strict=False):
+                lifetimes.setdefault(entity, [math.inf] * len(keys))[at] = seconds_left
 
     async def _encode(
-        self, entity: str, keys: Collection[str], stored: list[bytes | None], read: object, started: float
+        self,
+        entity: str,
+        keys: Collection[str],
+        stored: list[bytes | None],
+        ttls: Mapping[str, float] | None,
+        read: object,
+        started: float,
     ) -> dict[str | None, Record]:
         records: dict[str | None, Record] = {}
         encoded = zip(keys, map(self._coders[entity].encode, keys, stored), strict=True)
-        while True:
-            records.update(part := list(islice(encoded, _RECORDS_PER_TURN)))
+        for length, is_full in _turns(stored):
+            records.update(part := list(islice(encoded, length)))
             if entity in self.caches:
-                self.caches[entity].fill(part, read, started)
-            if len(part) < _RECORDS_PER_TURN:
-                return records
-            await asyncio.sleep(0)
+                self.caches[entity].fill(part, read, started, ttls)
+            if is_full:
+                await asyncio.sleep(0)
+        return records
+
+
+def _turns(stored: list[bytes | None]) -> Iterator[tuple[int, bool]]:
+    """How many records to encode in each turn of the event loop, and whether they fill it."""
+    length = size = 0
+    for record in stored:
+        length += 1
+        size += len(record) if record else 0
+        if length == _RECORDS_PER_TURN or size >= _BYTES_PER_TURN:
+            yield length, True
+            length = size = 0
+    if length:
+        yield length, False

@@ -5,17 +5,14 @@ from operator import call
 from struct import Struct
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-
 from clickscore.data.names import Names
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore_service.features.coders import Coders
+from clickscore_service.stores.record_format import cells_of as cells_of
 
 # (a Problem or None, the single-valued features as packed int32, each list feature, each key or map)
 Record = tuple[Any, ...]
-
-_decode_object = msgspec.json.Decoder(dict).decode
 
 
 class Problem(NamedTuple):
@@ -78,11 +75,3 @@ class RecordCoder:
                 bad.append(name)
         problem = Problem("invalid", tuple(absent)) if bad else Problem("incomplete", tuple(absent)) if absent else None
         return self._record(problem, key, coded)
-
-
-def cells_of(stored: bytes) -> dict[str, Any] | None:
-    """None unless the stored value is a JSON object."""
-    try:
-        return _decode_object(stored)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
-        return None

@@ -7,6 +7,7 @@ from clickscore.schema import Schema
 
 Wanted = Mapping[str, Collection[str]]  # entity -> keys
 Found = dict[str, list[bytes | None]]  # entity -> each key's JSON, in the same order
+Lifetimes = dict[str, list[float]]  # entity -> the seconds for which each answer holds; absent if none has an end
 
 
 class Watcher(Protocol):
@@ -28,8 +29,12 @@ class FeatureStore:
         """Get ready for a model. May block."""
 
     async def read(self, wanted: Wanted) -> Found:
-        """One round trip. Raises StoreDown."""
+        """Raises StoreDown."""
         return {entity: [None] * len(keys) for entity, keys in wanted.items()}
+
+    async def read_to_cache(self, wanted: Wanted, cached: Collection[str]) -> tuple[Found, Lifetimes]:
+        """`read`, with the lifetimes of the entities that are `cached`."""
+        return await self.read(wanted), {}
 
     async def absent(self, entities: Collection[str]) -> list[str]:
         """Those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""

@@ -16,10 +16,10 @@ from clickscore.data.chunks import Chunk
 from clickscore.data.names import Names
 from clickscore.data.tables import TableFile, open_table, skipped_rows
 from clickscore.data.times import NO_TIME, read_times, time_of
-from clickscore.data.values import parsed_json
 from clickscore.errors import BadValue, InputError, StoreDown, quoted
 from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
+from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
 from clickscore_service.stores.redis.address import RedisAddress
 from clickscore_service.stores.redis.capacity import Capacity, in_commands
 from clickscore_service.stores.table_records import TableRecords
@@ -44,15 +44,17 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
     )
     try:
         with _client(address) as redis:
-            last_load = {} if replace else _object(redis.get(address.marker(entity)))
+            last_marker = _object(redis.get(address.marker(entity)))
+            last_load = {} if replace else last_marker
             _keep_columns(last_load, files[0].names, entity)
             table, capacity = _records(files, options, last_load), Capacity(redis, prefix)
             # A row that cannot be read, and a lack of room, must show before anything is written.
-            capacity.check_room(map(table.records, table.chunks()))
+            capacity.check_room(_within_limit(table.records(chunk)) for chunk in table.chunks())
             written = _write(redis, prefix, table, ttl, keeps_newer=not replace)
             capacity.check_kept(map(table.keys, table.chunks()))
             marker = {"columns": table.columns, "records": table.count, "loaded": datetime.now(UTC).isoformat()}
             marker |= {"time": table.time, "time_format": table.time_format} if table.time else {}
+            marker |= {"may_be_empty": True} if last_marker.get("may_be_empty") is True else {}
             redis.set(address.marker(entity), json.dumps(marker))
     except (RedisError, RedisClusterException) as error:
         raise StoreDown(f"Redis: {address.describe(error)}") from None
@@ -76,8 +78,17 @@ def _records(files: list[TableFile], options: TableOptions, last_load: dict[str,
 
 def _object(stored: bytes | None) -> dict[str, Any]:
     """Empty unless it is a JSON object: another pipeline may have written anything."""
-    parsed = parsed_json(stored.decode(errors="replace")) if stored else None
-    return parsed if isinstance(parsed, dict) else {}
+    return (cells_of(stored) if stored else None) or {}
+
+
+def _within_limit(records: dict[str, str]) -> dict[str, str]:
+    for key, record in records.items():
+        if len(record) > MAX_RECORD_BYTES // 4 and (size := len(record.encode())) > MAX_RECORD_BYTES:
+            raise InputError(
+                f"nothing was loaded: the record of key {quoted(key)} takes {size:,} bytes, over the limit of "
+                f"{MAX_RECORD_BYTES:,}; shorten its lists and maps, or leave out columns that no model uses"
+            )
+    return records
 
 
 def _client(address: RedisAddress) -> Any:

@@ -3,26 +3,36 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from hiredis import Reader
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import NoPermissionError
 
-Answer = Callable[[Any], None]  # takes the reply, or an exception
+Answer = Callable[[Any], None]  # takes the list of replies, or an exception
 
 _NO_REPLY_YET = object()
 
 
-class _Exchange(NamedTuple):
-    command: bytes
+def is_refusal(error: Exception) -> bool:
+    """Whether Redis forbids or lacks a command, and is otherwise well."""
+    return isinstance(error, NoPermissionError) or str(error).startswith(("NOPERM", "ERR unknown", "unknown command"))
+
+
+@dataclass(slots=True)
+class _Exchange:
+    commands: bytes
+    expected: int
+    replies: list[Any]
     answer: Answer
     asked_at: float
 
 
 class Pipeline(asyncio.Protocol):
-    """Every command is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
+    """Every exchange is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
 
     redis-py connects and logs in; after that the replies are read here, with no task to wake for each.
     """
@@ -45,7 +55,7 @@ class Pipeline(asyncio.Protocol):
             await (connection := await make()).connect()
             self._transport = transport = connection._writer.transport
             transport.set_protocol(self)
-            transport.writelines([each.command for each in self._pending])
+            transport.writelines([each.commands for each in self._pending])
             await asyncio.Future()
         except Exception as error:  # whatever went wrong, nobody may be left waiting
             self.end(error)
@@ -53,10 +63,10 @@ class Pipeline(asyncio.Protocol):
             if connection:
                 await connection.disconnect(nowait=True)
 
-    def send(self, command: bytes, answer: Answer) -> None:
-        self._pending.append(_Exchange(command, answer, monotonic()))
+    def send(self, commands: bytes, count: int, answer: Answer) -> None:
+        self._pending.append(_Exchange(commands, count, [], answer, monotonic()))
         if self._transport and not self._transport.is_closing():
-            self._transport.write(command)
+            self._transport.write(commands)
         if self._timer is None:
             self._watch()
 
@@ -74,10 +84,13 @@ class Pipeline(asyncio.Protocol):
         """If this raises, the event loop closes the connection."""
         self._reader.feed(data)
         while not self.has_ended and (reply := self._reader.gets()) is not _NO_REPLY_YET:
-            if isinstance(reply, Exception):  # such as a node that is no longer a primary
+            exchange = self._pending[0]
+            if isinstance(reply, Exception) and not is_refusal(reply):  # such as a node that is no longer a primary
                 self.end(reply)
             else:
-                self._pending.popleft().answer(reply)
+                exchange.replies.append(reply)
+                if len(exchange.replies) == exchange.expected:
+                    self._pending.popleft().answer(exchange.replies)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.end(RedisConnectionError(str(exc or "") or "the connection was closed"))

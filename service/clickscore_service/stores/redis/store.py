@@ -1,116 +1,102 @@
-"""Records in Redis. Reads that wait at the same moment share one MGET."""
+"""Records in Redis."""
 
-import asyncio
+import math
 from collections.abc import Collection
-from functools import partial
+from time import monotonic
 
-from clickscore.errors import StoreDown
-from clickscore_service import logs, metrics
-from clickscore_service.stores.base import FeatureStore, Found, Wanted, Watcher
+from clickscore_service.stores.base import FeatureStore, Found, Lifetimes, Wanted, Watcher
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.topologies import Values, topology_of
-from clickscore_service.stores.redis.tracking import Tracker
+from clickscore_service.stores.redis.presence import NotLoaded, Presence
+from clickscore_service.stores.redis.reader import Reader
+from clickscore_service.stores.redis.topologies import NO_EXPIRY, NO_KEY, Probe, Values, topology_of
+from clickscore_service.stores.redis.tracking import UNTRACKED_SECONDS, Tracker
 
-Read = tuple[Wanted, "asyncio.Future[Found]"]
-
-_MOST_SHARED_KEYS = 4096
-
-
-class NotLoaded(StoreDown):
-    """Redis answers, and lacks an entity."""
+_NOT_A_RECORD = b""  # stands for a key of another type, which MGET gives as absent
 
 
 class RedisStore(FeatureStore):
+    """A read is one round trip, and one more for an entity of which it finds a key absent."""
+
     def __init__(self, address: RedisAddress, timeout_ms: float) -> None:
-        self._address, self._topology = address, topology_of(address, timeout_ms / 1000)
-        self._waiting: list[Read] = []
-        self._in_flight = 0
+        self._topology = topology_of(address, timeout_ms / 1000)
+        self._reader = Reader(self._topology)
+        self._presences: dict[str, Presence] = {}
         self._trackers: dict[str, Tracker] = {}
-        self._is_up = True
 
     def has(self, entity: str) -> bool:
         return True
 
+    def _presence(self, entity: str) -> Presence:
+        if entity not in self._presences:
+            self._presences[entity] = Presence(self._topology, self._reader, entity)
+        return self._presences[entity]
+
     async def read(self, wanted: Wanted) -> Found:
-        found: asyncio.Future[Found] = asyncio.Future()
-        self._waiting.append((wanted, found))
-        if len(self._waiting) == 1:
-            found.get_loop().call_soon(self._send)
-        return await found
+        return (await self.read_to_cache(wanted, ()))[0]
+
+    async def read_to_cache(self, wanted: Wanted, cached: Collection[str]) -> tuple[Found, Lifetimes]:
+        keys: list[str] = []
+        probes: list[Probe] = []
+        now, due, spans = monotonic(), [], []
+        for entity, own in wanted.items():
+            presence, start = self._presence(entity), len(keys)
+            keys += map(presence.prefix.__add__, own)
+            spans.append((entity, presence, slice(start, len(keys)), len(probes)))
+            if entity in cached and self._reader.allows("PTTL"):
+                probes += [("PTTL", key) for key in keys[start:]]
+            if presence.marker_due <= now or "PTTL" in self._reader.refused_until:  # then it is the only witness
+                due.append(presence)
+        values, all_ttls = await self._reader.read(keys + [each.marker for each in due] if due else keys, probes)
+        for at, presence in enumerate(due, len(keys)):
+            presence.note_marker(values[at])
+
+        found: Found = {}
+        lifetimes: Lifetimes = {}
+        for entity, presence, span, first_ttl in spans:
+            stored = found[entity] = values[span]
+            ttls = all_ttls[first_ttl : first_ttl + len(stored)] if entity in cached else []
+            if entity in cached and ttls.count(NO_EXPIRY) < len(stored):
+                lifetimes[entity] = list(map(_seconds, ttls or [None] * len(stored)))
+            if None in stored:
+                seconds = await self._explain_gaps(presence, keys[span], stored, ttls)
+                for at in range(len(lifetimes.get(entity, ()))):
+                    if stored[at] is None:
+                        lifetimes[entity][at] = seconds
+            elif stored:
+                presence.note_found(keys[span.start])
+        return found, lifetimes
+
+    async def _explain_gaps(self, presence: Presence, keys: list[str], stored: Values, ttls: list[int | None]) -> float:
+        """Mark in `stored` the keys of another type, and raise NotLoaded unless the other absent ones are new.
+
+        Returns the seconds for which that holds: until a witness expires, since the whole entity may lapse with it.
+        """
+        gaps = [at for at, value in enumerate(stored) if value is None]
+        if len(gaps) < len(keys):
+            presence.note_found(next(key for key, value in zip(keys, stored, strict=True) if value is not None))
+        doubtful = [at for at in gaps if not ttls or ttls[at] != NO_KEY] if self._reader.allows("TYPE") else []
+        for _ in range(2):
+            witnesses = await presence.witnesses([keys[at] for at in gaps])
+            probes: list[Probe] = [("TYPE", keys[at]) for at in doubtful]
+            probes += [("PTTL", key) for key in witnesses if self._reader.allows("PTTL")]
+            replies = (await self._reader.read([], probes))[1]
+            if NO_KEY not in replies:
+                break
+            presence.note_lost_witness()
+        for at, kind in zip(doubtful, replies, strict=False):
+            if kind not in (None, b"none", b"string"):  # a string was written after the read
+                stored[at] = _NOT_A_RECORD
+        return min(map(_seconds, replies[len(doubtful) :]), default=math.inf)
 
     async def absent(self, entities: Collection[str]) -> list[str]:
         absent = []
         for entity in entities:
+            presence = self._presence(entity)
             try:
-                await self.read({entity: ()})
+                presence.note_marker((await self._reader.read([presence.marker], []))[0][0])
             except NotLoaded:
                 absent.append(entity)
         return absent
-
-    def _send(self) -> None:
-        while self._waiting and self._in_flight < self._topology.most_in_flight:
-            keys, reads = self._next_reads()
-            if reads:
-                self._in_flight += 1
-                self._topology.mget(keys, partial(self._answered, reads))
-
-    def _next_reads(self) -> tuple[list[str], list[Read]]:
-        keys: list[str] = []
-        reads, taken = [], 0
-        for wanted, found in self._waiting:
-            if len(keys) > _MOST_SHARED_KEYS:
-                break
-            taken += 1
-            if not found.cancelled():
-                reads.append((wanted, found))
-                for entity, own in wanted.items():
-                    keys.append(self._address.marker(entity))
-                    keys += map(self._address.key_prefix(entity).__add__, own)
-        del self._waiting[:taken]
-        return keys, reads
-
-    def _answered(self, reads: list[Read], reply: object) -> None:
-        self._in_flight -= 1
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._send)
-        if isinstance(reply, list):
-            self._hand_out(reads, reply)
-        else:
-            self._fail(reads, reply if isinstance(reply, Exception) else ValueError("unexpected reply to MGET"))
-
-    def _hand_out(self, reads: list[Read], values: Values) -> None:
-        if not self._is_up:
-            self._is_up = True
-            logs.info("Redis answers again")
-        start = 0
-        for wanted, future in reads:
-            found, unmarked = {}, None
-            for entity, own in wanted.items():
-                unmarked = entity if values[start] is None else unmarked
-                found[entity] = values[start + 1 : start + 1 + len(own)]
-                start += 1 + len(own)
-            if unmarked and not future.cancelled():
-                future.set_exception(self._no_marker(unmarked))
-            elif not future.cancelled():
-                future.set_result(found)
-
-    def _fail(self, reads: list[Read], error: Exception) -> None:
-        cause = self._address.describe(error)
-        metrics.store_errors.labels("timeout" if isinstance(error, TimeoutError) else "connection").inc()
-        if self._is_up:
-            self._is_up = False
-            logs.warning("Redis is down", cause=cause)
-        for _, future in reads:
-            if not future.cancelled():
-                future.set_exception(StoreDown(f"the feature store is down: {cause}"))
-
-    def _no_marker(self, entity: str) -> StoreDown:
-        metrics.store_errors.labels("no_marker").inc()
-        marker = self._address.marker(entity)
-        return NotLoaded(
-            f"Redis has no marker {marker}, so it may have been emptied; run `clickscore features load {entity} ...`, "
-            f"or if another pipeline writes these records: SET {marker} '{{}}'"
-        )
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
         if entity not in self._trackers:
@@ -118,6 +104,13 @@ class RedisStore(FeatureStore):
         await self._trackers[entity].add(watcher)
 
     async def close(self) -> None:
+        for presence in self._presences.values():
+            presence.close()
         for tracker in self._trackers.values():
             await tracker.close()
         await self._topology.close()
+
+
+def _seconds(ttl: int | None) -> float:
+    """How long a key may be cached, from its PTTL."""
+    return UNTRACKED_SECONDS if ttl is None else math.inf if ttl == NO_EXPIRY else max(ttl, 0) / 1000

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from hiredis import pack_command
 from redis.asyncio.cluster import ClusterNode, RedisCluster
@@ -11,21 +11,30 @@ from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import AskError, RedisClusterException, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from clickscore_service.stores.redis.address import Node, RedisAddress
-from clickscore_service.stores.redis.pipeline import Answer, Pipeline
+from clickscore_service.stores.redis.pipeline import Answer, Pipeline, is_refusal
 
 Values = list[bytes | None]
 Primaries = frozenset[Node | None]  # None is the node that the URL names
+Probe = tuple[str, str | bytes]  # a command that takes one key, and the key
+NO_EXPIRY, NO_KEY = -1, -2  # what PTTL answers
 REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
 _CLUSTER_KEYS_PER_TURN = 200
 
 
+class SlotRange(NamedTuple):
+    first: int
+    last: int
+    node: Node | None
+
+
 class Topology:
-    most_in_flight = 1  # calls of `mget` that are not yet answered
+    most_in_flight = 1  # calls of `read` that are not yet answered
 
     def __init__(self, address: RedisAddress, timeout: float) -> None:
         self.address, self._timeout = address, timeout
@@ -33,8 +42,12 @@ class Topology:
     async def primaries(self) -> Primaries:
         raise NotImplementedError
 
-    def mget(self, keys: list[str], answer: Answer) -> None:
-        """`answer` is called once, later: with the values, or with an exception."""
+    async def slots(self) -> list[SlotRange]:
+        """In order, and as they are now."""
+        return [SlotRange(0, REDIS_CLUSTER_HASH_SLOTS - 1, *await self.primaries())]
+
+    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
+        """`answer` is called once, later: with the keys' values, if any, and each probe's reply; or an exception."""
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -51,15 +64,16 @@ class Single(Topology):
     async def _connection(self) -> AbstractConnection:
         return self.address.connection(*await self.primaries())
 
-    def mget(self, keys: list[str], answer: Answer) -> None:
+    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
         def answer_or_retry(reply: Any) -> None:
             if isinstance(reply, RedisConnectionError):  # Redis may have closed it while it was idle
-                self._open().send(command, answer)
+                self._open().send(packed, len(commands), answer)
             else:
                 answer(reply)
 
-        command, pipeline = pack_command(("MGET", *keys)), self._open()  # type: ignore[arg-type]
-        pipeline.send(command, answer_or_retry if pipeline.is_connected else answer)
+        commands: list[Any] = [("MGET", *keys), *probes] if keys else probes
+        packed, pipeline = b"".join(map(pack_command, commands)), self._open()
+        pipeline.send(packed, len(commands), answer_or_retry if pipeline.is_connected else answer)
 
     def _open(self) -> Pipeline:
         if self._pipeline is None or self._pipeline.has_ended:
@@ -94,10 +108,10 @@ class Sentinels(Single):
                 self._pipeline.end(RedisConnectionError("the primary has moved"))
         return frozenset([self._primary])
 
-    def mget(self, keys: list[str], answer: Answer) -> None:
+    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
         if self._primary and monotonic() - self._asked_at > 1:  # an old primary that is cut off still answers
             self._asked_at, self._asking = monotonic(), asyncio.create_task(self.primaries())
-        super().mget(keys, answer)
+        super().read(keys, probes, answer)
 
 
 class Cluster(Topology):
@@ -111,42 +125,59 @@ class Cluster(Topology):
 
     async def primaries(self) -> Primaries:
         """Also those that have no slot yet: a resharding may give them keys at any moment."""
+        listing, asked = await self._ask("NODES")
+        members = []
+        for _, address, flags, *_ in map(str.split, listing.decode().splitlines()):
+            if {"fail", "noaddr", "handshake"}.isdisjoint(flags.split(",")):
+                endpoint, name, *_ = *address.split(","), ""  # IP:PORT@BUS[,HOSTNAME]
+                ip, _, port = endpoint.partition("@")[0].rpartition(":")
+                members.append((ip or asked[0], name, int(port), "master" in flags.split(",")))
+        # The slots give the address that the cluster wants clients to use, and so the one on its certificates.
+        names = {name for _, name, _, _ in members if name}
+        by_name = bool(names) and any(each.node and each.node[0] in names for each in await self.slots())
+        nodes = {(name if by_name and name else ip, port): is_primary for ip, name, port, is_primary in members}
+        self._known += [node for node in nodes if node not in self._known]
+        return frozenset(filter(nodes.get, nodes))
+
+    async def slots(self) -> list[SlotRange]:
+        ranges, asked = await self._ask("SLOTS")
+        if not ranges:
+            raise RedisConnectionError("no node of the cluster has a slot")
+        return sorted(
+            SlotRange(first, last, (host.decode() if host else asked[0], port))
+            for first, last, (host, port, *_), *_ in ranges
+        )
+
+    async def _ask(self, subcommand: str) -> tuple[Any, Node]:
+        """The reply to a CLUSTER command, and the node that gave it."""
         async with self._surveying:
             for node in list(self._known):
                 self._survey = self._survey or self.address.connection(node)
                 with suppress(*REDIS_ERRORS):
                     async with asyncio.timeout(0.5):
-                        await self._survey.send_command("CLUSTER", "NODES")
-                        return self._read_nodes((await self._survey.read_response()).decode(), node)
+                        await self._survey.send_command("CLUSTER", subcommand)
+                        return await self._survey.read_response(), node
                 await self._survey.disconnect(nowait=True)
                 self._survey, self._known = None, [*self._known[1:], node]
         raise RedisConnectionError("no node of the cluster answers")
 
-    def _read_nodes(self, listing: str, asked: Node) -> Primaries:
-        primaries = set()
-        for _, address, flags, *_ in map(str.split, listing.splitlines()):
-            host, _, port = address.partition("@")[0].rpartition(":")
-            if {"fail", "noaddr", "handshake"}.isdisjoint(flags.split(",")):
-                node = host or asked[0], int(port)
-                self._known += [node] * (node not in self._known)
-                if "master" in flags.split(","):
-                    primaries.add(node)
-        return frozenset(primaries)
+    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
+        self._reading = asyncio.create_task(self._answer(keys, probes, answer))
 
-    def mget(self, keys: list[str], answer: Answer) -> None:
-        self._reading = asyncio.create_task(self._answer(keys, answer))
-
-    async def _answer(self, keys: list[str], answer: Answer) -> None:
+    async def _answer(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                values = await self._values(keys)
+                # One key each: several fail while their slot is moving.
+                replies = await self._replies([*(("MGET", key) for key in keys), *probes])
+            if keys:
+                replies[: len(keys)] = [[value for (value,) in replies[: len(keys)]]]
         except Exception as error:  # whatever went wrong, nobody may be left waiting
             await self.close()
             answer(error)
         else:
-            answer(values)
+            answer(replies)
 
-    async def _values(self, keys: list[str]) -> Values:
+    async def _replies(self, commands: list[Probe]) -> list[Any]:
         if self._client is None:
             nodes = [ClusterNode(*node) for node in self._known]
             options: dict[str, Any] = {
@@ -155,33 +186,30 @@ class Cluster(Topology):
                 "socket_connect_timeout": 0.3,
             }
             self._client = RedisCluster(startup_nodes=nodes, **self.address.client_options | options)
-        values: Values = []
-        for start in range(0, len(keys), _CLUSTER_KEYS_PER_TURN):
-            part, pipeline = keys[start : start + _CLUSTER_KEYS_PER_TURN], self._client.pipeline()
-            for key in part:
-                pipeline.execute_command("MGET", key)  # one key each: several fail while their slot is moving
-            for key, found in zip(part, await pipeline.execute(raise_on_error=False), strict=True):
-                if isinstance(found, AttributeError):  # redis-py cannot follow ASK to a node that has no slot yet
-                    found = await self._follow(key, self._known[0])
-                if isinstance(found, Exception):
-                    raise found
-                values += found
-        return values
+        replies = []
+        for start in range(0, len(commands), _CLUSTER_KEYS_PER_TURN):
+            part, pipeline = commands[start : start + _CLUSTER_KEYS_PER_TURN], self._client.pipeline()
+            for command in part:
+                pipeline.execute_command(*command)
+            for command, reply in zip(part, await pipeline.execute(raise_on_error=False), strict=True):
+                if isinstance(reply, AttributeError):  # redis-py cannot follow ASK to a node that has no slot yet
+                    reply = await self._follow(command, self._known[0])
+                if isinstance(reply, Exception) and (command[0] == "MGET" or not is_refusal(reply)):
+                    raise reply
+                replies.append(reply)
+        return replies
 
-    async def _follow(self, key: str, node: Node, hops: int = 3) -> Values:
+    async def _follow(self, command: Probe, node: Node, hops: int = 3) -> Any:
         connection = self.address.connection(node)
         try:
             await connection.send_command("ASKING")
             await connection.read_response()
-            await connection.send_command("MGET", key)
-            values = await connection.read_response()
-            if not isinstance(values, list):
-                raise RedisError("unexpected reply to MGET")
-            return values
+            await connection.send_command(*command)
+            return await connection.read_response()
         except AskError as redirect:  # MOVED is one too
             if not hops:
                 raise
-            return await self._follow(key, (redirect.host, redirect.port), hops - 1)
+            return await self._follow(command, (redirect.host, redirect.port), hops - 1)
         finally:
             await connection.disconnect(nowait=True)
 

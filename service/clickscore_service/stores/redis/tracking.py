@@ -3,6 +3,7 @@
 import asyncio
 import math
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 from weakref import WeakSet
 
 from redis.asyncio.connection import AbstractConnection
@@ -14,6 +15,7 @@ from clickscore_service.stores.redis.topologies import REDIS_ERRORS, Primaries, 
 
 UNTRACKED_SECONDS = 1.0
 
+_CHANNEL = "__redis__:invalidate"
 _PING_SECONDS = 0.5
 _SECONDS_BEFORE_RETRY = {"lost": 0.2, "not allowed": 30.0}
 
@@ -68,17 +70,35 @@ class Tracker:
             await asyncio.sleep(_PING_SECONDS)
         raise ConnectionError("the primaries have changed")
 
-    async def _subscribe(self, connection: AbstractConnection) -> None:
+    async def _subscribe(self, connection: Any) -> None:
+        """Over RESP3, as Redis Cloud and Redis Software need. Where HELLO is refused, by RESP2's REDIRECT."""
+
         async def ask(*command: object) -> object:
             await connection.send_command(*command)
             return await connection.read_response()
 
-        own_id, prefix = await ask("CLIENT", "ID"), self._address.key_prefix(self._entity)
-        await ask("CLIENT", "TRACKING", "ON", "REDIRECT", own_id, "BCAST", "PREFIX", prefix)
-        await ask("SUBSCRIBE", "__redis__:invalidate")
+        async def on_push(message: list[Any]) -> None:
+            self._report(message[1])
+
+        tracking = "CLIENT", "TRACKING", "ON", "BCAST", "PREFIX", self._address.key_prefix(self._entity)
+        await ask("PING")
+        try:
+            await ask("HELLO", 3)
+        except ResponseError:
+            await ask(*tracking, "REDIRECT", await ask("CLIENT", "ID"))
+            await ask("SUBSCRIBE", _CHANNEL)
+        else:
+            connection._parser.set_invalidation_push_handler(on_push)
+            await ask(*tracking)
+            # Only for a subscriber does Redis limit what it buffers while a worker is stalled. Success has no reply.
+            await connection.send_command("SUBSCRIBE", _CHANNEL)
+            try:
+                await ask("PING")
+            except ResponseError:
+                await connection.read_response()
 
     async def _listen(self, connection: AbstractConnection) -> None:
-        start, silences = len(self._address.key_prefix(self._entity).encode()), 0
+        silences = 0
         while True:
             message = await connection.read_response(timeout=_PING_SECONDS)
             silences = 0 if message else silences + 1
@@ -87,12 +107,17 @@ class Tracker:
             if not message:
                 await connection.send_command("PING")
             elif message[0] == b"message":
-                keys = message[2] and [key[start:].decode(errors="replace") for key in message[2]]
-                for watcher in self._watchers:
-                    if keys is None:  # FLUSHALL or FLUSHDB
-                        watcher.reset(math.inf)
-                    else:
-                        watcher.invalidate(keys)
+                self._report(message[2])
+
+    def _report(self, changed: list[bytes] | None) -> None:
+        """None stands for FLUSHALL or FLUSHDB."""
+        start = len(self._address.key_prefix(self._entity).encode())
+        keys = [key[start:].decode(errors="replace") for key in changed or ()]
+        for watcher in self._watchers:
+            if changed is None:
+                watcher.reset(self._trusted_seconds)
+            else:
+                watcher.invalidate(keys)
 
     def _enter(self, state: str, trusted_seconds: float, error: Exception | None = None) -> None:
         if state != self._state:
