@@ -66,6 +66,11 @@ def repository(tmp_path, bundles):
 
 
 @pytest.fixture
+def models(repository):
+    return lambda *arguments: ok("models", *arguments, "--repository", repository).out
+
+
+@pytest.fixture
 def running():
     """Start a process, and stop it after the test."""
     with ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import resource
 import shutil
 import socket
@@ -191,7 +192,10 @@ def test_a_slow_reply_reaches_a_half_closed_client_and_is_dropped_for_one_that_l
             port = leaving.send(sent).socket.getsockname()[1]
             leaving.socket.shutdown(socket.SHUT_WR)
             assert all(each.socket.recv(1, socket.MSG_PEEK) == b"H" for each in (staying, leaving))
-        eventually(lambda: port not in [each.raddr.port for each in files.net_connections() if each.raddr])
+            (fd,) = [each.fd for each in files.net_connections() if each.raddr and each.raddr.port == port]
+            descriptor = f"/proc/{files.pid}/fd/{fd}"
+            opened = os.path.realpath(descriptor)
+        eventually(lambda: os.path.realpath(descriptor) != opened)  # a socket loses its address before it is closed
         eventually(lambda: server.metric("requests_in_flight") == 2)
         store.may_reply.set()
         assert list(iter(staying.reply, None)) == [200] * count

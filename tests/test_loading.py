@@ -46,6 +46,13 @@ def test_a_table_without_a_header_and_a_packed_time_can_be_stated(running, tmp_p
     assert stored(redis, "x") == {"1": "b"}
 
 
+def test_a_number_that_bulk_reading_refuses_is_not_stored_as_a_good_one(running, tmp_path):
+    redis = running(Redis(tmp_path / "redis"))
+    assert "could be 1234 or 1.234" in mistake(*command(redis, tmp_path, "id;x\n1;2,5\n2;1.234\n"))
+    ok(*command(redis, tmp_path, '{"id": 1, "x": 1.5}\n{"id": 2, "x": Infinity}\n'))
+    assert stored(redis, "x") == {"1": "1.5", "2": "inf"}
+
+
 def test_a_cut_file_writes_nothing(running, tmp_path):
     redis = running(Redis(tmp_path / "redis"))
     whole = "id,price\n1,2.50\n2,3.25\n3,9.99\n4,11.87\n"

@@ -223,7 +223,7 @@ def test_cells_follow_the_models_embeddings_and_crosses(bundle, model, cells):
 
 
 def test_long_lists_are_refused_only_while_other_requests_hold_too_many():
-    admission, engine = Admission(None), SimpleNamespace(needs_one_thread=False)
+    admission, engine = Admission(None, None), SimpleNamespace(needs_one_thread=False)
     first, second = (admission.admit(engine, Plan(0), 1, 60) for _ in range(2))
     for held in (1, 2):
         admission.hold(first, held * MAX_LIST_BYTES_IN_FLIGHT)

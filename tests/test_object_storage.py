@@ -4,6 +4,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,6 +12,8 @@ import torch
 
 from clickscore.bundles.repository import Repository
 from clickscore.storage import open_storage
+from clickscore.storage import s3 as s3_storage
+from clickscore_service.versions import poller
 from clickscore_training.packing.restore import restore
 from load_tests.processes import Process, Server, eventually, free_port
 from tests import shop
@@ -110,6 +113,46 @@ def test_training_publishing_serving_and_rollouts(running, trained, bundles, exp
         *shop.table_options(trained),
     )
     assert len((tmp_path / "s.csv").read_text().splitlines()) == 1 + shop.ROWS
+
+
+def test_an_idle_server_makes_one_cheap_read_a_poll_for_all_its_workers(bundles, tmp_path, monkeypatch):
+    repository, calls, now = Repository("s3://ads/idle"), [], [1000.0]
+    for name in ("a", "a", "b"):
+        repository.publish(name, bundles[1])
+    monkeypatch.setattr(poller, "monotonic", lambda: now[0])
+    workers = [poller.Poller(repository, tmp_path / "models", (), None) for _ in range(3)]
+    first, store = workers[0].poll(), repository._storage._store
+    counted = {name: lambda *given, own=name: calls.append(own) or getattr(store, own)(*given) for name in dir(store)}
+    monkeypatch.setattr(repository._storage, "_store", SimpleNamespace(**counted))
+
+    for _ in range(40):
+        now[0] += 0.25
+        assert [worker.poll() for worker in workers] == [first] * 3
+
+    assert calls == ["get"] * 10
+    ok("models", "pin", "a", 1, "--repository", "s3://ads/idle")
+    now[0] += 1
+    assert [worker.poll().models["a"].rollout.pinned for worker in workers] == [1] * 3
+
+
+def test_a_lock_is_kept_while_its_holder_lives_and_lapses_after(monkeypatch):
+    monkeypatch.setattr(s3_storage, "_RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(s3_storage, "_LEASE_SECONDS", 2)
+    storage = open_storage("s3://ads/locks")
+    storage.create("of a killed command")
+    unlock = storage.try_lock("of a live command")
+    eventually(lambda: storage.try_lock("of a killed command"))()
+    assert storage.try_lock("of a live command") is None
+    unlock()
+    assert not storage.walk("")
+
+
+def test_a_delta_table_is_refused_from_within():
+    bucket = open_storage("s3://ads")
+    for path in ("delta/_delta_log/0.json", "delta/day=1/0.parquet"):
+        bucket.write(path, b"PAR1")
+    for address in ("s3://ads/delta", "s3://ads/delta/day=1/*.parquet"):
+        assert "Delta Lake" in mistake("init", address, "--label", "y", "--name", "x")
 
 
 def test_mistakes_are_one_line_without_the_secret(monkeypatch):

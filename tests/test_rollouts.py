@@ -18,14 +18,9 @@ from clickscore.bundles.repository import Repository
 from load_tests.generator import closed_loop, wire
 from load_tests.processes import Server, eventually
 from tests import shop
-from tests.helpers import copy_version, edit_manifest, mistake, ok, reseal
+from tests.helpers import copy_version, edit_manifest, mistake, reseal
 from tests.shop import request
 from tests.test_predict import close, refused
-
-
-@pytest.fixture
-def models(repository):
-    return lambda *arguments: ok("models", *arguments, "--repository", repository).out
 
 
 def listed(models):
@@ -103,7 +98,8 @@ def test_a_broken_version_is_refused_with_its_reason_and_the_old_one_serves_on(
 
     for version, reason in enumerate(DAMAGE, 2):
         assert reason in server.wait_for("shop", version, "refused")["reason"]
-        assert reason in listed(models)[version]["reason"] and reason in server.log
+        assert reason in listed(models)[version]["reason"]
+        eventually(lambda own=reason: own in server.log)
         assert server.metric("version_state", version=version, state="refused") == 1
     for own in (server, serve()):  # a restart too finds the last good one
         close(own.predict(request())["scores"], expected[1][7, :6])
@@ -223,6 +219,8 @@ def test_a_canary_takes_its_share_and_sticks(serve, repository, bundles, models,
     assert 55 < len(by_key) < 105
     by_context = on_canary(lambda user: request(user=user), 60)
     assert 0 < len(by_context) < 30 and by_context == on_canary(lambda user: request([9], user=f"{user}.0"), 60)
+    elsewhere = {"device": "desktop", "hour": 23}
+    assert by_context == on_canary(lambda user: request() | {"context": elsewhere | {"user_id": user}}, 60)
     close(server.predict(request(routing_key=f"k{min(by_key)}"))["scores"], expected[2][7, :6])
     assert server.predict(request(version=2))["version"] == 2
 
@@ -252,7 +250,7 @@ def test_a_shadow_is_measured_and_never_answers(serve, repository, bundles, mode
     server.wait_for("shop", 2, "held")
 
 
-def test_prune_keeps_the_served_version_the_one_before_and_all_that_the_state_names(repository, bundles, models):
+def test_prune_keeps_the_served_version_the_one_before_and_those_in_use(repository, bundles, models):
     for version in range(2, 9):
         copy_version(bundles[2], repository, version)
     models("rollback", "shop")

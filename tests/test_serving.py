@@ -138,13 +138,13 @@ def test_explain_shows_each_features_value_source_and_state(repository, redis, t
 def test_a_long_turn_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
     doorway, now = Doorway(), [1.0]
     monkeypatch.setattr("clickscore_service.scoring.doorway.monotonic", lambda: now[0])
-    assert not doorway.needs_the_loop()
+    assert not doorway.needs_the_loop(0.05)
     doorway.note_connection()
-    assert [doorway.needs_the_loop() for _ in range(6)] == [True] * 4 + [False] * 2
+    assert [doorway.needs_the_loop(0.05) for _ in range(6)] == [True] * 4 + [False] * 2
     waits = []
     for _ in range(5):
         doorway.note_connection()
-        waits.append(doorway.needs_the_loop())
+        waits.append(doorway.needs_the_loop(0.05))
         now[0] += 0.0015
     assert waits == [True, True, True, False, True]
 

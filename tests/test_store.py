@@ -101,6 +101,7 @@ def test_without_a_store_features_must_come_inline(running, repository):
 
 def test_a_slate_takes_one_read_and_one_more_for_chained_keys_and_a_warm_cache_reads_no_ad(serve, redis):
     server, body = serve("--redis", redis.url), request(range(2000))
+    redis.client.config_resetstat()  # the server has looked for the markers
     server.predict(body)
     assert mgets(redis) == 2
     misses = server.metric("cache_misses_total", entity="ad")
@@ -249,7 +250,7 @@ def test_where_tracking_is_forbidden_the_cache_expires_quickly_and_says_so(serve
     assert server.metric("cache_bytes") > 0
     change(redis, "ad", 3, topic="food")
     eventually(lambda: score(server, 3) == as_food)
-    assert "tracking is not allowed, so cached records expire after 1 s" in server.log
+    eventually(lambda: "tracking is not allowed, so cached records expire after 1 s" in server.log)
     assert server.metric("cache_tracking") == 0
 
 
@@ -436,6 +437,7 @@ def test_a_redis_without_resp3_and_the_optional_commands_is_still_tracked_and_re
     assert server.predict(request([4, 98]))["missing"]["ad"] == [98]
     old.client.flushall()
     refused(server.post(request()), 503, "marker")
+    eventually(lambda: "Redis refuses PTTL" in server.log)
     assert [server.log.count(f"Redis refuses {command}") for command in ("SCAN", "TYPE", "PTTL")] == [1, 1, 1]
 
 

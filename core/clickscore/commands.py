@@ -107,10 +107,20 @@ def shadow(
 
 
 @models.command()
+def repair(
+    name: ModelName,
+    pin: Annotated[int | None, Option(metavar="VERSION", min=1, help="Needed if there is no backup.")] = None,
+    repository: RepositoryPath = DEFAULT_REPOSITORY,
+) -> None:
+    """Restore a damaged state.json from its backup."""
+    print(_operations(repository, name).repair(pin))
+
+
+@models.command()
 def prune(
     name: ModelName,
     keep: Annotated[int, Option(min=0, help="How many of the newest versions to keep.")],
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
-    """Delete old versions, except the served one, the one before it, and any that the state names."""
+    """Delete old versions, except the served one, the one before it, and a pin, canary or shadow."""
     print(_operations(repository, name).prune(keep))

@@ -1,6 +1,7 @@
 """How many cores this process may really use, and using them."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,12 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if quota not in ("max", "-1"):
                 return max(1, min(cores, int(quota) // int(period)))
     return cores
+
+
+def lower_thread_priority(niceness: int) -> None:
+    """Only Linux gives each thread its own. Threads that this one starts inherit it."""
+    if sys.platform == "linux":
+        os.nice(niceness)
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -157,3 +157,16 @@ tests:
         exp_alerts:
           - exp_labels: {entity: ad, severity: ticket}
             exp_annotations: {summary: "Redis does not report changes to ad records"}
+  - interval: 1m
+    input_series:
+      - series: 'clickscore_versions_as_wanted{model="m",instance="a"}'
+        values: '1x10 0 1x17 0x30'
+      - series: 'clickscore_versions_as_wanted{model="m",instance="b"}'
+        values: '1x60'
+    alert_rule_test:
+      - {alertname: ClickscoreNotAsWanted, eval_time: 12m, exp_alerts: []}
+      - alertname: ClickscoreNotAsWanted
+        eval_time: 59m
+        exp_alerts:
+          - exp_labels: {model: m, severity: ticket}
+            exp_annotations: {summary: "What is loaded of m is not what its repository asks for"}

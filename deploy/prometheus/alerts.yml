@@ -18,7 +18,7 @@ groups:
 
       - alert: ClickscoreBadRequests
         expr: >-
-          sum(rate(clickscore_requests_total{outcome=~"invalid|too_large|not_found"}[5m]))
+          sum(rate(clickscore_requests_total{outcome=~"invalid|too_large|not_found|unauthorized|too_slow"}[5m]))
           / sum(rate(clickscore_requests_total[5m])) > 0.01
         for: 10m
         labels: {severity: ticket}
@@ -69,6 +69,12 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations: {summary: "Replicas serve different versions of {{ $labels.model }}"}
+
+      - alert: ClickscoreNotAsWanted
+        expr: min by (model) (clickscore_versions_as_wanted) == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: "What is loaded of {{ $labels.model }} is not what its repository asks for"}
 
       - alert: ClickscoreModelStale
         expr: time() - max by (model) (clickscore_trained_until_timestamp_seconds) > 3 * 86400

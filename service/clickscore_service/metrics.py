@@ -73,6 +73,7 @@ batch_rows = _histogram("batch_size", "Rows in one run of a graph.", (1, 2, 4, 8
 in_flight = gauge("requests_in_flight", "Requests admitted and not yet answered.", summed=True)
 
 model_version = gauge("model_version", "The served version; with several workers, the lowest.", "model")
+versions_as_wanted = gauge("versions_as_wanted", "0 while what is loaded is not what the repository asks for.", "model")
 loads = counter("version_loads", "Attempts to load a version, by outcome.", "model", "outcome")
 repository_readable = gauge("repository_readable", "0 while a model's folder or state cannot be read.", "model")
 canary_fallbacks = counter(

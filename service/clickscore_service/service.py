@@ -29,7 +29,9 @@ class Service:
         model_thread = ThreadPoolExecutor(1, "model")
         self.scorer = Scorer(settings.timeout_ms, settings.degrade, model_thread)
         resources = Resources(self._store, hardware, settings.cache, model_thread, Gaps(self.scorer.admission.idle))
-        self.manager = Manager(Repository(settings.repository), private, resources, settings.models)
+        self.manager = Manager(
+            Repository(settings.repository), private, resources, settings.models, settings.poll_seconds
+        )
         self.is_draining = False
 
     async def start(self) -> None:

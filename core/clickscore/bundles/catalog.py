@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from copy import copy
+from itertools import takewhile
 
 from clickscore.bundles.bundle import Bundle
 from clickscore.bundles.manifest import Manifest
+from clickscore.bundles.policy import Holds, wanted
 from clickscore.bundles.repository import Repository
 from clickscore.bundles.rollout import Rollout
 from clickscore.bundles.runtime import Hardware
@@ -35,10 +37,20 @@ class Catalog:
                 self._refusals[version] = str(error)
         return self._refusals[version]
 
+    @property
+    def _holds(self) -> Holds:
+        return {version: manifest.held for version, manifest in self.manifests.items()}
+
     def servable(self) -> Iterator[int]:
         """The served version, then those that a rollback would fall back to."""
-        holds = {version: manifest.held for version, manifest in self.manifests.items()}
-        return (version for version in self.rollout.preference(holds) if self.refusal(version) is None)
+        return (version for version in self.rollout.preference(self._holds) if self.refusal(version) is None)
+
+    def damaged_ahead(self) -> list[int]:
+        """Versions that would be served if their files were whole. A server that loaded one in time still serves it."""
+        holds = {version: list[str]() for version in self.versions} | self._repository.lost_versions(self.name)
+        return list(
+            takewhile(lambda version: version != self.served, self.rollout.preference(holds | dict(self._holds)))
+        )
 
     def under(self, rollout: Rollout) -> "Catalog":
         """The same versions, and the checks already made, under another rollout."""
@@ -48,7 +60,7 @@ class Catalog:
 
     @property
     def served(self) -> int | None:
-        return next(self.servable(), None)
+        return wanted(self.rollout, self._holds, lambda number: not self.refusal(number)).served
 
     def choose(self, version: int | None) -> int:
         """The version asked for, or else the served one."""

@@ -36,6 +36,7 @@ def _rows(catalog: Catalog) -> list[dict[str, Any]]:
         if manifest:
             auc, until = manifest.metrics["valid"]["auc"], manifest.trained_until
             row |= {
+                "checksum": manifest.checksum,
                 "type": manifest.config["model"]["type"],
                 "valid_auc": auc and round(auc, 4),
                 "created": f"{manifest.created:%Y-%m-%dT%H:%MZ}",

@@ -81,6 +81,12 @@ class Manifest(Part):
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
     @property
+    def checksum(self) -> str:
+        """Of what decides the scores: the served files, and the features."""
+        files = [(name, self.files[name].sha256) for name in sorted(self.serving_files)]
+        return hashlib.sha256(json.dumps([files, self.features.describe()]).encode()).hexdigest()[:16]
+
+    @property
     def serving_files(self) -> list[str]:
         return [name for name in self.files if name not in _NOT_SERVED]
 

@@ -1,6 +1,8 @@
 """What `clickscore models` does to a model's rollout. Each operation returns a line that says the outcome."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce
 from itertools import islice
 
 from clickscore.bundles.catalog import Catalog
@@ -21,7 +23,34 @@ class Operations:
         return f"{_summary(catalog)}; to serve {version} instead: clickscore models pin {self._name} {version}"
 
     def rollback(self) -> str:
-        return _summary(self._change(lambda catalog: catalog.rollout.withdraw(catalog.choose(None))))
+        damaged: list[int] = []
+
+        def change(catalog: Catalog) -> Rollout:
+            damaged.extend(catalog.damaged_ahead() if catalog.served else ())
+            return reduce(Rollout.withdraw, damaged or [catalog.choose(None)], catalog.rollout)
+
+        catalog = self._change(change)
+        note = (
+            f"; withdrew {_listed(damaged)}, whose files are damaged or gone, and which servers may still have had. "
+            f"If they were serving {catalog.served} already, roll back again"
+        )
+        return _summary(catalog) + note * bool(damaged)
+
+    def repair(self, version: int | None) -> str:
+        """Replace a state file that cannot be read."""
+        with self._repository.locked(self._name):
+            with suppress(BundleError):
+                return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
+            rollout = self._repository.rollout_backup(self._name)
+            if rollout is None and version is None:
+                raise InputError(
+                    f"'{self._name}' has no backup of its state, so which versions were withdrawn is lost; "
+                    f"name the one to pin: clickscore models repair {self._name} --pin VERSION"
+                )
+            self._repository.require(self._name, version)
+            rollout = rollout or Rollout()
+            self._repository.write_rollout(self._name, rollout.pin(version) if version else rollout)
+        return f"repaired; {_summary(Catalog(self._repository, self._name))}"
 
     def pin(self, version: int | None) -> str:
         return _summary(self._change(lambda catalog: catalog.rollout.pin(version), using=version))
@@ -49,15 +78,19 @@ class Operations:
     def prune(self, keep: int) -> str:
         with self._repository.locked(self._name):
             catalog = Catalog(self._repository, self._name)
-            servable = catalog.servable()
-            kept = {*catalog.versions[::-1][:keep], *catalog.rollout.named, *islice(servable, 2)}
-            if catalog.served is not None and not any(version < catalog.served for version in kept):
-                kept.update(islice((version for version in servable if version < catalog.served), 1))
+            servable, damaged = catalog.servable(), catalog.damaged_ahead()
+            kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *islice(servable, 2)}
+            if catalog.served is not None:  # under a pin, the next in line is a newer one
+                kept.update(islice((version for version in catalog.servable() if version < catalog.served), 1))
             doomed = [version for version in catalog.versions if version not in kept]
             for version in doomed:
                 self._repository.delete(self._name, version)
+            abandoned = self._repository.tidy(self._name, damaged)
+            if (rollout := catalog.rollout.keeping(kept)) != catalog.rollout:
+                self._repository.write_rollout(self._name, rollout)
         remaining = [version for version in catalog.versions if version in kept]
-        return f"{self._name}: deleted {_listed(doomed)}; kept {_listed(remaining)}"
+        unfinished = f"; deleted the unfinished {_listed(abandoned)}" * bool(abandoned)
+        return f"{self._name}: deleted {_listed(doomed)}; kept {_listed(remaining)}{unfinished}"
 
     def _change(self, change: Callable[[Catalog], Rollout], using: int | None = None) -> Catalog:
         """Apply a change, unless it uses a broken version or leaves nothing to serve."""

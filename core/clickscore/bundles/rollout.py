@@ -1,6 +1,6 @@
 """Which versions of a model take traffic. Pure decisions; the repository stores the state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Self
 
 from pydantic import Field
@@ -41,13 +41,23 @@ class Rollout(Part):
 
     def roles(self, version: int) -> list[str]:
         """What the state asks of a version, beside being served in its turn."""
-        asked = {"pinned": self.pinned, "canary": self.canary and self.canary.version, "shadow": self.shadow}
-        return [role for role, named in asked.items() if named == version]
+        return [
+            role for role, named in zip(("pinned", "canary", "shadow"), self.named, strict=True) if named == version
+        ]
 
     @property
-    def named(self) -> set[int]:
-        trials = {self.pinned, self.canary.version if self.canary else None, self.shadow}
-        return {*self.promoted, *self.on_trial, *self.withdrawn, *(each for each in trials if each)}
+    def named(self) -> tuple[int | None, int | None, int | None]:
+        """The pinned version, the canary and the shadow."""
+        return self.pinned, self.canary.version if self.canary else None, self.shadow
+
+    @property
+    def in_use(self) -> set[int]:
+        return set(filter(None, self.named))
+
+    def keeping(self, versions: Collection[int]) -> Self:
+        """With nothing remembered of any other version."""
+        sets = {"promoted": self.promoted, "on_trial": self.on_trial, "withdrawn": self.withdrawn}
+        return self._with(**{name: own.intersection(versions) for name, own in sets.items()})
 
     def promote(self, version: int) -> Self:
         return self._without_trial(version)._with(

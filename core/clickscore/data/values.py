@@ -157,7 +157,7 @@ def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:
         odd = chunk.only([name]).where(is_odd)
         numbers[is_odd] = odd.floats(name, number)
         if has_decimal_commas(odd.columns[name]):
-            _refuse_thousands_points(chunk, name)
+            refuse_thousands_points(chunk, name)
     return numbers
 
 
@@ -165,7 +165,7 @@ def has_decimal_commas(column: pl.Series) -> bool:
     return column.dtype == pl.String and bool(column.str.contains(_DECIMAL_COMMA).any())
 
 
-def _refuse_thousands_points(chunk: Chunk, name: str) -> None:
+def refuse_thousands_points(chunk: Chunk, name: str) -> None:
     """Beside 2,5 a cell such as 1.234 may mean a thousand, which a request or a record could never show."""
     for row in chunk.columns[name].str.contains(_POINT_EITHER_WAY).arg_true().head(1):
         raise BadColumn(chunk.place(row), name, _either_way(chunk.columns[name][row], "."))

@@ -1,15 +1,18 @@
 """Storage in a folder. Servers poll it, so listing uses plain strings: a Path costs more than the call."""
 
+import fcntl
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from threading import get_ident
 
 from clickscore.storage.base import Stamp
 
 
 class LocalStorage:
-    poll_seconds = 0.25
+    poll_seconds, lists_cheaply = 0.25, True
 
     def __init__(self, root: Path) -> None:
         self._root, self.address = root, str(root.resolve())
@@ -23,10 +26,16 @@ class LocalStorage:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def children(self, folder: str, holding: str | None = None) -> list[str]:
-        return [
-            entry.name for entry in self._scan(folder) if not holding or os.access(f"{entry.path}/{holding}", os.F_OK)
-        ]
+    def children(self, folder: str) -> list[str]:
+        return [entry.name for entry in self._scan(folder)]
+
+    def holding(self, folder: str, name: str) -> dict[str, Stamp]:
+        stamps = {}
+        for entry in self._scan(folder):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                status = os.stat(f"{entry.path}/{name}")  # noqa: PTH116
+                stamps[entry.name] = Stamp(status.st_size, status.st_ctime)
+        return stamps
 
     def files(self, folder: str) -> dict[str, Stamp]:
         stamps = {}
@@ -44,7 +53,7 @@ class LocalStorage:
 
     def write(self, path: str, content: bytes | Path) -> None:
         target = self._in_made_folder(path)
-        unfinished = target.with_name(f".{target.name}.partial")
+        unfinished = target.with_name(f".{target.name}.{os.getpid()}-{get_ident()}.partial")
         if isinstance(content, bytes):
             unfinished.write_bytes(content)
         else:
@@ -60,6 +69,22 @@ class LocalStorage:
         except FileExistsError:
             return False
         return True
+
+    def try_lock(self, path: str) -> Callable[[], None] | None:
+        """The kernel's lock, which ends with its process."""
+        target = self._in_made_folder(path)
+        file = target.open("a")
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), target.stat()):  # and not one that its holder has deleted
+
+                def unlock() -> None:
+                    with file:
+                        target.unlink(missing_ok=True)
+
+                return unlock
+        file.close()
+        return None
 
     def _in_made_folder(self, path: str) -> Path:
         (self._root / path).parent.mkdir(parents=True, exist_ok=True)

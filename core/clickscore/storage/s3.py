@@ -1,19 +1,23 @@
 """Storage in an S3 bucket, set up by the usual AWS_* variables. The service must honour If-None-Match."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from threading import Event, Thread
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
 from clickscore.storage.base import Stamp
 
+# A lock's holder rewrites it this often, and loses it after so long without: sooner would risk two holders.
+_RENEWAL_SECONDS, _LEASE_SECONDS = 1, 8
+
 
 class S3Storage:
-    poll_seconds = 1.0
+    poll_seconds, lists_cheaply = 1.0, False
 
     def __init__(self, address: str) -> None:
         self.address = address.rstrip("/")
@@ -53,9 +57,11 @@ class S3Storage:
             for each in found
         }
 
-    def children(self, folder: str, holding: str | None = None) -> list[str]:
-        if holding:
-            return [path.partition("/")[0] for path in self.walk(folder) if path.partition("/")[2] == holding]
+    def holding(self, folder: str, name: str) -> dict[str, Stamp]:
+        paths = ((path.partition("/"), stamp) for path, stamp in self.walk(folder).items())
+        return {child: stamp for (child, _, inner), stamp in paths if inner == name}
+
+    def children(self, folder: str) -> list[str]:
         with self._explained():
             found = self._store.list_with_delimiter(folder or None)
         return [
@@ -85,6 +91,30 @@ class S3Storage:
             self._store.put(path, b"", mode="create")
             return True
         return False
+
+    def try_lock(self, path: str) -> Callable[[], None] | None:
+        """A lease, timed by the service's own clock."""
+        if not self.create(path):
+            with self._explained(), suppress(FileNotFoundError):
+                self._store.put(clock := f"{path}.clock", b"")
+                now, renewed = (self._store.head(each)["last_modified"] for each in (clock, path))
+                self._store.delete([clock, path] if (now - renewed).total_seconds() > _LEASE_SECONDS else clock)
+            if not self.create(path):
+                return None
+        is_released = Event()
+
+        def renew() -> None:
+            while not is_released.wait(_RENEWAL_SECONDS):
+                with suppress(OSError):
+                    self.write(path, b"")
+
+        def unlock() -> None:
+            is_released.set()
+            renewing.join()
+            self.delete(path)
+
+        (renewing := Thread(target=renew, daemon=True)).start()
+        return unlock
 
     def delete(self, path: str) -> None:
         with self._explained(), suppress(FileNotFoundError):

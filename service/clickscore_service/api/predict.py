@@ -1,16 +1,15 @@
 """The scoring routes: `POST /predict`, and the Open Inference Protocol's infer."""
 
 import re
-from functools import cache
 from time import monotonic
 
-from prometheus_client import Counter, Histogram
 from starlette.types import Receive, Scope
 
 from clickscore_service import logs, metrics
 from clickscore_service.api.bodies import Body
 from clickscore_service.api.inference import Inference
 from clickscore_service.api.inference_routes import version_number
+from clickscore_service.api.pacing import RefusalPacer
 from clickscore_service.api.problems import Reply, problem, problem_of
 from clickscore_service.messages import PredictRequest, encode_json, parse_request
 from clickscore_service.scoring.lanes import CallerLeft
@@ -22,14 +21,10 @@ INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _JSON = [(b"content-type", b"application/json")]
 
 
-@cache
-def _series(model: str, outcome: str) -> tuple[Counter, Histogram]:
-    return metrics.requests.labels(model, outcome), metrics.request_duration.labels(model)
-
-
 class PredictEndpoint:
     def __init__(self, service: Service) -> None:
         self._service, self._logged = service, service.settings.log_requests
+        self._pacer = RefusalPacer()
 
     async def __call__(
         self,
@@ -41,6 +36,7 @@ class PredictEndpoint:
     ) -> Reply:
         """`infer` is the match of INFER_PATH, if the request came that way."""
         name, version, started = "", None, monotonic()
+        began = started
         try:
             with Body() as body:
                 declared_bytes = int(headers.get(b"content-length", 0))
@@ -62,7 +58,7 @@ class PredictEndpoint:
             if reply.status == 500:
                 logs.exception("request failed", request_id=request_id, model=name)
         seconds = monotonic() - started
-        count, duration = _series(name, outcome)
+        count, duration = metrics.request_series(name, outcome)
         count.inc()
         if outcome != "overloaded":  # instant refusals would make an overloaded server look quick
             duration.observe(seconds)
@@ -76,6 +72,8 @@ class PredictEndpoint:
                 outcome=outcome,
                 ms=round(seconds * 1000, 3),
             )
+        if outcome == "overloaded" and (turn := self._pacer.turn(monotonic() - began)):
+            await turn
         return reply
 
     def _inference(

@@ -19,6 +19,7 @@ from clickscore_service.versions.model import Model
 class ModelSummary(BaseModel):
     name: str
     served: int | None
+    checksum: str | None  # of the served version
     versions: list[VersionStatus]
     problem: str | None
 
@@ -41,6 +42,7 @@ def _summary(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "served": served and served.version,
+        "checksum": model.roles.served and model.roles.served.checksum,
         "versions": model.statuses,
         "problem": model.problem,
     }

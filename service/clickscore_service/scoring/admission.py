@@ -3,6 +3,8 @@
 import asyncio
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import chain
+from weakref import WeakKeyDictionary
 
 from clickscore.errors import Overloaded
 from clickscore_service.scoring.lanes import PLUMBING_SECONDS, Lane
@@ -41,18 +43,23 @@ class Ticket:
 
 
 class Admission:
-    """A quick job runs on the event loop, where it costs no thread switch. A slow one must not block the loop."""
+    """A quick job runs on the event loop, where it costs no thread switch. A slow one must not block the loop.
 
-    def __init__(self, model_thread: Executor) -> None:
-        threaded = Lane(model_thread)
-        self._quick, self._slow, self._long = Line(Lane(None)), Line(threaded), Line(threaded)
+    Each version has its own queues for slow jobs, and its own thread among `threads`, so that it waits for no other.
+    """
+
+    def __init__(self, threads: Executor, device_thread: Executor, uses_loop: bool = True) -> None:
+        """`device_thread` is for engines that must all stay on one."""
+        self._threads, self._device_thread = threads, device_thread
+        self._quick = Line(Lane(None)) if uses_loop else None
+        self._slow_and_long: WeakKeyDictionary[Engine, tuple[Line, Line]] = WeakKeyDictionary()
         self.in_flight = self._rows = self._list_bytes = 0
         self.idle = asyncio.Event()
         self.idle.set()
 
     @property
     def longest_wait(self) -> float:
-        return max(self._quick.wait, self._slow.wait, self._long.wait)
+        return max((line.wait for line in chain([self._quick], *self._slow_and_long.values()) if line), default=0)
 
     def admit(self, engine: Engine, plan: Plan, rows: int, seconds_left: float) -> Ticket:
         line = self._line(engine, plan)
@@ -85,8 +92,12 @@ class Admission:
             ticket.list_bytes = list_bytes
 
     def _line(self, engine: Engine, plan: Plan) -> Line:
-        is_slow = plan.seconds > TURN_SECONDS or engine.needs_one_thread
-        return self._long if plan.slices else self._slow if is_slow else self._quick
+        if self._quick and not (plan.slices or plan.seconds > TURN_SECONDS or engine.needs_one_thread):
+            return self._quick
+        if engine not in self._slow_and_long:
+            lane = Lane(self._device_thread if engine.needs_one_thread else self._threads)
+            self._slow_and_long[engine] = Line(lane), Line(lane)
+        return self._slow_and_long[engine][bool(plan.slices)]
 
     def release(self, ticket: Ticket) -> None:
         self._count(ticket, -1)

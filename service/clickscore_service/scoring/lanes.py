@@ -68,7 +68,7 @@ class Lane:
 
     def _run(self) -> None:
         loop = asyncio.get_running_loop()
-        if not self._thread and doorway.needs_the_loop():
+        if not self._thread and self._short and doorway.needs_the_loop(self._short[0].timeout):
             loop.call_soon(self._run)
             return
         began, turn = monotonic(), min(_LONGEST_TURN_SECONDS, _TURN_SECONDS_PER_JOB * (len(self._short) - 1))

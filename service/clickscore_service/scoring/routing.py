@@ -31,17 +31,20 @@ def loaded_version(name: str, lineup: Lineup, version: int | None) -> LoadedVers
     return lineup.loaded[version]
 
 
+def _texts(request: PredictRequest, given: Names, columns: list[str]) -> list[str | None]:
+    values = [request.context[name] for name in map(given.find, columns) if name is not None]
+    return [cell_text(value) if isinstance(value, list | dict) else plain_text(value) for value in values]
+
+
 def _draw(request: PredictRequest, served: LoadedVersion, seed: int) -> float:
     """The same for the same key, so raising the percentage only adds keys. Each canary gets other keys."""
     texts = [plain_text(request.routing_key)]
     if texts[0] is None:
-        given = Names(request.context)
-        spellings = map(
-            given.find,
-            sorted(served.manifest.features.request_columns(["context"]) or served.manifest.features.context),
-        )
-        values = [request.context[name] for name in spellings if name is not None]
-        texts = [cell_text(value) if isinstance(value, list | dict) else plain_text(value) for value in values]
+        schema, given = served.manifest.features, Names(request.context)
+        columns = schema.request_columns(["context"])
+        keys = [entity.key for entity in schema.entities.values() if entity.key in columns]
+        texts = _texts(request, given, keys[:1])  # the user's, whose device or page may change
+        texts = texts if any(texts) else _texts(request, given, sorted(columns or schema.context))
     if not any(texts):
         return random()
     return xxh3_64_intdigest("\0".join(text or "" for text in texts).encode(), seed) / 2**64

@@ -10,10 +10,11 @@ from clickscore.data.dates import undecided_dates
 from clickscore.data.grammar import CURRENT, Grammar
 from clickscore.data.keys import KeyIndex, RepeatedKey
 from clickscore.data.tables import TableFile
-from clickscore.data.values import key_text, plain_text
+from clickscore.data.values import has_decimal_commas, key_text, plain_text, refuse_thousands_points
 from clickscore.errors import BadValue, InputError
 
 _NAMES_A_TIME = re.compile(r"time|date|updated|modified|as_?of|valid_from|(^|_)(at|ts|dt|day)$", re.IGNORECASE)
+_ONE_NUMBER, _CELLS_SAMPLED = r"^\s*[+-]?[0-9.]*(,[0-9]+)?\s*$", 1000
 
 
 class TableRecords:
@@ -67,7 +68,9 @@ class TableRecords:
 
     def records(self, chunk: Chunk) -> dict[str, str]:
         """By key. Where the bundle formats spell a key differently, the record is under both spellings."""
-        cells = pl.DataFrame({name: _without_empty_text(chunk.columns[name]) for name in self.columns})
+        for name in self.columns if self._grammar.is_strict else ():
+            _refuse_unclear_numbers(chunk, name)
+        cells = pl.DataFrame({name: _as_json_values(chunk.columns[name]) for name in self.columns})
         records = cells.to_struct().struct.json_encode().to_list()
         spellings = [chunk.each(self._key, rule) for rule in (_current_key, plain_text)]
         return {str(key): record for keys in spellings for key, record in zip(keys, records, strict=True)}
@@ -80,5 +83,14 @@ def _current_key(value: object) -> str | None:
         return plain_text(value)
 
 
-def _without_empty_text(column: pl.Series) -> pl.Series:
+def _refuse_unclear_numbers(chunk: Chunk, name: str) -> None:
+    """Only its column shows that 1.234 may be a thousand; a server sees one record."""
+    column = chunk.columns[name]
+    if has_decimal_commas(column.head(_CELLS_SAMPLED)) and column.str.contains(_ONE_NUMBER).all():
+        refuse_thousands_points(chunk, name)
+
+
+def _as_json_values(column: pl.Series) -> pl.Series:
+    if column.dtype.is_float() and column.is_infinite().any():
+        return column.cast(pl.String)  # as JSON it would be null, and pass for missing
     return column.replace("", None) if column.dtype == pl.String else column

@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
+from clickscore.bundles.manifest import Manifest
+from clickscore.bundles.policy import VersionId
 from clickscore.bundles.repository import Repository
 
 _PREFIX = "clickscore-serve-"
@@ -29,12 +31,20 @@ def private_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def make_private(private: Path, folder: Path) -> None:
+    """Make a folder under `private`, and the server's own folder around that again if TMPDIR has been emptied."""
+    private.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if private.parent.lstat().st_uid != os.geteuid():
+        raise PermissionError(f"{private.parent} belongs to another user")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
-def locked(folder: Path, how: int) -> Iterator[None]:
+def locked(folder: Path, how: int) -> Iterator[os.stat_result]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, how)
-        yield
+        yield os.fstat(descriptor)
     finally:
         os.close(descriptor)
 
@@ -44,36 +54,61 @@ def _remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-class Copies:
-    """One model's copies. A worker holds a shared lock on each that it uses."""
+class LocalCopy:
+    """One version's copy. A worker holds a shared lock on it while it uses it; the last to stop deletes it."""
 
-    def __init__(self, source: Repository, private: Path, name: str) -> None:
-        self._source, self._name, self._folder = source, name, private / name
-        self.repository = Repository(private)
+    def __init__(self, source: Repository, private: Path, name: str, version: VersionId) -> None:
+        self._source, self._private, self._name, self._version = source, private, name, version
+        self._copy = self._path(private, name, version)
+
+    @staticmethod
+    def _path(private: Path, name: str, version: VersionId) -> Path:
+        return private / name / f"{version.number}-{version.checksum}" / "files"
+
+    @staticmethod
+    def exists(private: Path, name: str, version: VersionId) -> bool:
+        return LocalCopy._path(private, name, version).exists()
 
     @contextmanager
-    def use(self, version: int) -> Iterator[Path]:
-        copy = self._folder / str(version)
+    def use(self) -> Iterator[Path]:
         with ExitStack() as in_use:
-            in_use.callback(self._discard, copy)
+            in_use.callback(self._discard)
             with self._alone():
-                if not copy.exists():
-                    self._fetch(version, copy)
-                in_use.enter_context(locked(copy, fcntl.LOCK_SH))
-            yield copy
+                if not self._is_whole():
+                    self._fetch()
+                in_use.enter_context(locked(self._copy, fcntl.LOCK_SH))
+            yield self._copy
 
-    def _fetch(self, version: int, copy: Path) -> None:
+    def _is_whole(self) -> bool:
+        """A cleaner of TMPDIR may have taken some files and left the folder."""
+        with suppress(FileNotFoundError):
+            return all((self._copy / file).exists() for file in Manifest.read(self._copy).serving_files)
+        return False
+
+    def _fetch(self) -> None:
         """Only a verified copy gets its name, so no worker can inherit another's half-read one."""
-        with TemporaryDirectory(dir=self._folder) as unfinished:
-            self._source.fetch(self._name, version, Path(unfinished))
-            Path(unfinished).rename(copy)
+        for stale in self._copy.parent.iterdir():
+            shutil.rmtree(stale)
+        (unfinished := self._copy.with_name("unfinished")).mkdir()
+        self._source.fetch(self._name, self._version.number, unfinished)
+        if Manifest.read(unfinished).checksum != self._version.checksum:
+            raise OSError("it was replaced while it was being copied")
+        unfinished.rename(self._copy)
 
-    def _discard(self, copy: Path) -> None:
-        with suppress(OSError), self._alone():
-            _remove_if_unused(copy)
+    def _discard(self) -> None:
+        with suppress(OSError), self._alone(), ExitStack() as unused:
+            if self._copy.exists():
+                unused.enter_context(locked(self._copy, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            shutil.rmtree(self._copy.parent)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with locked(self._folder, fcntl.LOCK_EX):
+        """Of this version only, so that a slow copy delays no other."""
+        folder, is_held = self._copy.parent, False
+        with ExitStack() as holding:
+            while not is_held:  # its last user may delete the folder while this waits
+                holding.close()
+                make_private(self._private, folder)
+                with suppress(FileNotFoundError):
+                    is_held = os.path.samestat(holding.enter_context(locked(folder, fcntl.LOCK_EX)), folder.stat())
             yield

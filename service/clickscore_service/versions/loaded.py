@@ -15,7 +15,7 @@ from clickscore.errors import StoreDown
 from clickscore_service.features.lookup import Lookup
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
-from clickscore_service.versions.copies import Copies
+from clickscore_service.versions.copies import LocalCopy
 from clickscore_service.versions.drift import Drift
 from clickscore_service.versions.engine import Engine
 from clickscore_service.versions.gaps import Gaps
@@ -52,11 +52,11 @@ def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, Engine, Cache
 class LoadedVersion:
     """A request keeps its reference from encoding to reply; the graphs are freed when the last one goes."""
 
-    def __init__(self, name: str, version: int, copies: Copies, resources: Resources) -> None:
+    def __init__(self, name: str, version: int, copy: LocalCopy, resources: Resources) -> None:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
         self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
         with ExitStack() as loading:
-            bundle, self.engine, cache = _open(loading.enter_context(copies.use(version)), resources)
+            bundle, self.engine, cache = _open(loading.enter_context(copy.use()), resources)
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
             self.lookup = Lookup(bundle.encoder, resources.store, cache)

@@ -1,76 +1,90 @@
 """All served models, following the repository."""
 
 import asyncio
-import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 from clickscore.bundles.repository import Repository
+from clickscore.cpus import lower_thread_priority
 from clickscore.errors import InputError, NotFound, Unavailable, quoted
-from clickscore_service import logs
+from clickscore_service import logs, metrics
 from clickscore_service.versions.loaded import LoadedVersion, Resources
 from clickscore_service.versions.model import Model
+from clickscore_service.versions.poller import Poller
 
-
-def _yield_to_requests() -> None:
-    """On Linux this lowers one thread's priority. ONNX Runtime's own threads, if any, would inherit it."""
-    if sys.platform == "linux":
-        os.nice(8)
+_LOADING_THREADS = 16  # made as they are needed; with few, slow loads would delay other models'
+_MAX_TICK_SECONDS = 0.125  # between looks at what another worker's poll has found
 
 
 class Manager:
-    def __init__(self, repository: Repository, private: Path, resources: Resources, only: Sequence[str]) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        private: Path,
+        resources: Resources,
+        only: Sequence[str],
+        poll_seconds: float | None = None,
+    ) -> None:
         self._repository, self._private, self._resources, self._only = repository, private, resources, only
-        self._threads = ThreadPoolExecutor(2, "loader", _yield_to_requests if resources.hardware.threads == 1 else None)
-        self._tasks: list[asyncio.Task[None]] = []
+        # With more threads, ONNX Runtime starts its own from the loading one, and they would score at its priority.
+        lowered = partial(lower_thread_priority, 8) if resources.hardware.threads == 1 else None
+        self._loaders, self._polling = (
+            ThreadPoolExecutor(_LOADING_THREADS, "loader", lowered),
+            ThreadPoolExecutor(1, "poller"),
+        )
+        self._poller, self._load_ended = Poller(repository, private, only, poll_seconds), asyncio.Event()
+        self._listed_at: float | None = None
         self.models: dict[str, Model] = {}
 
     async def start(self) -> None:
         """Returns once every model found now is warm or refused."""
-        for model in self._new_models(self._names()):
-            await self._refresh(model)
-            self._tasks.append(asyncio.create_task(self._follow(model)))
-        if not self._only:
-            self._tasks.append(asyncio.create_task(self._discover()))
+        await self._step(at_once=True)
+        while self._load_ended.is_set() or any(model.is_loading for model in self.models.values()):
+            await self._next_step()
+        self._following = asyncio.create_task(self._follow())
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._following.cancel()
+        await asyncio.gather(self._following, *(model.stop() for model in self.models.values()), return_exceptions=True)
 
-    def _names(self) -> list[str]:
-        with suppress(OSError):
-            return list(self._only) or [
-                *self._repository.names(self.models),
-                *Repository(self._private).names(self.models),
-            ]
-        return []
+    async def _follow(self) -> None:
+        while True:
+            try:
+                await self._next_step()
+            except Exception:  # one bad poll must not be the last
+                logs.exception("could not follow the repository")
 
-    def _new_models(self, names: list[str]) -> Iterator[Model]:
-        for name in names:
+    async def _next_step(self) -> None:
+        """A version that has just loaded takes traffic only after a new poll: a command may have landed meanwhile."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(self._poller.seconds, _MAX_TICK_SECONDS)):
+                await self._load_ended.wait()
+        at_once = self._load_ended.is_set()
+        self._load_ended.clear()
+        await self._step(at_once)
+
+    async def _step(self, at_once: bool) -> None:
+        polled_at = monotonic() if at_once else -float("inf")
+        snapshot = await asyncio.get_running_loop().run_in_executor(self._polling, self._poller.poll, at_once)
+        was_listed, self._listed_at = (
+            snapshot.listed_at is None or snapshot.listed_at != self._listed_at,
+            snapshot.listed_at,
+        )
+        scans = {name: scan for name, scan in snapshot.models.items() if self._only or not scan.is_deleted}
+        for name, scan in scans.items():
             if name not in self.models:
-                self.models[name] = Model(name, self._repository, self._private, self._resources, self._threads)
-                yield self.models[name]
-
-    async def _discover(self) -> None:
-        while True:
-            await asyncio.sleep(self._repository.poll_seconds)
-            names = await asyncio.get_running_loop().run_in_executor(self._threads, self._names)
-            self._tasks += [asyncio.create_task(self._follow(model)) for model in self._new_models(names)]
-
-    async def _follow(self, model: Model) -> None:
-        while True:
-            await self._refresh(model)
-            await asyncio.sleep(self._repository.poll_seconds)
-
-    async def _refresh(self, model: Model) -> None:
-        try:
-            await model.refresh()
-        except Exception:  # one bad poll must not be the last
-            logs.exception("could not follow the repository", model=model.name)
+                self.models[name] = Model(
+                    name, self._repository, self._private, self._resources, self._loaders, self._load_ended.set
+                )
+            self.models[name].follow(scan, polled_at, was_listed)
+        for name in self.models.keys() - scans.keys():
+            logs.info("model deleted", model=name)
+            await self.models.pop(name).unload()
+            metrics.forget_model(name)
 
     def find(self, name: str | None) -> Model:
         if name is None and not self._only:

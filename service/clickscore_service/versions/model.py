@@ -3,24 +3,32 @@
 import asyncio
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from clickscore.bundles.policy import Roles, VersionId, next_step, wanted
 from clickscore.bundles.repository import Repository
-from clickscore.bundles.status import VersionStatus, status_of
-from clickscore.errors import BundleError
+from clickscore.bundles.rollout import Rollout
+from clickscore.bundles.status import VersionStatus
+from clickscore.errors import StoreDown
 from clickscore.memory import return_freed_memory
 from clickscore_service import logs, metrics
-from clickscore_service.versions.copies import Copies
+from clickscore_service.versions.copies import LocalCopy
 from clickscore_service.versions.loaded import LoadedVersion, Resources
-from clickscore_service.versions.scanning import Scan, Scanner
+from clickscore_service.versions.refusals import Refusals
+from clickscore_service.versions.scanning import Scan
+from clickscore_service.versions.statuses import difference_from_wanted, statuses
 
 T = TypeVar("T")
 
+_MAX_LOADS = 3  # at once, for a model: with fewer a rollback could wait for obsolete loads, and each takes memory
 _SECONDS_TO_FILL = 0.8  # a new version's caches, after a command such as `rollback`
 _SECONDS_TO_GO_LIVE = 2.5  # for a version that was only published, and whose caches can use the time
 
@@ -40,40 +48,151 @@ class Lineup:
 
 
 class Model:
+    """Loads run beside the polling, so what takes traffic is always decided from the latest scan."""
+
     def __init__(
-        self, name: str, repository: Repository, private: Path, resources: Resources, threads: Executor
+        self,
+        name: str,
+        repository: Repository,
+        private: Path,
+        resources: Resources,
+        threads: Executor,
+        on_loaded: Callable[[], None],
     ) -> None:
-        self.name, self._resources, self._threads = name, resources, threads
-        self._copies = Copies(repository, private, name)
-        self._scanner = Scanner(repository, self._copies.repository, name)
-        self.lineup = Lineup()
-        self._freeing: set[asyncio.Task[None]] = set()
+        self.name, self._repository, self._private, self._resources = name, repository, private, resources
+        self._threads, self._on_loaded, self._refusals = threads, on_loaded, Refusals(repository, name)
+        self.lineup, self.roles = Lineup(), Roles[VersionId]()
+        self._ready: dict[VersionId, LoadedVersion] = {}
+        self._loading: set[VersionId] = set()
+        self._finished: dict[VersionId, tuple[LoadedVersion, float]] = {}  # and when: only a later poll may use it
+        self._absent_entities: list[str] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_checking = False
         self.statuses: list[VersionStatus] = []
         self.problem: str | None = None
-        self._reported: tuple[Scan, int | None] | None = None
+        self._rollout: Rollout | None = None
+        self._commanded_at = -float("inf")
+        self._reported: object = None
 
-    async def refresh(self) -> None:
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loading or self._finished)
+
+    def follow(self, scan: Scan, polled_at: float, was_listed: bool) -> None:
+        """Take one step toward a scan that is no older than `polled_at`."""
+        if scan.rollout != self._rollout:
+            self._rollout, self._commanded_at = scan.rollout, monotonic()
+        for version in [version for version, (_, at) in self._finished.items() if at <= polled_at]:
+            self._ready[version] = self._finished.pop(version)[0]
+        rollout, readable = scan.rollout or Rollout(), {n: each for n, each in scan.versions.items() if not each.error}
+        versions = {VersionId(number, each.checksum): each.held for number, each in readable.items()}
+        self._refusals.forget([version for version in self._refusals.reasons if version not in versions])
+        unfed = self._lacking_records(scan, rollout)
+        step = next_step(rollout, versions, self._ready, {*self._refusals.standing, *unfed}, self.roles.served)
+        self._route(step.roles, rollout.canary.percent if rollout.canary else 0)
+        for version in sorted(step.to_load - self._loading - self._finished.keys(), reverse=True):
+            if len(self._loading) < _MAX_LOADS:
+                self._loading.add(version)
+                self._start(self._load(version, readable[version.number].entities))
+        if not self._is_checking and (unfed or (was_listed and self._refusals.standing)):
+            self._is_checking = True
+            self._start(self._check_again(was_listed))
+        self._report(scan, self._refusals.reasons | unfed)
+
+    def _lacking_records(self, scan: Scan, rollout: Rollout) -> dict[VersionId, str]:
+        """Versions that need an entity that the store lacks, with why. They wait, if another can serve meanwhile."""
+        if not (absent := self._not_read_already(self._absent_entities)):
+            return {}
+        usable = {number: each for number, each in scan.versions.items() if not each.error}
+        lacking = {number: set(each.entities).intersection(absent) for number, each in usable.items()}
+        holds = {number: each.held for number, each in usable.items()}
+        if not self.roles.served and not wanted(rollout, holds, lambda number: not lacking[number]).served:
+            return {}
+        preferred = takewhile(lambda number: lacking[number], rollout.preference(holds))
+        of_interest = {*preferred, *rollout.in_use}
+        return {
+            version: f"the store has no records of '{min(own)}' yet; run `clickscore features load {min(own)} ...`"
+            for number, own in lacking.items()
+            if own
+            and number in of_interest
+            and (version := VersionId(number, usable[number].checksum)) not in self._ready
+        }
+
+    def _route(self, roles: Roles[VersionId], canary_percent: float) -> None:
+        served, canary, shadow = (version and self._ready[version] for version in roles)
+        self.roles, self.lineup = roles, Lineup(served, canary, canary_percent, shadow)
+        for version in self._ready.keys() - set(roles):
+            self._start(self._free([self._ready.pop(version)]))
+
+    async def unload(self) -> None:
+        await self.stop()
+        self._ready |= {version: loaded for version, (loaded, _) in self._finished.items()}
+        self._route(Roles(), 0)
+        await asyncio.sleep(0)  # its last counts are made now; the freeing goes on
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        async def logged() -> None:
+            try:
+                await work
+            except Exception:
+                logs.exception("could not load or free a version", model=self.name)
+
+        self._tasks.add(task := asyncio.create_task(logged()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _check_again(self, was_listed: bool) -> None:
         try:
-            scan = await self._in_thread(self._scanner.scan)
-        except (BundleError, OSError) as error:
-            self._note_problem(str(error))
-            return
-        self._note_problem(None if self._scanner.found_versions else "the repository shows no version of it")
-        ready = self.lineup.loaded
-        served = await self._first_good(scan.rollout.preference(scan.holds), scan, ready) or self.lineup.served
-        trial, shadowed = scan.rollout.canary, scan.rollout.shadow
-        canary = await self._first_good([trial.version] if trial else [], scan, ready)
-        shadow = await self._first_good([shadowed] if shadowed else [], scan, ready)
-        self.lineup = Lineup(served, canary, trial.percent if trial else 0, shadow)
-        self._report(self._scanner.latest())
-        for version in ready.keys() - self.lineup.loaded.keys():
-            ready[version].drift.retire()
-            await self._in_thread(ready[version].release_files)
-            self._freeing.add(task := asyncio.create_task(self._free([ready.pop(version)])))
-            task.add_done_callback(self._freeing.discard)
+            if was_listed:
+                self._refusals.forget(await self._in_thread(partial(self._refusals.changed, self._refusals.standing)))
+            with suppress(StoreDown):
+                if self._absent_entities:
+                    self._absent_entities = await self._resources.store.absent(self._absent_entities)
+        finally:
+            self._is_checking = False
+
+    def _not_read_already(self, entities: list[str]) -> list[str]:
+        """The lack of an entity that the served version reads too is no reason to prefer it."""
+        shared = self.lineup.served.manifest.features.entities if self.lineup.served else ()
+        return [name for name in entities if name not in shared]
+
+    async def _newly_absent(self, entities: list[str]) -> bool:
+        with suppress(StoreDown):
+            if unknown := [name for name in self._not_read_already(entities) if name not in self._absent_entities]:
+                absent = await self._resources.store.absent(unknown)
+                self._absent_entities += absent
+                return bool(absent)
+        return False
+
+    async def _load(self, version: VersionId, entities: list[str]) -> None:
+        is_commanded = monotonic() - self._commanded_at < _SECONDS_TO_GO_LIVE
+        due, fingerprint = monotonic() + (0 if is_commanded else _SECONDS_TO_GO_LIVE), None
+        copy = LocalCopy(self._repository, self._private, self.name, version)
+        try:
+            if await self._newly_absent(entities):
+                return
+            fingerprint = await self._in_thread(lambda: self._refusals.fingerprint(version))
+            loaded = await self._in_thread(lambda: LoadedVersion(self.name, version.number, copy, self._resources))
+            await loaded.fill_caches(self.lineup.served, max(_SECONDS_TO_FILL, due - monotonic()))
+        except Exception as error:  # nothing about a new version may stop the old one
+            self._refusals.add(version, error, fingerprint)
+            metrics.loads.labels(self.name, "refused").inc()
+        else:
+            self._refusals.forget([version])
+            self._finished[version] = loaded, monotonic()
+            metrics.loads.labels(self.name, "loaded").inc()
+        finally:
+            self._loading.discard(version)
+            self._on_loaded()
 
     async def _free(self, retired: list[LoadedVersion]) -> None:
         """The version comes in a list, so that this task can let go of it."""
+        retired[0].drift.retire()
+        await self._in_thread(retired[0].release_files)
         await retired[0].empty_caches()
         is_held, parts = weakref.ref(retired[0].engine), [*retired[0].engine.graphs, retired.pop()]
         while parts:  # one at a time, since each takes a millisecond or so
@@ -83,50 +202,24 @@ class Model:
             gc.collect()  # the traceback of a request that failed may hold it in a cycle
         await self._in_thread(return_freed_memory)
 
-    async def _first_good(
-        self, versions: list[int], scan: Scan, ready: dict[int, LoadedVersion]
-    ) -> LoadedVersion | None:
-        for version in versions:
-            is_untried = version not in ready and version in scan.holds and version not in scan.refusals
-            if is_untried and (loaded := await self._load(version, scan)):
-                ready[version] = loaded
-            if version in ready:
-                return ready[version]
-        return None
-
-    async def _load(self, version: int, scan: Scan) -> LoadedVersion | None:
-        is_commanded = self._reported is None or self._reported[0].rollout != scan.rollout
-        due = monotonic() + (0 if is_commanded else _SECONDS_TO_GO_LIVE)
-        fingerprint = await self._in_thread(lambda: self._scanner.fingerprint(version))
-        try:
-            loaded = await self._in_thread(lambda: LoadedVersion(self.name, version, self._copies, self._resources))
-        except Exception as error:  # nothing about a new version may stop the old one
-            self._scanner.refuse(version, error, fingerprint)
-            metrics.loads.labels(self.name, "refused").inc()
-            return None
-        await loaded.fill_caches(self.lineup.served, max(_SECONDS_TO_FILL, due - monotonic()))
-        metrics.loads.labels(self.name, "loaded").inc()
-        return loaded
-
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def _note_problem(self, problem: str | None) -> None:
-        if problem and problem != self.problem:
-            logs.warning("cannot read the model's repository; what is loaded serves on", model=self.name, cause=problem)
-        self.problem = problem
-        metrics.repository_readable.labels(self.name).set(problem is None)
-
-    def _report(self, scan: Scan) -> None:
-        served = self.lineup.served.version if self.lineup.served else None
-        if (scan, served) == self._reported:
+    def _report(self, scan: Scan, refusals: dict[VersionId, str]) -> None:
+        if (facts := (scan, self.roles, refusals, self.is_loading)) == self._reported:
             return
-        self._reported, before = (scan, served), set(self.statuses)
-        self.statuses = [
-            status_of(version, scan.rollout, served, scan.holds.get(version, []), scan.refusals.get(version))
-            for version in sorted({*scan.holds, *scan.refusals, *self.lineup.loaded}, reverse=True)
-        ]
-        metrics.model_version.labels(self.name).set(served or 0)
+        self._reported, before = facts, set(self.statuses)
+        self.statuses, difference = (
+            statuses(scan, self.roles, refusals),
+            difference_from_wanted(scan, self.roles, refusals),
+        )
+        problem = scan.problem or (None if self.is_loading and not refusals else difference)
+        if problem and problem != self.problem:
+            logs.warning("cannot follow the repository; what is loaded serves on", model=self.name, cause=problem)
+        self.problem = problem
+        metrics.repository_readable.labels(self.name).set(scan.problem is None)
+        metrics.versions_as_wanted.labels(self.name).set(difference is None)
+        metrics.model_version.labels(self.name).set(self.roles.served.number if self.roles.served else 0)
         for status in self.statuses:
             if status not in before and status.state != "standby":
                 log = logs.warning if status.state in ("refused", "held") else logs.info

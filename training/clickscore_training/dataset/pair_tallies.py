@@ -102,7 +102,7 @@ class ClicksByPair:
         self._rows += len(chunk)
 
     def _groupings(self, chunk: Joined, readings: Mapping[str, Reading]) -> list[tuple[str, ...]]:
-        """The user, the ad, both, and each row alone. They are the entities' keys, or else the most varied categories."""
+        """The user, the ad, both, and each row alone: by the entities' keys, or else the most varied categories."""
         categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
         varied = sorted(categories, key=lambda name: -len(readings[name].values))
         names = [*(entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns), *varied]

@@ -89,11 +89,11 @@ class RedisStore(FeatureStore):
         return min(map(_seconds, replies[len(doubtful) :]), default=math.inf)
 
     async def absent(self, entities: Collection[str]) -> list[str]:
+        markers, _ = await self._reader.read([self._presence(entity).marker for entity in entities], [])
         absent = []
-        for entity in entities:
-            presence = self._presence(entity)
+        for entity, marker in zip(entities, markers, strict=True):
             try:
-                presence.note_marker((await self._reader.read([presence.marker], []))[0][0])
+                self._presence(entity).note_marker(marker)
             except NotLoaded:
                 absent.append(entity)
         return absent

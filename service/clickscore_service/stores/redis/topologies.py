@@ -111,6 +111,7 @@ class Sentinels(Single):
     def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
         if self._primary and monotonic() - self._asked_at > 1:  # an old primary that is cut off still answers
             self._asked_at, self._asking = monotonic(), asyncio.create_task(self.primaries())
+            self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())  # the read reports it
         super().read(keys, probes, answer)
 
 

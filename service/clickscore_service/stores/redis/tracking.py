@@ -48,6 +48,9 @@ class Tracker:
                 self._enter("not allowed", UNTRACKED_SECONDS, refusals.exceptions[0])
             except* REDIS_ERRORS as failures:
                 self._enter("lost", 0, failures.exceptions[0])
+            except* Exception as faults:  # without this task, the caches would stay trusted for ever
+                logs.exception("could not track changes", entity=self._entity)
+                self._enter("lost", 0, faults.exceptions[0])
             await asyncio.sleep(_SECONDS_BEFORE_RETRY[self._state])
 
     async def _track(self) -> None:

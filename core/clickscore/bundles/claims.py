@@ -1,0 +1,53 @@
+"""A model's version numbers: each is given out once, and its claim says what became of it."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import count
+from typing import Literal
+
+from clickscore.storage.base import Storage
+
+Outcome = Literal["live", "held", "gone"]
+
+_FLOOR_FILE = "floor"  # no number up to the one in it is given out again, although its claim may be deleted
+
+
+def numbers(names: Iterable[str]) -> list[int]:
+    return sorted(int(name) for name in names if re.fullmatch(r"[1-9][0-9]{0,14}", name))
+
+
+class Claims:
+    """A claim is empty until its publication ends. Format 1 left all of them empty."""
+
+    def __init__(self, storage: Storage, model_folder: str) -> None:
+        self._storage, self._model_folder, self._folder = storage, model_folder, f"{model_folder}/.claims"
+
+    def all(self) -> list[int]:
+        return numbers(self._storage.children(self._folder))
+
+    def take(self) -> int:
+        taken = max([*self.all(), *numbers(self._storage.children(self._model_folder))], default=0)
+        for number in count(taken + 1):
+            if self._storage.create(f"{self._folder}/{number}") and number > int(self._read(_FLOOR_FILE) or 0):
+                return number
+        raise AssertionError
+
+    def record(self, number: int, outcome: Outcome) -> None:
+        self._storage.write(f"{self._folder}/{number}", outcome.encode())
+
+    def outcome(self, number: int) -> str:
+        return self._read(str(number))
+
+    def keep_only(self, kept: Collection[int]) -> None:
+        """The highest stays too. Call it under the model's lock."""
+        if doomed := [number for number in self.all()[:-1] if number not in kept]:
+            floor = max(doomed[-1], int(self._read(_FLOOR_FILE) or 0))
+            self._storage.write(f"{self._folder}/{_FLOOR_FILE}", str(floor).encode())
+            for number in doomed:
+                self._storage.delete(f"{self._folder}/{number}")
+
+    def _read(self, name: str) -> str:
+        with suppress(FileNotFoundError):
+            return self._storage.read(f"{self._folder}/{name}").decode(errors="replace")
+        return ""
