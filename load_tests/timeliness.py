@@ -95,6 +95,14 @@ def overload(bench, deadline_ms=50):
                 "The second after it, at half of peak",
                 f"{len(after.exchanges) - after.statuses()[200]} failed, p99 {after.milliseconds(99):.1f} ms",
             )
+        for connections, milliseconds in [(400, deadline_ms), (2000, 1000)]:
+            with on_load_core():
+                fixed = workload.requests(20_000, timeout_ms=milliseconds)
+                run = closed_loop(server.port, fixed, bench.seconds, connections)
+            figure(
+                f"A fixed pool of {connections:,} connections, {milliseconds:,} ms deadline",
+                f"answers {run.rate() / peak:.0%} of peak with p99 {run.milliseconds(99):.0f} ms",
+            )
         with on_load_core(), ThreadPoolExecutor() as threads:
             huge = [
                 json.dumps(body | {"candidates": np.random.default_rng(n).permutation(20_000)[:10_000].tolist()})
