@@ -10,10 +10,10 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from clickscore.bundles.repository import Repository
-from load_tests.generator import closed_loop
-from load_tests.processes import ROOT, Http, Redis, Server, free_port
-from load_tests.workloads import PAPER_XDEEPFM, Workload
+from clickscore.registry.repository import Repository
+from tests.support.generator import closed_loop
+from tests.support.processes import ROOT, Http, Redis, Server, free_port
+from tests.support.workloads import PAPER_XDEEPFM, Workload
 
 CORES = sorted(os.sched_getaffinity(0))
 SERVER_CORE, LOAD_CORE = CORES[0], CORES[-1]

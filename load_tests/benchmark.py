@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from load_tests import peer_speed, serving_speed, timeliness
 from load_tests.bench import CORES, LOAD_CORE, Bench
-from load_tests.processes import Redis
+from tests.support.processes import Redis
 
 TABLES = {
     "| Work | Beside | clickscore | The other | Unit | Ratio |\n| --- | --- | --: | --: | --- | --: |": [

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.preprocess import prepare
 
 if __name__ == "__main__":
     config, log, scratch = map(Path, sys.argv[1:])

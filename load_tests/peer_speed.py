@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from clickscore.data.chunks import Chunk
+from clickscore.values.chunks import Chunk
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.preprocess import prepare
 from load_tests.bench import SERVER_CORE, check_agreement, figure, row
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import ROOT, Http, clickscore, free_port
-from load_tests.workloads import PAPER_XDEEPFM, SMALL_XDEEPFM
+from tests.support.generator import closed_loop, wire
+from tests.support.processes import ROOT, Http, clickscore, free_port
+from tests.support.workloads import PAPER_XDEEPFM, SMALL_XDEEPFM
 
 SCRIPTS, CRITEO = Path(__file__).with_name("peers"), ROOT / "training/configs/criteo_xdeepfm.yaml"
 SMALL_FGCNN = {

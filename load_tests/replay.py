@@ -18,9 +18,9 @@ from tempfile import TemporaryDirectory
 import httpx
 import numpy as np
 
-from clickscore.data.tables import open_table
 from clickscore.errors import ClickscoreError
 from clickscore.progress import aligned
+from clickscore.tables.reader import open_table
 from load_tests.plots import plot_latency
 
 _REQUESTS, _MOST_ROWS, _PERCENTILES = 5000, 1_000_000, ["p(50)", "p(90)", "p(99)"]

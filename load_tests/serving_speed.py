@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 
 from load_tests.bench import check_agreement, on_load_core, row
-from load_tests.workloads import PAPER_FGCNN, SMALL_XDEEPFM
+from tests.support.workloads import PAPER_FGCNN, SMALL_XDEEPFM
 
 
 def compare(

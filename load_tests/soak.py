@@ -17,14 +17,14 @@ from time import perf_counter, sleep
 import numpy as np
 import psutil
 
-from clickscore.bundles.operations import Operations
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.runtime import probabilities
-from clickscore.data.chunks import Chunk
-from clickscore_training.fitting.inference import predict
-from load_tests.generator import closed_loop, open_loop, wire
-from load_tests.processes import Redis, Server, eventually
-from load_tests.workloads import SMALL_XDEEPFM, EncodedRows, Workload
+from clickscore.registry.operations import Operations
+from clickscore.registry.repository import Repository
+from clickscore.runtime.session import probabilities
+from clickscore.values.chunks import Chunk
+from clickscore_training.evaluation.predict import predict
+from tests.support.generator import closed_loop, open_loop, wire
+from tests.support.processes import Redis, Server, eventually
+from tests.support.workloads import SMALL_XDEEPFM, EncodedRows, Workload
 
 SEEDS, SWAPS_PER_ROUND = 3, 20
 SECONDS_TO_OBEY = 1  # after a command, for a version that was already answering

@@ -10,11 +10,11 @@ from itertools import pairwise
 import numpy as np
 import psutil
 
-from clickscore.bundles.repository import Repository
+from clickscore.registry.repository import Repository
 from load_tests.bench import figure, on_load_core
-from load_tests.generator import Run, closed_loop, open_loop
 from load_tests.plots import plot_latency
-from load_tests.processes import CLICKSCORE, clickscore, eventually
+from tests.support.generator import Run, closed_loop, open_loop
+from tests.support.processes import CLICKSCORE, clickscore, eventually
 
 _SWAP_SECONDS = 2.5  # at most, from a version's discovery to its first request
 
@@ -40,7 +40,7 @@ def latency(bench):
                 for share in shares
             ]
             redis_seconds = (_redis_seconds(bench) - redis_seconds) / sum(len(run.exchanges) for run in runs)
-            publishing = f"from clickscore.bundles.repository import *\nfor _ in range({int(bench.seconds // 4)}): "
+            publishing = f"from clickscore.registry.repository import *\nfor _ in range({int(bench.seconds // 4)}): "
             publishing += (
                 f"time.sleep(3); Repository({str(repository)!r}).publish('bench', Path({str(workload.bundle())!r}))"
             )

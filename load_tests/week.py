@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from load_tests.ad_world import KEYS, World, experiment, live_a_day
-from load_tests.processes import Redis, Server, clickscore
+from tests.support.ad_world import KEYS, World, experiment, live_a_day
+from tests.support.processes import Redis, Server, clickscore
 
 DAYS, BROKEN_DAY, TOLERANCE = 7, 4, 0.10
 

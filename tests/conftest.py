@@ -7,9 +7,9 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from load_tests.processes import Redis, Server
-from tests import shop
-from tests.helpers import copy_version, offline_scores, ok, train
+from tests.support import shop
+from tests.support.helpers import copy_version, offline_scores, ok, train
+from tests.support.processes import Redis, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickscore.bundles.repository import Repository
-from clickscore.data.times import from_datetime
-from clickscore_training.packing.restore import restore
-from load_tests.ad_world import DAY, KEYS, START, World, experiment, live_a_day
-from load_tests.processes import Server
-from tests.helpers import ok, train
+from clickscore.registry.repository import Repository
+from clickscore.values.times import from_datetime
+from clickscore_training.export.restore import restore
+from tests.support.ad_world import DAY, KEYS, START, World, experiment, live_a_day
+from tests.support.helpers import ok, train
+from tests.support.processes import Server
 
 pytestmark = pytest.mark.xdist_group("bidding")
 

@@ -14,11 +14,11 @@ from http.client import parse_headers
 import psutil
 import pytest
 
-from load_tests.generator import wire
-from load_tests.processes import Redis, Server, eventually
 from tests.conftest import load_shop
-from tests.helpers import Proxy, copy_version
-from tests.shop import request
+from tests.support.generator import wire
+from tests.support.helpers import Proxy, copy_version
+from tests.support.processes import Redis, Server, eventually
+from tests.support.shop import request
 from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("clients")

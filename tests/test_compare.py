@@ -12,15 +12,15 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from clickscore.bundles.repository import Repository
-from clickscore_training.comparing import compare
-from clickscore_training.comparing.results import per_user_auc
-from clickscore_training.judging.metrics import Outcomes
-from clickscore_training.packing import reduced
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import CLICKSCORE, Server, free_port
-from tests import shop
-from tests.helpers import mistake, offline_scores, ok, train
+from clickscore.registry.repository import Repository
+from clickscore_training.compare import runner
+from clickscore_training.compare.results import per_user_auc
+from clickscore_training.evaluation.metrics import Outcomes
+from clickscore_training.export import quantize
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import mistake, offline_scores, ok, train
+from tests.support.processes import CLICKSCORE, Server, free_port
 from tests.test_predict import close
 from tests.test_training import write_pairs
 
@@ -44,7 +44,7 @@ class Page(HTMLParser):
 def test_compare_ranks_models_on_rows_that_are_encoded_once_and_publishes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepared = []
-    monkeypatch.setattr(compare, "prepare", lambda *given, own=compare.prepare: prepared.append(1) or own(*given))
+    monkeypatch.setattr(runner, "prepare", lambda *given, own=runner.prepare: prepared.append(1) or own(*given))
 
     shown = ok(
         "compare", write_pairs(tmp_path), "--models", "lr,fm,gbdt", "--seeds", 3, "--set", "training.epochs=3"
@@ -123,7 +123,7 @@ def test_reduced_precision_is_checked_and_no_score_depends_on_its_batch(tmp_path
 
 
 def test_a_precision_that_fails_its_check_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(reduced, "MOST_CLICKS_CHANGED", 0)
+    monkeypatch.setattr(quantize, "MOST_CLICKS_CHANGED", 0)
     config = write_pairs(tmp_path, rows=500, model="{type: dnn, mlp: [128, 128]}", more="serving: {precision: int8}")
     assert "stays float32" in train(config, tmp_path / "models", "--force").err
     assert not list((tmp_path / "models").glob("**/*int8*"))

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from clickscore.bundles.manifest import Manifest
-from clickscore.bundles.repository import Repository
-from clickscore_service.versions.copies import locked
-from load_tests.processes import eventually
-from tests.helpers import copy_version, mistake, reseal
-from tests.shop import request
+from clickscore.bundle.manifest import Manifest
+from clickscore.registry.repository import Repository
+from clickscore_service.lifecycle.local_cache import locked
+from tests.support.helpers import copy_version, mistake, reseal
+from tests.support.processes import eventually
+from tests.support.shop import request
 from tests.test_predict import close
 from tests.test_rollouts import versions_answering
 
@@ -122,7 +122,7 @@ def test_a_cut_state_file_is_outlived_by_restarts_and_can_be_repaired(start, rep
 
 def test_a_killed_commands_lock_is_free_at_once_and_its_publication_is_pruned(repository, bundles, models):
     stalled = (
-        "import sys, shutil, pathlib; from clickscore.bundles.repository import Repository as R; r = R(sys.argv[1]); "
+        "import sys, shutil, pathlib; from clickscore.registry.repository import Repository as R; r = R(sys.argv[1]); "
         "shutil.copyfile = lambda *_: (held := r.locked('shop'), held.__enter__(), print(flush=True), input()); "
         "r.publish('shop', pathlib.Path(sys.argv[2]))"
     )

@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import ROOT, Http, eventually, free_port
-from tests import shop
-from tests.helpers import copy_version, ok
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import copy_version, ok
+from tests.support.processes import ROOT, Http, eventually, free_port
 from tests.test_predict import close
 
 DEPLOY = ROOT / "deploy"

@@ -14,8 +14,8 @@ from clickscore.schema import Entity, Feature
 from clickscore_training.config import Data, Experiment, Training
 from clickscore_training.models import MODELS
 from clickscore_training.synthetic import write_demo
-from load_tests.processes import CLICKSCORE, ROOT, Http, Redis, free_port
-from tests.helpers import ok
+from tests.support.helpers import ok
+from tests.support.processes import CLICKSCORE, ROOT, Http, Redis, free_port
 
 PAGES = [ROOT / "docs/quickstart.md", *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/quickstart.md"})]
 

@@ -14,11 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import clickscore
-from clickscore.bundles.repository import Repository
-from clickscore_training.packing.restore import restore
-from load_tests.processes import ROOT, Redis, Server, eventually
-from tests import shop
-from tests.helpers import offline_scores, ok
+from clickscore.registry.repository import Repository
+from clickscore_training.export.restore import restore
+from tests.support import shop
+from tests.support.helpers import offline_scores, ok
+from tests.support.processes import ROOT, Redis, Server, eventually
 from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("feature types")

@@ -6,10 +6,10 @@ import shutil
 import polars as pl
 import pytest
 
-from clickscore.bundles.repository import Repository
-from clickscore_training.packing.restore import restore
-from load_tests.processes import ROOT, Redis, Server, eventually
-from tests.helpers import mistake, offline_scores, ok, train
+from clickscore.registry.repository import Repository
+from clickscore_training.export.restore import restore
+from tests.support.helpers import mistake, offline_scores, ok, train
+from tests.support.processes import ROOT, Redis, Server, eventually
 from tests.test_predict import close
 
 

@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clickscore.data.chunks import Chunk
-from clickscore.data.dtypes import series_of
-from clickscore.data.hashing import value_hash
-from clickscore.data.lists import members
-from clickscore.data.times import from_datetime, time_of
-from clickscore.data.values import NULL_WORDS, canonical_text, key_text, mapping, number, read_numbers
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BadValue, InputError
 from clickscore.schema import Feature, Schema
-from clickscore_service.features.coders import Coders
-from clickscore_service.features.records import RecordCoder
+from clickscore.tables.dtypes import series_of
+from clickscore.values.chunks import Chunk
+from clickscore.values.hashing import value_hash
+from clickscore.values.lists import members
+from clickscore.values.scalars import NULL_WORDS, canonical_text, key_text, mapping, number, read_numbers
+from clickscore.values.times import from_datetime, time_of
+from clickscore_service.features.record_encoder import RecordCoder
+from clickscore_service.features.value_encoders import Coders
 
 MOMENT = from_datetime(datetime(2024, 3, 1, 14, tzinfo=UTC))
 

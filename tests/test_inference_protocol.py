@@ -8,13 +8,13 @@ import pytest
 from tritonclient import http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from clickscore.bundles.manifest import Manifest
+from clickscore.bundle.manifest import Manifest
 from clickscore.errors import InputError
-from clickscore_service.api.inference import Inference
-from load_tests.processes import Server
-from tests import shop
-from tests.helpers import copy_version
-from tests.shop import request
+from clickscore_service.http.kserve.messages import Inference
+from tests.support import shop
+from tests.support.helpers import copy_version
+from tests.support.processes import Server
+from tests.support.shop import request
 from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("inference")

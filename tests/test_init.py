@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from clickscore_training.config import read_experiment
-from load_tests.processes import Server
-from tests import shop
-from tests.helpers import mistake, ok, train
+from tests.support import shop
+from tests.support.helpers import mistake, ok, train
+from tests.support.processes import Server
 
 
 @pytest.fixture(autouse=True)

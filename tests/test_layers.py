@@ -4,13 +4,13 @@ from itertools import combinations, product
 import pytest
 import torch
 
-from clickscore_training.layers.cin import CIN
-from clickscore_training.layers.fields import Shape, joined
-from clickscore_training.layers.generation import FeatureGeneration, Round
-from clickscore_training.layers.monomials import Monomials
-from clickscore_training.layers.pairs import InnerProducts
-from clickscore_training.layers.products import product as quick_product
-from load_tests import definitions
+from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.cin.layer import CIN
+from clickscore_training.layers.cin.monomials import Monomials
+from clickscore_training.layers.fgcnn import FeatureGeneration, Round
+from clickscore_training.layers.matmul import product as quick_product
+from clickscore_training.layers.pairwise import InnerProducts
+from tests.support import definitions
 
 
 @pytest.fixture(autouse=True)

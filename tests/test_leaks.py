@@ -7,13 +7,13 @@ import polars as pl
 import pytest
 import yaml
 
-from clickscore.data import delimited
+from clickscore.tables.formats import delimited
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.list_members import why_not_names
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
-from clickscore_training.judging.leaks import leaked_columns
-from tests.helpers import mistake, ok, train
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.list_members import why_not_names
+from clickscore_training.data.preprocess import prepare
+from clickscore_training.gates.leakage import leaked_columns
+from tests.support.helpers import mistake, ok, train
 
 START = 1_700_000_000
 

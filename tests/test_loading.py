@@ -5,8 +5,8 @@ import json
 import polars as pl
 import pytest
 
-from load_tests.processes import Redis
-from tests.helpers import mistake, ok
+from tests.support.helpers import mistake, ok
+from tests.support.processes import Redis
 
 
 def command(redis, folder, content, *options):

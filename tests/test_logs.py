@@ -9,12 +9,12 @@ from subprocess import PIPE
 
 import pytest
 
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import Server
+from tests.support.generator import closed_loop, wire
+from tests.support.processes import Server
 
 PROGRAM = """
 import logging.config, os, sys
-from clickscore_service import logs
+from clickscore_service.observability import logs
 os.set_blocking(2, sys.argv[1] == "blocking")
 logging.config.dictConfig(logs.LOG_CONFIG)
 for number in range(5000):

@@ -13,15 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickscore.bundles.batching import Batching
-from clickscore.bundles.bundle import LOGIT_TOLERANCE, Bundle, Golden
-from clickscore.bundles.runtime import Hardware
+from clickscore.bundle.bundle import LOGIT_TOLERANCE, Bundle, Golden
 from clickscore.errors import BundleError, Overloaded
-from clickscore_service.scoring.admission import MAX_LIST_BYTES_IN_FLIGHT, Admission
-from clickscore_service.versions.planning import Plan
-from load_tests.processes import CLICKSCORE, Server, eventually
-from tests import shop
-from tests.helpers import Proxy, ok, peak_mb, train
+from clickscore.runtime.batch_limits import Batching
+from clickscore.runtime.session import Hardware
+from clickscore_service.batching.admission import MAX_LIST_BYTES_IN_FLIGHT, Admission
+from clickscore_service.inference.planner import Plan
+from tests.support import shop
+from tests.support.helpers import Proxy, ok, peak_mb, train
+from tests.support.processes import CLICKSCORE, Server, eventually
 from tests.test_predict import refused
 
 pytestmark = pytest.mark.xdist_group("long_lists")

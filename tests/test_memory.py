@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import polars as pl
 
-from load_tests.processes import CLICKSCORE
-from tests.helpers import mistake, peak_mb
+from tests.support.helpers import mistake, peak_mb
+from tests.support.processes import CLICKSCORE
 
-READ = "import sys, time; from clickscore.data.tables import open_table as t; "
+READ = "import sys, time; from clickscore.tables.reader import open_table as t; "
 READ += "[time.sleep(0.005) for _ in t(sys.argv[1], [])[0].chunks('abcdefgh')]"
 
 

@@ -9,20 +9,21 @@ import torch
 
 from clickscore.errors import TooLarge
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
-from clickscore_training.fitting import bias, fit, inference
-from clickscore_training.fitting.hiding import Hiding
-from clickscore_training.fitting.inference import micro_batches, tensors
-from clickscore_training.fitting.stage import Stage
-from clickscore_training.fitting.team import Team
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.preprocess import prepare
+from clickscore_training.data.train_set import Stage
+from clickscore_training.evaluation import predict
+from clickscore_training.evaluation.predict import micro_batches, tensors
+from clickscore_training.export import quantize
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.tables import Weights
-from clickscore_training.learning import Guidance, Learner
+from clickscore_training.layers.embedding import Weights
 from clickscore_training.models import model_settings
 from clickscore_training.models.base import ClickModel
-from clickscore_training.packing import reduced
-from tests.tensor_sizes import LargestTensor
+from clickscore_training.trainer import loop, position_bias
+from clickscore_training.trainer.distributed import Team
+from clickscore_training.trainer.feature_dropout import Hiding
+from clickscore_training.trainer.trainer import Guidance, Learner
+from tests.support.tensor_sizes import LargestTensor
 from tests.test_models import small_encoder
 
 CROSSED = {"type": "wide_deep", "mlp": [4], "crosses": [["h", "t"], ["u", "t", "a", "h"], ["h", "u"], ["n", "a"]]}
@@ -100,7 +101,7 @@ def test_calibration_does_not_pad_a_batch_to_one_long_row():
     declared = [SimpleNamespace(name=name, shape=["rows", "length" if "list" in name else 1]) for name in inputs]
     graph = SimpleNamespace(session=SimpleNamespace(get_inputs=lambda: declared))
     source = SimpleNamespace(inputs=lambda rows: {name: ids[rows] for name, ids in inputs.items()})
-    batches = list(reduced._batches(source, graph, np.arange(256)))
+    batches = list(quantize._batches(source, graph, np.arange(256)))
     assert sum(each["context_list_0"].size for each in batches) < 3000
     assert np.array_equal(np.concatenate([each["candidate"] for each in batches]), inputs["candidate"])
 
@@ -135,7 +136,7 @@ def stage_of(prepared):
 def test_micro_batches_learn_and_predict_what_whole_batches_do(prepared, tmp_path, monkeypatch, sparse):
     whole = learn(prepared, tmp_path / "whole", f"training.sparse={sparse}")
     sizes, forward = [], ClickModel.forward
-    monkeypatch.setattr(inference, "_MICRO_BATCH_BYTES", 40_000)
+    monkeypatch.setattr(predict, "_MICRO_BATCH_BYTES", 40_000)
     monkeypatch.setattr(ClickModel, "forward", lambda model, ids: sizes.append(len(ids["bias"])) or forward(model, ids))
     parts = learn(prepared, tmp_path / "parts", f"training.sparse={sparse}")
     assert max(sizes) <= 64
@@ -161,13 +162,13 @@ def test_hiding_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(p
 def test_the_bias_terms_read_their_sample_a_batch_at_a_time(prepared, monkeypatch):
     stage, sizes, inputs = stage_of(prepared), [], Stage.inputs
     monkeypatch.setattr(Stage, "inputs", lambda own, rows: sizes.append(len(rows)) or inputs(own, rows))
-    bias.BiasTerms(stage, 0, 0)
+    position_bias.BiasTerms(stage, 0, 0)
     assert max(sizes) <= 1024 < sum(sizes) == len(stage)
 
 
 def test_a_resumed_fit_draws_the_same_dropout_with_no_generator_in_its_checkpoint(prepared, tmp_path, monkeypatch):
     options = "model.dropout=0.5", "model.batch_norm=true"
-    unbroken, steps, step = learn(prepared, tmp_path / "unbroken", *options), [], fit.Optimizer.step
+    unbroken, steps, step = learn(prepared, tmp_path / "unbroken", *options), [], loop.Optimizer.step
 
     def interrupted(optimizer, losses):
         steps.append(None)
@@ -175,8 +176,8 @@ def test_a_resumed_fit_draws_the_same_dropout_with_no_generator_in_its_checkpoin
             raise KeyboardInterrupt
         step(optimizer, losses)
 
-    monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(fit.Optimizer, "step", interrupted)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop.Optimizer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         learn(prepared, tmp_path / "resumed", *options)
     assert set(torch.load(tmp_path / "resumed/fit.pt")) == {"optimizer", "history", "best"}

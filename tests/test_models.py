@@ -7,25 +7,25 @@ import polars as pl
 import pytest
 import torch
 
-from clickscore.bundles.repository import Repository
-from clickscore.data.hashing import value_hash
 from clickscore.encoding.encoder import Encoder
+from clickscore.registry.repository import Repository
 from clickscore.schema import Schema
+from clickscore.values.hashing import value_hash
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
-from clickscore_training.fitting.inference import tensors
-from clickscore_training.fitting.team import Team
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.preprocess import prepare
+from clickscore_training.evaluation.predict import tensors
+from clickscore_training.export.bundle import pack
+from clickscore_training.export.restore import restore
+from clickscore_training.layers.base import Shape, joined
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.fields import Shape, joined
-from clickscore_training.learning import Guidance, Learner
 from clickscore_training.models import MODELS, model_settings
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.fm import FieldAwarePairs
-from clickscore_training.models.networks import NETWORKS
-from clickscore_training.packing.pack import pack
-from clickscore_training.packing.restore import restore
-from tests.helpers import train
+from clickscore_training.models.registry import NETWORKS
+from clickscore_training.trainer.distributed import Team
+from clickscore_training.trainer.trainer import Guidance, Learner
+from tests.support.helpers import train
 from tests.test_training import write_pairs
 
 SERVED = [name for name in MODELS if name != "gbdt"]

@@ -10,14 +10,14 @@ import httpx
 import pytest
 import torch
 
-from clickscore.bundles.repository import Repository
+from clickscore.registry.repository import Repository
 from clickscore.storage import open_storage
 from clickscore.storage import s3 as s3_storage
-from clickscore_service.versions import poller
-from clickscore_training.packing.restore import restore
-from load_tests.processes import Process, Server, eventually, free_port
-from tests import shop
-from tests.helpers import mistake, ok, train
+from clickscore_service.lifecycle import poller
+from clickscore_training.export.restore import restore
+from tests.support import shop
+from tests.support.helpers import mistake, ok, train
+from tests.support.processes import Process, Server, eventually, free_port
 from tests.test_predict import close
 
 pytestmark = [

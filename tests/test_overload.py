@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from clickscore.errors import Overloaded
-from clickscore_service.api import pacing
+from clickscore_service.batching.accept_backoff import doorway
 from clickscore_service.features.encoded import Encoded
-from clickscore_service.features.report import Report
+from clickscore_service.features.warnings import Report
+from clickscore_service.http import pacing
+from clickscore_service.inference.planner import Plan
+from clickscore_service.lifecycle.reconciler import Lineup
 from clickscore_service.messages import PredictRequest
-from clickscore_service.scoring.doorway import doorway
-from clickscore_service.scoring.scorer import Caller, Scorer
-from clickscore_service.versions.model import Lineup
-from clickscore_service.versions.planning import Plan
+from clickscore_service.predictor import Caller, Scorer
 
 
 @pytest.fixture

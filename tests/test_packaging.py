@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 import clickscore
-from clickscore.bundles.repository import Repository
-from clickscore_training.packing.restore import restore
-from load_tests.processes import CLICKSCORE, ROOT, Http, Redis, eventually, free_port
+from clickscore.registry.repository import Repository
+from clickscore_training.export.restore import restore
+from tests.support.processes import CLICKSCORE, ROOT, Http, Redis, eventually, free_port
 
 
 def instructions(*stages):
@@ -45,7 +45,7 @@ def test_the_serving_images_commands_work_on_just_the_files_that_it_copies(tmp_p
                 capture_output=True,
             )
     shutil.rmtree(source)
-    assert list(venv.glob("lib/*/site-packages/clickscore_training/pages/page.html")) and not list(
+    assert list(venv.glob("lib/*/site-packages/clickscore_training/reports/page.html")) and not list(
         venv.glob("lib/*/site-packages/torch")
     )
 

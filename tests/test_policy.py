@@ -11,16 +11,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from clickscore.bundles.catalog import Catalog
-from clickscore.bundles.manifest import FileEntry, Manifest
-from clickscore.bundles.operations import Operations
-from clickscore.bundles.policy import Roles, VersionId, next_step
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.rollout import Rollout
+from clickscore.bundle.manifest import FileEntry, Manifest
 from clickscore.errors import ClickscoreError
-from clickscore_service.versions.scanning import GRACE_SECONDS, Scan, scan
-from clickscore_service.versions.statuses import difference_from_wanted
-from load_tests.processes import ROOT
+from clickscore.registry.catalog import Catalog
+from clickscore.registry.operations import Operations
+from clickscore.registry.policy import Roles, VersionId, next_step
+from clickscore.registry.repository import Repository
+from clickscore.registry.rollout import Rollout
+from clickscore_service.lifecycle.scan import GRACE_SECONDS, Scan, scan
+from clickscore_service.lifecycle.statuses import difference_from_wanted
+from tests.support.processes import ROOT
 
 TEMPLATE = Manifest.read(ROOT / "tests/formats/1/repository/old/1").model_copy(update={"format_version": 2})
 PICKS = st.integers(0, 5)

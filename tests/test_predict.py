@@ -13,12 +13,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import Redis, Server, eventually
-from tests import shop
 from tests.conftest import load_shop
-from tests.helpers import copy_version
-from tests.shop import request
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import copy_version
+from tests.support.processes import Redis, Server, eventually
+from tests.support.shop import request
 
 pytestmark = pytest.mark.xdist_group("predict")
 

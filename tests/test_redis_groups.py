@@ -8,9 +8,9 @@ import redis
 
 from clickscore.errors import StoreDown
 from clickscore_service.stores.redis.sampling import Sample, emptied
-from load_tests.processes import Redis, eventually, free_port
 from tests.conftest import load_shop
-from tests.shop import request
+from tests.support.processes import Redis, eventually, free_port
+from tests.support.shop import request
 from tests.test_predict import close, refused
 from tests.test_store import add_documented_users, as_user, certify, mgets, refusals, with_store
 

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickscore.bundles.repository import Repository
-from clickscore_training.dataset import learned_rows
-from clickscore_training.dataset.learned_rows import EMPTY_SAMPLE, RowSample
-from tests.helpers import mistake, train
+from clickscore.registry.repository import Repository
+from clickscore_training.data import learned_rows
+from clickscore_training.data.learned_rows import EMPTY_SAMPLE, RowSample
+from tests.support.helpers import mistake, train
 
 pytestmark = pytest.mark.xdist_group("retraining")
 

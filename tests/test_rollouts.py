@@ -14,12 +14,12 @@ import numpy as np
 import psutil
 import pytest
 
-from clickscore.bundles.repository import Repository
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import Server, eventually
-from tests import shop
-from tests.helpers import copy_version, edit_manifest, mistake, reseal
-from tests.shop import request
+from clickscore.registry.repository import Repository
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import copy_version, edit_manifest, mistake, reseal
+from tests.support.processes import Server, eventually
+from tests.support.shop import request
 from tests.test_predict import close, refused
 
 

@@ -15,10 +15,10 @@ import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from clickscore.data import delimited, json_lines
-from clickscore.data.tables import open_table, skipped_rows
-from clickscore.data.text import zstd
 from clickscore.errors import InputError
+from clickscore.tables.formats import delimited, json_lines
+from clickscore.tables.formats.text import zstd
+from clickscore.tables.reader import open_table, skipped_rows
 
 NAMES = ["id", "title", "price"]
 CLEAN = "id,title,price\n1,a,1.5\n2,b,2.5\n"

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 from clickscore.cpus import usable_cpus
-from clickscore_service.scoring.doorway import Doorway
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import clickscore, eventually
-from tests import shop
-from tests.helpers import Proxy, ok
-from tests.shop import request
+from clickscore_service.batching.accept_backoff import Doorway
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import Proxy, ok
+from tests.support.processes import clickscore, eventually
+from tests.support.shop import request
 from tests.test_predict import close, refused
 
 
@@ -137,7 +137,7 @@ def test_explain_shows_each_features_value_source_and_state(repository, redis, t
 
 def test_a_long_turn_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
     doorway, now = Doorway(), [1.0]
-    monkeypatch.setattr("clickscore_service.scoring.doorway.monotonic", lambda: now[0])
+    monkeypatch.setattr("clickscore_service.batching.accept_backoff.monotonic", lambda: now[0])
     assert not doorway.needs_the_loop(0.05)
     doorway.note_connection()
     assert [doorway.needs_the_loop(0.05) for _ in range(6)] == [True] * 4 + [False] * 2

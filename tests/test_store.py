@@ -12,23 +12,23 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickscore.bundles.bundle import Bundle
-from clickscore.bundles.runtime import Hardware
+from clickscore.bundle.bundle import Bundle
 from clickscore.errors import StoreDown
-from clickscore_service.features.cache import RecordCache
-from clickscore_service.features.fetching import Fetcher
+from clickscore.runtime.session import Hardware
+from clickscore_service.features.fetcher import Fetcher
 from clickscore_service.features.layout import Layout
+from clickscore_service.features.record_cache import RecordCache
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
 from clickscore_service.stores.redis.address import RedisAddress
 from clickscore_service.stores.redis.store import RedisStore
-from load_tests.generator import closed_loop, wire
-from load_tests.processes import ROOT, Redis, Server, eventually, free_port
-from tests import shop
 from tests.conftest import load_shop
-from tests.helpers import Proxy, copy_version, mistake, ok
-from tests.shop import request
+from tests.support import shop
+from tests.support.generator import closed_loop, wire
+from tests.support.helpers import Proxy, copy_version, mistake, ok
+from tests.support.processes import ROOT, Redis, Server, eventually, free_port
+from tests.support.shop import request
 from tests.test_predict import close, refused
 
 
@@ -297,7 +297,7 @@ def test_records_that_came_together_expire_one_by_one_and_none_late(monkeypatch)
     cache.fill([(key, (None, b"x")) for key in keys], read, started=0)
 
     def kept_at(moment):
-        monkeypatch.setattr("clickscore_service.features.cache.monotonic", lambda: moment)
+        monkeypatch.setattr("clickscore_service.features.record_cache.monotonic", lambda: moment)
         by_text, by_integer = cache.get(keys), cache.get(range(5000))
         assert by_text == by_integer
         return sum(map(bool, by_text))
@@ -495,7 +495,7 @@ def test_records_with_a_ttl_leave_the_cache_on_time_in_any_order(monkeypatch):
         cache.fill([(key, (None, b"x")) for key in own], read, 0, own)
 
     def kept_at(moment):
-        monkeypatch.setattr("clickscore_service.features.cache.monotonic", lambda: moment)
+        monkeypatch.setattr("clickscore_service.features.record_cache.monotonic", lambda: moment)
         return "".join(key for key, record in zip(ttls, cache.get(list(ttls)), strict=True) if record)
 
     assert list(map(kept_at, (1, 2, 4, 5, 7))) == ["abcd", "abd", "abd", "ad", "a"]

@@ -9,17 +9,17 @@ import polars as pl
 import pytest
 
 from clickscore.cpus import one_ahead
-from clickscore.data import delimited, formats, json_lines
-from clickscore.data.chunks import Chunk
-from clickscore.data.hashing import NO_ROW, value_hash
-from clickscore.data.keys import KeyIndex
-from clickscore.data.lists import members
-from clickscore.data.tables import open_table
-from clickscore.data.times import read_times, to_datetime
-from clickscore.data.values import canonical_text, number
 from clickscore.errors import InputError
-from tests import shop
-from tests.helpers import mistake, offline_scores, ok
+from clickscore.tables.formats import base, delimited, json_lines
+from clickscore.tables.key_index import KeyIndex
+from clickscore.tables.reader import open_table
+from clickscore.values.chunks import Chunk
+from clickscore.values.hashing import NO_ROW, value_hash
+from clickscore.values.lists import members
+from clickscore.values.scalars import canonical_text, number
+from clickscore.values.times import read_times, to_datetime
+from tests.support import shop
+from tests.support.helpers import mistake, offline_scores, ok
 
 CLEAN = 'id,price,tags\n17,1.5,"a,b"\n017,,c\nNA,2000.25,\n'
 MEANING = {"id": ["17", "017", "NA"], "price": [1.5, None, 2000.25], "tags": [["a", "b"], ["c"], []]}
@@ -84,7 +84,7 @@ def test_parquet_types_and_a_folder_of_parts_read_as_the_clean_file(tmp_path):
 
 
 def test_no_type_is_guessed_from_the_first_rows_and_chunks_lose_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "CHUNK_ROWS", 64)
+    monkeypatch.setattr(base, "CHUNK_ROWS", 64)
     ids = [*range(5000), "007", "1e5", 2**64 + 1]
     (tmp_path / "a.csv").write_text("id,price,tags\n" + "".join(f"{each},1,\n" for each in ids))
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"id": each}) + "\n" for each in ids[:-1]))

@@ -7,8 +7,8 @@ import torch
 from torch import distributed, nn
 from torch.distributed.distributed_c10d import BackendConfig
 
-from clickscore_training.fitting import team
-from clickscore_training.fitting.device import seed_dropout
+from clickscore_training.trainer import distributed as team
+from clickscore_training.trainer.device import seed_dropout
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), ("cuda", "nccl")])

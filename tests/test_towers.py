@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickscore.bundles.bundle import Bundle
-from clickscore.bundles.manifest import Manifest
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.runtime import Hardware
+from clickscore.bundle.bundle import Bundle
+from clickscore.bundle.manifest import Manifest
 from clickscore.errors import BundleError
-from clickscore_service.versions.slots import Slots
-from clickscore_service.versions.towers import TowerCache
-from load_tests.processes import Redis, Server, eventually
-from load_tests.workloads import Workload
-from tests.helpers import copy_version, edit_manifest, reseal
+from clickscore.registry.repository import Repository
+from clickscore.runtime.session import Hardware
+from clickscore_service.inference.hash_index import Slots
+from clickscore_service.inference.tower_cache import TowerCache
+from tests.support.helpers import copy_version, edit_manifest, reseal
+from tests.support.processes import Redis, Server, eventually
+from tests.support.workloads import Workload
 from tests.test_predict import close
 
 MODEL = {"type": "xdeepfm", "dim": 8, "cin": [40, 8, 8], "mlp": [64]}
@@ -73,7 +73,7 @@ def test_ads_that_never_repeat_stay_on_the_slate_graph_and_a_retired_cache_gives
         now[0] += 0.008
         return bundle.halves.tower.outputs(inputs)
 
-    monkeypatch.setattr("clickscore_service.versions.towers.monotonic", lambda: now[0])
+    monkeypatch.setattr("clickscore_service.inference.tower_cache.monotonic", lambda: now[0])
     cache = TowerCache(SimpleNamespace(outputs=slow_towers), slates[0], 10**7, saved=0.00001)
     assert [cache.towers(slate) is not None for slate in slates] == [True] * 2 + [False] * 6
     now[0] += 1

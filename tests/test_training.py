@@ -14,17 +14,16 @@ import torch
 from safetensors.torch import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
-from clickscore.bundles.repository import Repository
-from clickscore.data import delimited
-from clickscore.data.hashing import value_hash
+from clickscore.registry.repository import Repository
+from clickscore.tables.formats import delimited
+from clickscore.values.hashing import value_hash
 from clickscore_training.config import read_experiment
-from clickscore_training.fitting import fit
-from clickscore_training.packing import export
-from clickscore_training.packing.restore import restore
-from load_tests import definitions
-from load_tests.processes import CLICKSCORE, ROOT, clickscore
-from tests import shop
-from tests.helpers import mistake, offline_scores, run, train
+from clickscore_training.export import graphs
+from clickscore_training.export.restore import restore
+from clickscore_training.trainer import loop
+from tests.support import definitions, shop
+from tests.support.helpers import mistake, offline_scores, run, train
+from tests.support.processes import CLICKSCORE, ROOT, clickscore
 
 
 def parameters(repository, version=1, name="shop"):
@@ -92,7 +91,7 @@ def test_a_seed_gives_the_same_model_in_another_process_from_files_saved_another
 
 
 def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened(trained, tmp_path, monkeypatch):
-    config, steps, step = shop.write(tmp_path), [], fit.Optimizer.step
+    config, steps, step = shop.write(tmp_path), [], loop.Optimizer.step
 
     def interrupted(optimizer, loss):
         steps.append(None)
@@ -101,8 +100,8 @@ def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened
         step(optimizer, loss)
 
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 9000)
-    monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(fit.Optimizer, "step", interrupted)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop.Optimizer, "step", interrupted)
     monkeypatch.setattr(socket, "socket", None)
     options = ["--repository", tmp_path / "models", "--work", tmp_path / "work"]
 
@@ -137,11 +136,11 @@ def test_a_bundle_holds_no_pickle_no_user_and_no_path(trained, bundles):
 
 
 def test_a_bundle_whose_graph_disagrees_with_pytorch_is_not_published(tmp_path, monkeypatch):
-    def trace_wrongly(served, *arguments, trace=export.trace, **options):
+    def trace_wrongly(served, *arguments, trace=graphs.trace, **options):
         served.intercept += 0.001
         return trace(served, *arguments, **options)
 
-    monkeypatch.setattr(export, "trace", trace_wrongly)
+    monkeypatch.setattr(graphs, "trace", trace_wrongly)
     line = mistake("train", write_pairs(tmp_path, rows=300), "--repository", tmp_path / "models")
     assert "nothing was published" in line and not (tmp_path / "models").exists()
 

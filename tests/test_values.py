@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickscore.data.chunks import Chunk
-from clickscore.data.dtypes import series_of
-from clickscore.data.hashing import text_hash, value_hash
-from clickscore.data.lists import members
-from clickscore.data.values import canonical_text, mapping, number, plain_text
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import NumberField
-from clickscore.encoding.readings import Reading
+from clickscore.encoding.parsing import Reading
 from clickscore.errors import BadValue
 from clickscore.schema import Feature, Schema
-from clickscore_training.dataset.statistics import quantile_edges
+from clickscore.tables.dtypes import series_of
+from clickscore.values.chunks import Chunk
+from clickscore.values.hashing import text_hash, value_hash
+from clickscore.values.lists import members
+from clickscore.values.scalars import canonical_text, mapping, number, plain_text
+from clickscore_training.data.vocabulary import quantile_edges
 
 scalars = st.one_of(
     st.none(),

@@ -11,17 +11,17 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.errors import TooLarge
 from clickscore.schema import Schema
 from clickscore_training.config import read_experiment
-from clickscore_training.layers.cin import CIN, ActivatedCIN
-from clickscore_training.layers.cin_costs import CINCosts
-from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.cin.costs import CINCosts
+from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
+from clickscore_training.layers.embedding import Weights
 from clickscore_training.layers.folding import frozen
-from clickscore_training.layers.tables import Weights
 from clickscore_training.models import MODELS, model_settings
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.memory import estimated_gb
-from load_tests import definitions
-from tests.helpers import offline_scores, train
-from tests.tensor_sizes import LargestTensor
+from tests.support import definitions
+from tests.support.helpers import offline_scores, train
+from tests.support.tensor_sizes import LargestTensor
 from tests.test_docs import ROOT
 from tests.test_layers import fields_of
 

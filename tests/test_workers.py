@@ -19,19 +19,20 @@ import polars as pl
 import psutil
 import pytest
 
-from clickscore.bundles.bundle import Bundle, repeated
-from clickscore.bundles.runtime import Hardware
-from clickscore_service import aggregation, metrics, service
-from clickscore_service.aggregation import Family, Totals
-from clickscore_service.api.scrape import Scrape
+from clickscore.bundle.bundle import Bundle, repeated
+from clickscore.runtime.session import Hardware
+from clickscore_service import worker as service
+from clickscore_service.features.drift import Drift, publish_drift
+from clickscore_service.http.scrape import Scrape
+from clickscore_service.lifecycle import servable
+from clickscore_service.observability import aggregation, metrics
+from clickscore_service.observability.aggregation import Family, Totals
 from clickscore_service.settings import CacheSettings
-from clickscore_service.snapshots import Snapshot
-from clickscore_service.versions import loaded
-from clickscore_service.versions.drift import Drift, publish_drift
-from load_tests.processes import CLICKSCORE, Http, Server, clickscore, eventually, free_port
-from tests import shop
-from tests.helpers import copy_version, mistake
-from tests.shop import request
+from clickscore_service.stores.shared_table import Snapshot
+from tests.support import shop
+from tests.support.helpers import copy_version, mistake
+from tests.support.processes import CLICKSCORE, Http, Server, clickscore, eventually, free_port
+from tests.support.shop import request
 from tests.test_predict import close, refused
 from tests.test_rollouts import workers_of
 
@@ -58,7 +59,7 @@ FAILING_START = """
 import sys
 
 if "--multiprocessing-fork" in sys.argv:
-    from clickscore_service.service import Service
+    from clickscore_service.worker import Service
 
     Service.start = None
 """
@@ -221,7 +222,7 @@ def test_with_cuda_graphs_scoring_goes_on_while_a_session_opens_and_nothing_is_c
         hardware = Hardware(padded=True, cuda_graphs=True)
         resources = SimpleNamespace(hardware=hardware, cache=CacheSettings(), model_thread=model_thread)
         may_open.set()
-        served = loaded._open(bundles[1], resources)[0]
+        served = servable._open(bundles[1], resources)[0]
         context, candidates = served.encode(served.golden[0])
         warmed = repeated(context, len(served.golden[0].candidates)) | candidates
         unwarmed = {name: np.resize(ids, (200, ids.shape[1])) for name, ids in warmed.items()}
@@ -233,7 +234,7 @@ def test_with_cuda_graphs_scoring_goes_on_while_a_session_opens_and_nothing_is_c
 
         for event in (is_opening, may_open):
             event.clear()
-        loading = loader.submit(loaded._open, bundles[2], resources)
+        loading = loader.submit(servable._open, bundles[2], resources)
         assert is_opening.wait(20)
         replayed, put_off = graph_id_of(warmed), graph_id_of(unwarmed)
         may_open.set()

@@ -11,8 +11,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, field_validator, model_validator
 
+from clickscore.config import Settings, seconds
 from clickscore.errors import InputError, did_you_mean, quoted
-from clickscore.settings import Settings, seconds
 
 Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")

@@ -6,20 +6,20 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from clickscore.bundles.bundle import Bundle
-from clickscore.bundles.catalog import Catalog
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.runtime import Device, Logits, Scores, choose_hardware, probabilities
+from clickscore.bundle.bundle import Bundle
 from clickscore.cpus import in_parallel
-from clickscore.data.chunks import Chunk, Indices
-from clickscore.data.joins import Joiner, Matches
-from clickscore.data.tables import VERBATIM, Source, TableFile, open_table, skipped_rows
-from clickscore.data.writing import write_table
 from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
 from clickscore.encoding.encoder import Columns, batch_of
 from clickscore.encoding.ragged import Ragged
 from clickscore.errors import InputError, did_you_mean
 from clickscore.progress import progress, say
+from clickscore.registry.catalog import Catalog
+from clickscore.registry.repository import Repository
+from clickscore.runtime.session import Device, Logits, Scores, choose_hardware, probabilities
+from clickscore.tables.joins import Joiner, Matches
+from clickscore.tables.reader import VERBATIM, Source, TableFile, open_table, skipped_rows
+from clickscore.tables.writer import write_table
+from clickscore.values.chunks import Chunk, Indices
 
 _NOTABLE_RISE = 0.2  # in a feature's missing or unseen share; the drift alert has the same
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 128, 4096  # on a CPU, a batch's tensors should stay in its cache

@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from clickscore.bundles.catalog import Catalog
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.runtime import Hardware
-from clickscore.data.joins import open_entity_table
-from clickscore.data.tables import open_table
 from clickscore.errors import BundleError, InputError, did_you_mean
+from clickscore.registry.catalog import Catalog
+from clickscore.registry.repository import Repository
+from clickscore.runtime.session import Hardware
 from clickscore.schema import Schema
-from clickscore_service import logs
+from clickscore.tables.joins import open_entity_table
+from clickscore.tables.reader import open_table
+from clickscore_service.lifecycle.local_cache import private_folder
+from clickscore_service.observability import logs
 from clickscore_service.settings import Inherited, ProcessSettings, ServiceSettings
-from clickscore_service.snapshots import Snapshot
-from clickscore_service.versions.copies import private_folder
+from clickscore_service.stores.shared_table import Snapshot
 
 
 def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardware) -> None:
@@ -28,10 +28,10 @@ def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardwar
         # Only now, so that a mistake in the settings is reported at once.
         from uvicorn import Config, Server
 
-        from clickscore_service.aggregation import Aggregator
-        from clickscore_service.api.app import create_app
-        from clickscore_service.api.connection import Connection
-        from clickscore_service.stores.opening import open_store
+        from clickscore_service.http.app import create_app
+        from clickscore_service.http.protocol import Connection
+        from clickscore_service.observability.aggregation import Aggregator
+        from clickscore_service.stores.factory import open_store
         from clickscore_service.supervisor import supervise
 
         open_store(settings.store)  # so that a bad URL is one error here, and not a crash in each worker

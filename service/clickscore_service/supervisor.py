@@ -13,7 +13,7 @@ from uvicorn import Config
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
-from clickscore_service import logs
+from clickscore_service.observability import logs
 
 
 def supervise(config: Config, listener: socket.socket) -> None:

@@ -19,12 +19,12 @@ from pydantic import (
     model_validator,
 )
 
-from clickscore.bundles.repository import MODEL_NAME
-from clickscore.data.names import folded
+from clickscore.config import Duration, Settings, Share, first_problem
 from clickscore.errors import InputError
+from clickscore.registry.repository import MODEL_NAME
 from clickscore.schema import Entity, EntityName, Feature, Name, Schema, TimeFormat
-from clickscore.settings import Duration, Settings, Share, first_problem
 from clickscore.storage import is_remote
+from clickscore.values.names import folded
 from clickscore_training.models import AnyModel
 from clickscore_training.models.memory import MAX_MEMORY_GB
 

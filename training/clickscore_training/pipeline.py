@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clickscore.bundles.catalog import Catalog
-from clickscore.bundles.repository import Repository
-from clickscore.bundles.runtime import Device
 from clickscore.errors import InputError
 from clickscore.progress import say
+from clickscore.registry.catalog import Catalog
+from clickscore.registry.repository import Repository
+from clickscore.runtime.session import Device
 from clickscore.training import Published
 from clickscore_training.config import read_experiment
-from clickscore_training.dataset.log import Log
-from clickscore_training.dataset.prepare import prepare
-from clickscore_training.fitting.device import set_up
-from clickscore_training.fitting.team import assembled
-from clickscore_training.fitting.workspace import default_work_root, digest, workspace
-from clickscore_training.guidance import find_teacher, teacher_logits, usable_teacher, warm_start
-from clickscore_training.judging.verdict import hold_reasons
-from clickscore_training.learning import Guidance, Learner
+from clickscore_training.data.click_log import Log
+from clickscore_training.data.preprocess import prepare
+from clickscore_training.export.bundle import pack
+from clickscore_training.export.restore import restore
+from clickscore_training.gates.verdict import hold_reasons
 from clickscore_training.models.gbdt import GBDT
-from clickscore_training.packing.pack import pack
-from clickscore_training.packing.restore import restore
-from clickscore_training.pages.bundle import bundle_page
+from clickscore_training.reports.bundle import bundle_page
+from clickscore_training.trainer.ancestors import find_teacher, teacher_logits, usable_teacher, warm_start
+from clickscore_training.trainer.device import set_up
+from clickscore_training.trainer.distributed import assembled
+from clickscore_training.trainer.trainer import Guidance, Learner
+from clickscore_training.trainer.workdir import default_work_root, digest, workspace
 
 
 def train(

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from clickscore.bundles.runtime import probabilities
+from clickscore.runtime.session import probabilities
 
 USERS, ADS, IMPRESSIONS = 1000, 200, 60_000
 

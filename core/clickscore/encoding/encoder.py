@@ -10,13 +10,13 @@ from typing import Self
 import numpy as np
 
 from clickscore.cpus import in_parallel
-from clickscore.data.chunks import Chunk, Indices
-from clickscore.data.grammar import Grammar
-from clickscore.data.hashing import Hashes
 from clickscore.encoding.fields import CategoryField, Field, ListField, NumberField, TimestampField
+from clickscore.encoding.parsing import Reading, read_features
 from clickscore.encoding.ragged import PADDING, Ragged, Rows, padded
-from clickscore.encoding.readings import Reading, read_features
 from clickscore.schema import SIDES, Schema, Side
+from clickscore.values.chunks import Chunk, Indices
+from clickscore.values.grammar import Grammar
+from clickscore.values.hashing import Hashes
 
 Inputs = dict[str, Rows]  # a batch, by graph input
 Columns = Mapping[str, Rows | Ragged]  # any number of rows, by graph input

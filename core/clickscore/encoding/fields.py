@@ -14,13 +14,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.data.grammar import CURRENT, Grammar
-from clickscore.data.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
-from clickscore.data.times import NO_TIME, time_of, to_datetime
-from clickscore.data.values import number
+from clickscore.encoding.parsing import Reading
 from clickscore.encoding.ragged import Ragged, Rows
-from clickscore.encoding.readings import Reading
 from clickscore.schema import Feature
+from clickscore.values.grammar import CURRENT, Grammar
+from clickscore.values.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
+from clickscore.values.scalars import number
+from clickscore.values.times import NO_TIME, time_of, to_datetime
 
 _EDGES_COMPARED_IN_TURN = 200  # up to here, that is quicker than a binary search
 

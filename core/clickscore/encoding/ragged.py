@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.data.chunks import Indices
+from clickscore.values.chunks import Indices
 
 Rows = NDArray[np.int32]
 PADDING = 0

@@ -6,10 +6,10 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from clickscore.bundles.batching import Lengths
-from clickscore.data.chunks import Indices
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.ragged import Rows
+from clickscore.runtime.batch_limits import Lengths
+from clickscore.values.chunks import Indices
 
 PackedLists = dict[str, Sequence[bytes]]  # by list input, each row's members as packed int32, shared with its record
 RowIndex = slice | Indices

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.bundles.bundle import Bundle, repeated
-from clickscore.bundles.runtime import Scores, probabilities
-from clickscore.data.names import Names
+from clickscore.bundle.bundle import Bundle, repeated
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
+from clickscore.runtime.session import Scores, probabilities
 from clickscore.schema import Side
+from clickscore.values.names import Names
+from clickscore_service.features.assembler import Lookup
+from clickscore_service.features.candidate_group import Sheet
 from clickscore_service.features.encoded import Encoded
-from clickscore_service.features.lookup import Lookup
-from clickscore_service.features.records import cells_of
-from clickscore_service.features.sheets import Sheet
+from clickscore_service.features.record_encoder import cells_of
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Found, Wanted
 

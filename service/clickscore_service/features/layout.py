@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_service.features.coders import Coders
-from clickscore_service.features.records import RecordCoder
+from clickscore_service.features.record_encoder import RecordCoder
+from clickscore_service.features.value_encoders import Coders
 
 
 class Layout:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from clickscore.data.chunks import Chunk
-from clickscore.data.dates import undecided_dates
-from clickscore.data.grammar import CURRENT, Grammar
-from clickscore.data.keys import KeyIndex, RepeatedKey
-from clickscore.data.tables import TableFile
-from clickscore.data.values import has_decimal_commas, key_text, plain_text, refuse_thousands_points
 from clickscore.errors import BadValue, InputError
+from clickscore.tables.key_index import KeyIndex, RepeatedKey
+from clickscore.tables.reader import TableFile
+from clickscore.values.chunks import Chunk
+from clickscore.values.dates import undecided_dates
+from clickscore.values.grammar import CURRENT, Grammar
+from clickscore.values.scalars import has_decimal_commas, key_text, plain_text, refuse_thousands_points
 
 _NAMES_A_TIME = re.compile(r"time|date|updated|modified|as_?of|valid_from|(^|_)(at|ts|dt|day)$", re.IGNORECASE)
 _ONE_NUMBER, _CELLS_SAMPLED = r"^\s*[+-]?[0-9.]*(,[0-9]+)?\s*$", 1000

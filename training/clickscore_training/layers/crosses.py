@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from clickscore.bundles.batching import MAX_COMBINATIONS
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import CategoryField
 from clickscore.encoding.ragged import PADDING
 from clickscore.errors import TooLarge, quoted
-from clickscore_training.layers.fields import total
+from clickscore.runtime.batch_limits import MAX_COMBINATIONS
+from clickscore_training.layers.base import total
+from clickscore_training.layers.embedding import Ids, Weights, list_lengths
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.tables import Ids, Weights, list_lengths
 
 _VALUES_PER_CROSS, _ACTIVATIONS_PER_CROSS = 250, 8  # its place in the groups and the graphs; its int64 codes in a row
 _VALUES_PER_GROUP = 400_000  # to trace its part of each graph

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.products import product
+from clickscore_training.layers.matmul import product
 from clickscore_training.layers.towers import Tower
 
 _NORM_SCALE = 0.1  # from the usual 1, the network memorises rare ids within its first epoch

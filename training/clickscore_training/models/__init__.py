@@ -9,7 +9,7 @@ from clickscore_training.models.fgcnn import FGCNN
 from clickscore_training.models.fm import FFM
 from clickscore_training.models.gbdt import GBDT
 from clickscore_training.models.linear import LR, Poly2
-from clickscore_training.models.networks import NETWORKS, settings_of
+from clickscore_training.models.registry import NETWORKS, settings_of
 
 MODELS: dict[str, type[ModelSettings]] = {
     "lr": LR,

@@ -7,14 +7,14 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from clickscore.config import Settings, Share
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import InputError
 from clickscore.schema import Schema
-from clickscore.settings import Settings, Share
-from clickscore_training.layers.fields import Shape, total
+from clickscore_training.layers.base import Shape, total
+from clickscore_training.layers.embedding import FirstOrder, Ids, Table, Weights
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP
-from clickscore_training.layers.tables import FirstOrder, Ids, Table, Weights
 from clickscore_training.models.memory import MAX_MEMORY_GB, check_memory
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=32)]

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.base import Network, Shape, joined
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense
 from clickscore_training.models.base import NetworkSettings, SomeWidths

@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.base import Network, Shape, joined
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
 from clickscore_training.models.base import DeepSettings, Sum

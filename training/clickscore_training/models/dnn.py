@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Schema
+from clickscore_training.layers.base import Network, Shape, joined
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.fields import Network, Shape, joined
+from clickscore_training.layers.embedding import Table
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
-from clickscore_training.layers.tables import Table
 from clickscore_training.models.base import (
     DeepSettings,
     Embedded,

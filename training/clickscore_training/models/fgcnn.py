@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
-from clickscore_training.layers.fields import Shape, joined
+from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.embedding import Ids, Table
+from clickscore_training.layers.fgcnn import DenseGeneration, FeatureGeneration, Round, new_fields
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.generation import DenseGeneration, FeatureGeneration, Round, new_fields
-from clickscore_training.layers.tables import Ids, Table
 from clickscore_training.models.base import Dim, Embedded, ModelSettings, NetworkSettings, SomeWidths, Sum
-from clickscore_training.models.networks import NETWORKS, settings_of
+from clickscore_training.models.registry import NETWORKS, settings_of
 
 PerRound = PositiveInt | SomeWidths
 

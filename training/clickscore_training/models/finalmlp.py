@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Network, Shape
+from clickscore_training.layers.base import Network, Shape
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP, Dense
 from clickscore_training.models.base import DeepSettings, SomeWidths

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
-from clickscore_training.layers.fields import Network, Shape, joined, total
+from clickscore_training.layers.base import Network, Shape, joined, total
+from clickscore_training.layers.embedding import FirstOrder, Table
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import SplitLinear
-from clickscore_training.layers.pairs import InnerProducts, Pairs, pair_sum
-from clickscore_training.layers.tables import FirstOrder, Table
+from clickscore_training.layers.pairwise import InnerProducts, Pairs, pair_sum
 from clickscore_training.models.base import DeepSettings, Dim, Embedded, ModelSettings, Sum, WithFirstOrder
 
 _LEAST_ROWS_OF_A_FIELD = 4  # missing, unseen and two values

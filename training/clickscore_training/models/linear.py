@@ -8,10 +8,10 @@ from torch import nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
+from clickscore_training.layers.base import Shape
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.fields import Shape
+from clickscore_training.layers.embedding import FirstOrder
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.tables import FirstOrder
 from clickscore_training.models.base import ModelSettings, Sum
 
 Buckets = Annotated[int, Field(ge=3, le=2**31 - 2)]

@@ -4,9 +4,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.fields import Network, Shape, field_sum
+from clickscore_training.layers.base import Network, Shape, field_sum
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.pairs import InnerProducts, Pairs
+from clickscore_training.layers.pairwise import InnerProducts, Pairs
 from clickscore_training.models.base import DeepSettings
 
 

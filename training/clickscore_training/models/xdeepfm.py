@@ -6,11 +6,11 @@ from pydantic import model_validator
 from torch import nn
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_training.layers.cin import CIN, ActivatedCIN
-from clickscore_training.layers.cin_costs import CINCosts
-from clickscore_training.layers.fields import Shape
+from clickscore_training.layers.base import Shape
+from clickscore_training.layers.cin.costs import CINCosts
+from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
+from clickscore_training.layers.embedding import FirstOrder
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.tables import FirstOrder
 from clickscore_training.models.base import DeepSettings, Sum, Widths
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}

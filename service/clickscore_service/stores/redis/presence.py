@@ -15,7 +15,7 @@ from time import monotonic
 from redis.crc import key_slot
 
 from clickscore.errors import StoreDown
-from clickscore_service import metrics
+from clickscore_service.observability import metrics
 from clickscore_service.stores.record_format import cells_of
 from clickscore_service.stores.redis.address import Node
 from clickscore_service.stores.redis.pipeline import is_refusal

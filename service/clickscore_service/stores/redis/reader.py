@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from clickscore.errors import StoreDown
-from clickscore_service import logs, metrics
+from clickscore_service.observability import logs, metrics
 from clickscore_service.stores.redis.topologies import Probe, Topology, Values
 
 _MOST_SHARED_KEYS = 4096  # more needs fewer round trips; fewer keeps a small read from waiting behind large ones

@@ -6,10 +6,10 @@ from time import monotonic
 
 from clickscore_service.stores.base import FeatureStore, Found, Lifetimes, Wanted, Watcher
 from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.invalidation import UNTRACKED_SECONDS, Tracker
 from clickscore_service.stores.redis.presence import NotLoaded, Presence
 from clickscore_service.stores.redis.reader import Reader
 from clickscore_service.stores.redis.topologies import NO_EXPIRY, NO_KEY, Probe, Values, topology_of
-from clickscore_service.stores.redis.tracking import UNTRACKED_SECONDS, Tracker
 
 _NOT_A_RECORD = b""  # stands for a key of another type, which MGET gives as absent
 

@@ -1,0 +1,1 @@
+"""The bundle: one version of a model as it is stored, and opened for scoring."""

@@ -1,1 +1,0 @@
-"""Stored model versions: their format, the repository that holds them, and running their graphs."""

@@ -1,0 +1,41 @@
+"""The `clickscore` command. Commands import what they need when they run, so that it starts quickly."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from clickscore.errors import ClickscoreError
+
+# By name: the core must not depend on the packages that build on it.
+_COMMAND_MODULES = ["clickscore_training.cli", "clickscore.cli.commands", "clickscore_service.cli"]
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train click-through-rate models and serve them fast.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for module in _COMMAND_MODULES:
+        app.add_typer(import_module(module).app)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command and return its exit status. A user's mistake is one line on stderr, and status 2."""
+    try:
+        return int(build_app()(arguments or ["--help"], "clickscore", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        problem = error.format_message()
+    except (ClickscoreError, OSError) as error:
+        problem = str(error)
+    print("error:", " ".join(problem.splitlines()), file=sys.stderr)
+    return 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,1 +1,0 @@
-"""Users' files and values: reading them, and joining a log to its entity tables."""

@@ -1,0 +1,83 @@
+"""One model's versions as a command sees them: which is served, and why the others are not."""
+
+from collections.abc import Iterator
+from copy import copy
+from itertools import takewhile
+
+from clickscore.bundle.bundle import Bundle
+from clickscore.bundle.manifest import Manifest
+from clickscore.errors import BundleError, NotFound
+from clickscore.registry.policy import Holds, wanted
+from clickscore.registry.repository import Repository
+from clickscore.registry.rollout import Rollout
+from clickscore.runtime.session import Hardware
+
+
+class Catalog:
+    def __init__(self, repository: Repository, name: str, rollout: Rollout | None = None) -> None:
+        self._repository, self.name = repository, name
+        self.rollout = rollout or repository.rollout(name) or Rollout()
+        self.versions = repository.versions(name)
+        self.manifests: dict[int, Manifest] = {}
+        self._refusals: dict[int, str | None] = {}
+        self._opened: tuple[int, Bundle] | None = None  # by the latest check
+        for version in self.versions:
+            try:
+                self.manifests[version] = repository.manifest(name, version)
+            except BundleError as error:
+                self._refusals[version] = str(error)
+
+    def refusal(self, version: int) -> str | None:
+        """Why a server would refuse this version, by the checks that a server runs."""
+        if version not in self._refusals:
+            try:
+                self._opened = version, self._open(version, Hardware())
+                self._refusals[version] = None
+            except BundleError as error:
+                self._refusals[version] = str(error)
+        return self._refusals[version]
+
+    @property
+    def _holds(self) -> Holds:
+        return {version: manifest.held for version, manifest in self.manifests.items()}
+
+    def servable(self) -> Iterator[int]:
+        """The served version, then those that a rollback would fall back to."""
+        return (version for version in self.rollout.preference(self._holds) if self.refusal(version) is None)
+
+    def damaged_ahead(self) -> list[int]:
+        """Versions that would be served if their files were whole. A server that loaded one in time still serves it."""
+        holds = {version: list[str]() for version in self.versions} | self._repository.lost_versions(self.name)
+        return list(
+            takewhile(lambda version: version != self.served, self.rollout.preference(holds | dict(self._holds)))
+        )
+
+    def under(self, rollout: Rollout) -> "Catalog":
+        """The same versions, and the checks already made, under another rollout."""
+        changed = copy(self)
+        changed.rollout = rollout
+        return changed
+
+    @property
+    def served(self) -> int | None:
+        return wanted(self.rollout, self._holds, lambda number: not self.refusal(number)).served
+
+    def choose(self, version: int | None) -> int:
+        """The version asked for, or else the served one."""
+        self._repository.require(self.name, version)
+        chosen = version or self.served
+        if chosen is None:
+            raise NotFound(f"no version of '{self.name}' is served; `clickscore models list` says why")
+        return chosen
+
+    def open(self, version: int, hardware: Hardware) -> Bundle:
+        if self._opened and self._opened[0] == version and hardware == Hardware():
+            return self._opened[1]
+        try:
+            return self._open(version, hardware)
+        except BundleError as error:
+            raise BundleError(f"version {version} of '{self.name}': {error}") from None
+
+    def _open(self, version: int, hardware: Hardware) -> Bundle:
+        with self._repository.copied(self.name, version) as folder:
+            return Bundle(folder, hardware)

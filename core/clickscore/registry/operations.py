@@ -1,0 +1,127 @@
+"""What `clickscore models` does to a model's rollout. Each operation returns a line that says the outcome."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
+
+from clickscore.errors import BundleError, InputError
+from clickscore.registry.catalog import Catalog
+from clickscore.registry.repository import Repository
+from clickscore.registry.rollout import Rollout
+
+
+class Operations:
+    def __init__(self, repository: Repository, name: str) -> None:
+        repository.require(name)
+        self._repository, self._name = repository, name
+
+    def promote(self, version: int) -> str:
+        catalog = self._change(lambda catalog: catalog.rollout.promote(version), using=version)
+        if catalog.served == version:
+            return _summary(catalog)
+        return f"{_summary(catalog)}; to serve {version} instead: clickscore models pin {self._name} {version}"
+
+    def rollback(self) -> str:
+        damaged: list[int] = []
+
+        def change(catalog: Catalog) -> Rollout:
+            damaged.extend(catalog.damaged_ahead() if catalog.served else ())
+            return reduce(Rollout.withdraw, damaged or [catalog.choose(None)], catalog.rollout)
+
+        catalog = self._change(change)
+        note = (
+            f"; withdrew {_listed(damaged)}, whose files are damaged or gone, and which servers may still have had. "
+            f"If they were serving {catalog.served} already, roll back again"
+        )
+        return _summary(catalog) + note * bool(damaged)
+
+    def repair(self, version: int | None) -> str:
+        """Replace a state file that cannot be read."""
+        with self._repository.locked(self._name):
+            with suppress(BundleError):
+                return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
+            rollout = self._repository.rollout_backup(self._name)
+            if rollout is None and version is None:
+                raise InputError(
+                    f"'{self._name}' has no backup of its state, so which versions were withdrawn is lost; "
+                    f"name the one to pin: clickscore models repair {self._name} --pin VERSION"
+                )
+            self._repository.require(self._name, version)
+            rollout = rollout or Rollout()
+            self._repository.write_rollout(self._name, rollout.pin(version) if version else rollout)
+        return f"repaired; {_summary(Catalog(self._repository, self._name))}"
+
+    def pin(self, version: int | None) -> str:
+        return _summary(self._change(lambda catalog: catalog.rollout.pin(version), using=version))
+
+    def canary(self, version: int, percent: float) -> str:
+        if not 0 <= percent <= 100:
+            raise InputError("PERCENT must be from 0 to 100")
+        if percent == 0:
+            return self._end_trial(version, "canary", lambda rollout: rollout.with_canary(version, 0))
+        return _summary(self._change(lambda catalog: catalog.rollout.with_canary(version, percent), version))
+
+    def shadow(self, version: int, stop: bool) -> str:
+        if stop:
+            return self._end_trial(version, "shadow", lambda rollout: rollout.with_shadow(None))
+        return _summary(self._change(lambda catalog: catalog.rollout.with_shadow(version), using=version))
+
+    def _end_trial(self, version: int, role: str, end: Callable[[Rollout], Rollout]) -> str:
+        def change(catalog: Catalog) -> Rollout:
+            if role not in catalog.rollout.roles(version):
+                raise InputError(f"version {version} is not the {role}. {_summary(catalog)}")
+            return end(catalog.rollout)
+
+        return _summary(self._change(change))
+
+    def prune(self, keep: int) -> str:
+        with self._repository.locked(self._name):
+            catalog = Catalog(self._repository, self._name)
+            servable, damaged = catalog.servable(), catalog.damaged_ahead()
+            kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *islice(servable, 2)}
+            if catalog.served is not None:  # under a pin, the next in line is a newer one
+                kept.update(islice((version for version in catalog.servable() if version < catalog.served), 1))
+            doomed = [version for version in catalog.versions if version not in kept]
+            for version in doomed:
+                self._repository.delete(self._name, version)
+            abandoned = self._repository.tidy(self._name, damaged)
+            if (rollout := catalog.rollout.keeping(kept)) != catalog.rollout:
+                self._repository.write_rollout(self._name, rollout)
+        remaining = [version for version in catalog.versions if version in kept]
+        unfinished = f"; deleted the unfinished {_listed(abandoned)}" * bool(abandoned)
+        return f"{self._name}: deleted {_listed(doomed)}; kept {_listed(remaining)}{unfinished}"
+
+    def _change(self, change: Callable[[Catalog], Rollout], using: int | None = None) -> Catalog:
+        """Apply a change, unless it uses a broken version or leaves nothing to serve."""
+        results = []
+
+        def checked(rollout: Rollout) -> Rollout:
+            self._repository.require(self._name, using)
+            before = Catalog(self._repository, self._name, rollout)
+            if using is not None and (refusal := before.refusal(using)):
+                raise BundleError(f"version {using} of '{self._name}' cannot be served: {refusal}")
+            after = before.under(change(before))
+            if after.served is None and before.served is not None:
+                raise InputError(f"that would leave '{self._name}' with no version to serve; nothing changed")
+            results.append(after)
+            return after.rollout
+
+        self._repository.change_rollout(self._name, checked)
+        return results[0]
+
+
+def _summary(catalog: Catalog) -> str:
+    rollout = catalog.rollout
+    parts = [f"version {catalog.served} is served" if catalog.served else "no version is served"]
+    if rollout.pinned:
+        parts.append(f"pinned to {rollout.pinned}")
+    if rollout.canary:
+        parts.append(f"canary {rollout.canary.version} takes {rollout.canary.percent:g}%")
+    if rollout.shadow:
+        parts.append(f"shadow {rollout.shadow}")
+    return f"{catalog.name}: {', '.join(parts)}"
+
+
+def _listed(versions: list[int]) -> str:
+    return ", ".join(map(str, versions)) or "none"

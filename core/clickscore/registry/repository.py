@@ -1,0 +1,205 @@
+"""Where models are kept: `<name>/<version>/` for bundles and `<name>/state.json` for the rollout."""
+
+import re
+import time
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from uuid import uuid4
+
+from clickscore.bundle.manifest import MANIFEST_FILE, Manifest, parse_stored
+from clickscore.errors import BundleError, InputError, NotFound, quoted
+from clickscore.progress import say
+from clickscore.registry.claims import Claims, numbers
+from clickscore.registry.rollout import STATE_FORMAT_VERSION, Rollout
+from clickscore.storage import open_storage
+from clickscore.storage.base import Stamp
+
+MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
+
+_STATE_FILE, _BACKUP_FILE, _LOCK_FILE = "state.json", ".state.backup.json", ".lock"
+_CHANGE_FILE = ".changed"  # at the root; every change rewrites it, so that one read shows whether there was any
+_ABANDONED_COPY_SECONDS = 3600  # for a folder that is being filled by hand; less could delete a slow copy
+
+
+class Repository:
+    def __init__(self, address: str | Path) -> None:
+        self._storage = open_storage(address)
+        self.address, self.poll_seconds = self._storage.address, self._storage.poll_seconds
+        self.lists_cheaply = self._storage.lists_cheaply
+
+    def require_root(self) -> None:
+        if not self._storage.exists():
+            raise NotFound(f"there is no repository at {self.address}; train a model, or see --repository")
+
+    def names(self, except_for: Container[str] = ()) -> list[str]:
+        named = [entry for entry in self._storage.children("") if re.fullmatch(MODEL_NAME, entry)]
+        return [name for name in sorted(named) if name not in except_for and self.versions(name)]
+
+    def versions(self, name: str) -> list[int]:
+        """Published versions, oldest first. A folder without a manifest is not one yet."""
+        return list(self.manifest_stamps(name))
+
+    def manifest_stamps(self, name: str) -> dict[int, Stamp]:
+        stamps = self._storage.holding(_path(name), MANIFEST_FILE)
+        return {version: stamps[str(version)] for version in numbers(stamps)}
+
+    def lacks(self, name: str) -> bool:
+        """Whether a model's folder is gone from a repository that is there. An empty one may be a failed mount."""
+        entries = self._storage.children("")
+        return name not in entries and (_CHANGE_FILE in entries or bool(self.names()))
+
+    def change_mark(self) -> str | None:
+        """Differs after each publication, deletion and command."""
+        with suppress(FileNotFoundError):
+            return self._storage.read(_CHANGE_FILE).decode(errors="replace")
+        return None
+
+    def _mark_change(self) -> None:
+        with suppress(OSError):  # the change itself has happened, and servers list the repository now and then
+            self._storage.write(_CHANGE_FILE, uuid4().hex.encode())
+
+    def require(self, name: str, version: int | None = None) -> None:
+        versions = self.versions(name)
+        if not versions:
+            raise NotFound(f"no model {quoted(name)} in {self.address}; it has: {', '.join(self.names()) or 'none'}")
+        if version is not None and version not in versions:
+            raise NotFound(f"'{name}' has no version {version}; it has: {', '.join(map(str, versions))}")
+
+    def manifest(self, name: str, version: int) -> Manifest:
+        return Manifest.parse(self._storage.read(_path(name, version, MANIFEST_FILE)))
+
+    def fingerprint(self, name: str, version: int) -> object:
+        """Changes whenever one of a version's files does."""
+        return self._storage.files(_path(name, version))
+
+    def fetch(self, name: str, version: int, destination: Path, also: Iterable[str] = ()) -> None:
+        """Copy what a server needs into an empty folder, and verify the copy."""
+        self._storage.download(_path(name, version, MANIFEST_FILE), destination / MANIFEST_FILE)
+        manifest, present = Manifest.read(destination), self._storage.files(_path(name, version))
+        wanted = [*manifest.serving_files, *also]
+        for file in present.keys() & wanted:
+            self._storage.download(_path(name, version, file), destination / file)
+        manifest.verify(destination, wanted)
+
+    @contextmanager
+    def copied(self, name: str, version: int, also: Iterable[str] = ()) -> Iterator[Path]:
+        """A copy that no change to the repository can reach. What is mapped from it outlives it."""
+        with TemporaryDirectory(prefix="clickscore-") as folder:
+            self.fetch(name, version, Path(folder), also)
+            yield Path(folder)
+
+    def publish(self, name: str, bundle: Path) -> int:
+        """Add a finished bundle as the next version. It exists once its manifest does."""
+        manifest, claims = Manifest.read(bundle), Claims(self._storage, _path(name))
+        with ExitStack() as publishing:
+            with self.locked(name):  # so that `tidy` never finds a claim whose lock is yet to be taken
+                version = claims.take()
+                publishing.enter_context(self._locked(_publication_lock(name, version)))
+            try:
+                for file in [*manifest.files, MANIFEST_FILE]:
+                    self._storage.write(_path(name, version, file), bundle / file)
+            except OSError:
+                with suppress(OSError):
+                    if version not in self.versions(name):  # a write that reports failure may still have happened
+                        self.delete(name, version)
+                raise
+            self._mark_change()
+            with suppress(OSError):
+                claims.record(version, "held" if manifest.held else "live")
+        return version
+
+    def lost_versions(self, name: str) -> dict[int, list[str]]:
+        """Those that were published and that no command deleted, but whose manifest is gone; with their holds."""
+        claims, published = Claims(self._storage, _path(name)), set(self.versions(name))
+        folders = numbers(self._storage.children(_path(name)))
+        outcomes = {version: claims.outcome(version) for version in claims.all() if version not in published}
+        return {
+            version: ["held"] * (outcome == "held")
+            for version, outcome in outcomes.items()
+            if outcome in ("live", "held")
+            or (not outcome and version not in folders and not self._is_publishing(name, version))
+        }
+
+    def _is_publishing(self, name: str, version: int) -> bool:
+        if unlock := self._storage.try_lock(_publication_lock(name, version)):
+            unlock()
+        return not unlock
+
+    def delete(self, name: str, version: int) -> None:
+        Claims(self._storage, _path(name)).record(version, "gone")
+        self._storage.delete(_path(name, version, MANIFEST_FILE))
+        self._storage.delete(_path(name, version))
+        self._mark_change()
+
+    def tidy(self, name: str, remembered: Collection[int]) -> list[int]:
+        """Delete abandoned publications, which are returned, and the claims of all that is gone but `remembered`.
+
+        Call it under the model's lock.
+        """
+        claims, abandoned = Claims(self._storage, _path(name)), []
+        claimed, folders = claims.all(), numbers(self._storage.children(_path(name)))
+        in_progress = {version for version in {*claimed} - {*self.versions(name)} if self._is_publishing(name, version)}
+        for version in sorted({*claimed, *folders} - in_progress - {*self.versions(name), *remembered}):
+            last_write = max((stamp.changed for stamp in self._storage.files(_path(name, version)).values()), default=0)
+            if version in claimed or time.time() - last_write > _ABANDONED_COPY_SECONDS:
+                abandoned += [version] * (version in folders)
+                self.delete(name, version)
+        claims.keep_only({*self.versions(name), *in_progress, *remembered})
+        return abandoned
+
+    def rollout(self, name: str) -> Rollout | None:
+        """None if no command has set one."""
+        try:
+            return self._read_rollout(name, _STATE_FILE)
+        except FileNotFoundError:
+            return None
+        except BundleError as error:
+            remedy = "" if "upgrade" in str(error) else f"; run: clickscore models repair {name}"
+            raise BundleError(f"{error}{remedy}") from None
+
+    def rollout_backup(self, name: str) -> Rollout | None:
+        with suppress(FileNotFoundError, BundleError):
+            return self._read_rollout(name, _BACKUP_FILE)
+        return None
+
+    def _read_rollout(self, name: str, file: str) -> Rollout:
+        return parse_stored(Rollout, self._storage.read(_path(name, file)), file, STATE_FORMAT_VERSION)
+
+    def change_rollout(self, name: str, change: Callable[[Rollout], Rollout]) -> None:
+        with self.locked(name):
+            self.write_rollout(name, change(self.rollout(name) or Rollout()))
+
+    def write_rollout(self, name: str, rollout: Rollout) -> None:
+        """Call it under the model's lock."""
+        for file in (_STATE_FILE, _BACKUP_FILE):
+            self._storage.write(_path(name, file), rollout.model_dump_json(indent=1).encode())
+        self._mark_change()
+
+    def locked(self, name: str) -> AbstractContextManager[None]:
+        """Keep other commands from changing this model."""
+        return self._locked(_path(name, _LOCK_FILE))
+
+    @contextmanager
+    def _locked(self, path: str) -> Iterator[None]:
+        notice_at = time.monotonic() + 1
+        while not (unlock := self._storage.try_lock(path)):
+            if time.monotonic() > notice_at:
+                notice_at += 10
+                say(f"waiting for another command, which holds {self.address}/{path}")
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            unlock()
+
+
+def _publication_lock(name: str, version: int) -> str:
+    return _path(name, f".publishing-{version}")
+
+
+def _path(name: str, *inner: str | int) -> str:
+    if not re.fullmatch(MODEL_NAME, name):
+        raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
+    return "/".join(map(str, [name, *inner]))

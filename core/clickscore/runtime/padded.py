@@ -1,0 +1,88 @@
+"""Run the rows graph at a few fixed sizes, on buffers that stay on the device.
+
+A GPU needs that to reuse its plans, and to replay a captured CUDA graph in place of launching each kernel.
+A batch whose fixed size would pass the limit on cells runs at its own size, on buffers that are not kept.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnxruntime import OrtValue, RunOptions
+
+from clickscore.encoding.encoder import Inputs
+from clickscore.runtime.batch_limits import Batching
+from clickscore.runtime.session import Graph, Logits, capture_lock
+
+SIZES = (16, 128, 512, 2048)
+RUNS_TO_CAPTURE = 3  # ONNX Runtime has captured a shape's CUDA graph after this many runs
+_LIST_WIDTHS = (8, 64, 1000)
+_NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a CUDA graph
+
+
+@dataclass
+class _Buffers:
+    inputs: dict[str, Any]
+    logits: Any
+    binding: Any
+    options: Any
+    runs_to_capture: int
+
+
+def _run_options(graph_id: int) -> Any:
+    options = RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
+
+
+class PaddedGraph:
+    """Call it from one thread at a time. Padding is row 0 of the tables, which every graph accepts."""
+
+    def __init__(self, graph: Graph, device: str, batching: Batching) -> None:
+        self._session, self._device, self._batching = graph.session, device, batching
+        self._widths = {width: batching.widths(width) for width in _LIST_WIDTHS}
+        self._most_rows = {width: batching.rows_that_fit(own) for width, own in self._widths.items()}
+        self._buffers: dict[tuple[int, int], _Buffers] = {}
+
+    def logits(self, inputs: Inputs) -> Logits:
+        rows = len(next(iter(inputs.values())))
+        size = next(each for each in SIZES if each >= rows)
+        longest = max((inputs[name].shape[1] for name in self._batching.max_lengths), default=0)
+        width = next(each for each in _LIST_WIDTHS if each >= longest)
+        if size > self._most_rows[width]:
+            return self._run(self._bind(inputs, rows, _NOT_CAPTURED), inputs, rows)
+        padded, widths = {}, self._widths[width]
+        for name, ids in inputs.items():
+            padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), np.int32)
+            padded[name][:rows, : ids.shape[1]] = ids
+        if (size, width) not in self._buffers:
+            self._buffers[size, width] = self._bind(padded, size, 1 + len(self._buffers))
+        return self._run(self._buffers[size, width], padded, rows)
+
+    def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Logits:
+        for name, ids in inputs.items():
+            buffers.inputs[name].update_inplace(np.ascontiguousarray(ids))
+        if not buffers.runs_to_capture:
+            self._session.run_with_iobinding(buffers.binding, buffers.options)
+        elif capture_lock.acquire(blocking=False):
+            try:
+                self._session.run_with_iobinding(buffers.binding, buffers.options)
+                buffers.runs_to_capture -= 1
+            finally:
+                capture_lock.release()
+        else:  # a session is being opened, so a later run captures
+            self._session.run_with_iobinding(buffers.binding, _run_options(_NOT_CAPTURED))
+        logits: Logits = buffers.logits.numpy()[:rows].copy()
+        return logits
+
+    def _bind(self, example: Inputs, size: int, graph_id: int) -> _Buffers:
+        def on_device(shape: tuple[int, ...], dtype: type) -> Any:
+            return OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, self._device, 0)
+
+        inputs = {name: on_device(ids.shape, np.int32) for name, ids in example.items()}
+        logits, runs = on_device((size,), np.float32), 0 if graph_id == _NOT_CAPTURED else RUNS_TO_CAPTURE
+        buffers = _Buffers(inputs, logits, self._session.io_binding(), _run_options(graph_id), runs)
+        for name, value in inputs.items():
+            buffers.binding.bind_ortvalue_input(name, value)
+        buffers.binding.bind_ortvalue_output("logit", buffers.logits)
+        return buffers

@@ -1,0 +1,132 @@
+"""Paths, globs, folders and s3:// addresses in; files on this machine out."""
+
+import glob
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+from clickscore.errors import InputError
+from clickscore.progress import say
+from clickscore.storage import is_remote, open_storage
+from clickscore.storage.base import Stamp
+from clickscore.tables.parts import is_hidden, is_part, refuse_copies, refuse_table_formats
+
+
+@dataclass(frozen=True)
+class Located:
+    address: str
+    path: Path
+
+
+def locate(patterns: Iterable[str | Path]) -> list[Located]:
+    """Each file once, however many patterns or links lead to it."""
+    files: dict[Path, Located] = {}
+    for pattern in patterns:
+        found = _remote(str(pattern)) if is_remote(pattern) else _local(Path(pattern))
+        if not found:
+            raise InputError(f"no file matches {pattern}")
+        for file in found:
+            files.setdefault(file.path.resolve(), file)
+    refuse_copies({file.address for file in files.values()})
+    return list(files.values())
+
+
+def _fixed_folder(pattern: str) -> str:
+    """A pattern's start, up to the name that has its first wildcard."""
+    fixed = re.split(r"[*?\[]", pattern)[0]
+    return pattern if fixed == pattern else fixed.rpartition("/")[0]
+
+
+def _parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
+    """The paths that hold rows. Their first `depth` names are the user's own choice."""
+    parts = []
+    for path, size in sorted(sizes.items()):
+        if is_part("/".join(names := path.split("/")[depth:]), size, pattern):
+            parts.append(path)
+        elif size and not any(map(is_hidden, names)):
+            say(f"left out {path}, which is named as a temporary file or a description")
+    return parts
+
+
+def _local(pattern: Path) -> list[Located]:
+    matches = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+    for match in matches:
+        if not (match.is_dir() or match.is_file()):
+            raise InputError(f"{match} is not a regular file; it is read more than once, so save it first")
+    if pattern.is_file():
+        return [Located(str(pattern), pattern)]
+    files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    folder = str(pattern) if pattern.exists() else _fixed_folder(str(pattern))
+    sizes = {str(file): file.stat().st_size for file in files}
+    parts = sorted(map(Path, _parts(sizes, len(Path(folder).parts), str(pattern))))
+    refuse_table_formats((str(part.absolute()) for part in parts), _local_names)
+    return [Located(str(part), part) for part in parts]
+
+
+def _walk(folder: Path) -> list[Path]:
+    """Also follows links to folders, and fails on a folder that cannot be listed: either would lose rows."""
+    files, folders, seen = list[Path](), [folder], set[Path]()
+    while folders:
+        if (real := (current := folders.pop()).resolve()) not in seen:
+            seen.add(real)
+            for entry in current.iterdir():
+                (folders if entry.is_dir() and not is_hidden(entry.name) else files).append(entry)
+    return [file for file in files if file.is_file()]
+
+
+def _local_names(folder: str) -> list[str]:
+    return [entry.name for entry in Path(folder).glob("*")]
+
+
+def _remote(pattern: str) -> list[Located]:
+    """Objects are downloaded once, and kept until the process ends: training reads each several times."""
+    bucket, _, key = pattern.removeprefix("s3://").rstrip("/").partition("/")
+    root = f"s3://{bucket}" if pattern.startswith("s3://") else pattern
+    storage: Any = open_storage(root)
+    folder = _fixed_folder(key)
+    stamps = {f"{folder}/{path}".lstrip("/"): stamp for path, stamp in storage.walk(folder).items() if path}
+    if folder == key and not stamps:
+        parent, _, name = key.rpartition("/")
+        stamp = storage.files(parent).get(name)
+        return [Located(f"{root}/{key}", _downloaded(root, key, stamp))] if stamp else []
+    listed: dict[str, list[str]] = {}
+    for parent, _, name in (path.rpartition("/") for path in stamps):
+        listed.setdefault(parent, []).append(name)
+
+    def names_in(other: str) -> list[str]:
+        if other.startswith(f"{folder}/".lstrip("/")):
+            return listed.get(other, [])
+        with suppress(OSError):  # a policy may allow listing only the table's own prefix
+            return list(storage.children(other))
+        return []
+
+    sizes = {path: stamp.bytes for path, stamp in stamps.items() if folder == key or _matches(path, key)}
+    parts = _parts(sizes, len(Path(folder).parts), key)
+    refuse_table_formats(parts, names_in, f"{root}/")
+    return [Located(f"{root}/{path}", _downloaded(root, path, stamps[path])) for path in parts]
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """As on a disk: `*` stays within one name, `**` spans any, and a matching folder brings its files."""
+    if "**" in pattern:
+        return fnmatchcase(path, pattern.replace("**/", "*"))
+    names, wanted = path.split("/"), pattern.split("/")
+    return len(names) >= len(wanted) and all(map(fnmatchcase, names, wanted))
+
+
+@cache
+def _downloads() -> "TemporaryDirectory[str]":
+    return TemporaryDirectory(prefix="clickscore-downloads-")
+
+
+@cache
+def _downloaded(root: str, path: str, _: Stamp) -> Path:
+    target = Path(mkdtemp(dir=_downloads().name)) / Path(path).name
+    open_storage(root).download(path, target)
+    return target

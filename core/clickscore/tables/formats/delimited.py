@@ -1,0 +1,145 @@
+"""Delimited text. Every cell is read as text, so no type is guessed, and every line is a row or is counted."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+import polars as pl
+
+from clickscore.errors import BadValue, InputError, quoted
+from clickscore.tables.formats import base
+from clickscore.tables.formats.base import ROW, Format
+from clickscore.tables.formats.headers import DOUBLE_COLON, LINES_SEARCHED, SEPARATORS, find_header
+from clickscore.tables.formats.quotes import Rows, plainly_quoted
+from clickscore.tables.formats.text import TextFile, split_lines
+from clickscore.values.scalars import PLAIN_NUMBER
+
+BLOCK_BYTES = 2**25
+
+_CELLS_AS_OBJECTS = 2**20
+# A last cell with fewer decimals, or fewer characters, than so many cells above it counts as cut off.
+_ROWS_TO_SHOW_DECIMALS, _ROWS_TO_SHOW_LENGTH, _LAST_ROWS = 3, 20, 1000
+
+
+class Delimited(Format):
+    def __init__(self, text: TextFile, expected: Collection[str], columns: Sequence[str] | None) -> None:
+        super().__init__()
+        self._text = text
+        lines = [line.decode() for line in text.first_lines(LINES_SEARCHED)]
+        self._header = find_header(lines, expected, columns, text.address)
+        self.names, self._separator = self._header.names, self._header.separator
+        self._schema = {str(position): pl.String for position in range(len(self.names))}
+        self._unended_line = b""  # the file's last, if no line end follows it
+
+    def advice(self) -> str:
+        if not self._header.is_written:
+            return ""
+        if len(self.names) == 1 or self._separator == " ":
+            return f"; the separator must be {SEPARATORS}"
+        if any(PLAIN_NUMBER.fullmatch(name) for name in self.names):
+            return "; if it has no header, add one, or name its columns (`columns`, or --columns)"
+        return ""
+
+    def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
+        chosen, row = [pl.col(str(self.names.index(name))).alias(name) for name in names], self._header.lines + 1
+        first, others = pl.col("0").str.strip_chars(" \t\r\ufeff"), pl.exclude(ROW, "0")
+        is_empty = (first.fill_null("") == "") & pl.all_horizontal(True, others.is_null() | (others == ""))
+        cells_as_names = (pl.col(str(at)).str.strip_chars() == name.strip() for at, name in enumerate(self.names) if at)
+        is_header = pl.all_horizontal(first == self.names[0].strip(), *cells_as_names).fill_null(False)
+        skipped = Counter({"above the header": self._header.title_lines})
+        last = pl.DataFrame(schema=self._schema).with_row_index(ROW)
+        for cells in self._cells():
+            cells, row = cells.with_row_index(ROW, row), row + len(cells)
+            odd = cells.filter(first.fill_null("").is_in(["", self.names[0].strip()]))
+            for reason, test in {"with no cell filled": is_empty, "repeating the header": is_header}.items():
+                if len(rows := odd.filter(test)[ROW]) and (test is is_empty or len(self.names) > 1):
+                    skipped[reason] += len(rows)
+                    cells, odd = (frame.filter(~pl.col(ROW).is_in(rows.implode())) for frame in (cells, odd))
+            last = pl.concat([last, cells.tail(_LAST_ROWS)]).tail(_LAST_ROWS)
+            yield from cells.select(ROW, *chosen).iter_slices(2 * base.CHUNK_ROWS)
+        if self._unended_line and len(last) and last[ROW][-1] == row - 1:
+            self._refuse_if_cut(last)
+        self.skipped = skipped
+
+    def _blocks(self) -> Iterator[bytes]:
+        """The lines after the header, each with a line feed."""
+        to_skip, self._unended_line = self._header.lines, b""
+        for block in self._text.blocks(BLOCK_BYTES):
+            while to_skip and block:
+                block, to_skip = block.partition(b"\n")[2], to_skip - 1
+            if self._separator == DOUBLE_COLON:
+                block = block.replace(b"::", DOUBLE_COLON.encode())
+            if block and not block.endswith(b"\n"):
+                self._unended_line = block[block.rfind(b"\n") + 1 :]
+                block += b"\n"
+            if block:
+                yield block
+
+    def _cells(self) -> Iterator[pl.DataFrame]:
+        """Polars reads a block in which each line is plainly one row. It misreads other quotes, and names no row."""
+        blocks, count = self._blocks(), self._header.lines
+        rows = Rows(self._separator, len(self.names), map(_lines, blocks))
+        for block in blocks:
+            if (cells := self._plain_cells(block)) is not None:
+                count += len(cells)
+                yield cells
+                continue
+            rows.lines.extend(_lines(block))
+            while rows.lines:
+                count += len(cells := self._odd_cells(rows, count + 1))
+                yield cells
+
+    def _plain_cells(self, block: bytes) -> pl.DataFrame | None:
+        if b'"' in block and not pl.Series([block.decode()]).str.contains(plainly_quoted(self._separator))[0]:
+            return None
+        with suppress(pl.exceptions.PolarsError, OSError):
+            cells = pl.scan_csv(
+                block, has_header=False, separator=self._separator, schema=self._schema, missing_columns="insert"
+            ).collect()
+            return cells if len(cells) == block.count(b"\n") else None
+        return None
+
+    def _odd_cells(self, rows: Rows, first_row: int) -> pl.DataFrame:
+        width, read = len(self.names), list[list[str | None]]()
+        try:
+            while rows.lines and len(read) * width < _CELLS_AS_OBJECTS:
+                if any((cells := rows.take())[width:]):
+                    shown = "::" if self._separator == DOUBLE_COLON else self._separator
+                    raise BadValue(
+                        f"it has {len(cells)} cells for {width} columns; quote any cell that holds {shown!r}"
+                    )
+                read.append([cell or None for cell in cells[:width]] + [None] * (width - len(cells)))
+        except BadValue as error:
+            raise InputError(f"{self._text.address}, row {first_row + len(read)}: {error}") from None
+        return pl.DataFrame(read, self._schema, orient="row")
+
+    def _refuse_if_cut(self, last_rows: pl.DataFrame) -> None:
+        """Many whole files have no last line end either, so the row itself must look cut off."""
+        if self._unended_line.rstrip().endswith(b'"') and last_rows[-1, -1]:
+            return
+        width = max(at for at, name in enumerate(self.names, 1) if name.strip() or at == 1)
+        column = last_rows[str(width - 1)].fill_null("").str.strip_chars()
+        cell, decimals = column[-1], column.str.extract(r"^[+-]?[0-9]+[.,]?([0-9]*)$").str.len_bytes()
+        outside_quotes = re.sub(rb'"[^"]*"', b"", self._unended_line)
+        if outside_quotes.count(self._separator.encode()) < width - 1 and b'"' not in outside_quotes:
+            cause = "it is short of cells"
+        elif _is_below_all(decimals, _ROWS_TO_SHOW_DECIMALS):
+            cause = f"{quoted(cell)} has fewer decimals than the cells above it"
+        elif _is_below_all(column.str.len_chars(), _ROWS_TO_SHOW_LENGTH):
+            cause = f"{quoted(cell)} is shorter than the cells above it"
+        else:
+            return
+        raise InputError(
+            f"{self._text.address}, row {last_rows[ROW][-1]} looks cut off: {cause}, and no line end follows; "
+            "copy the file again, or if it is whole, end it with a line break"
+        )
+
+
+def _is_below_all(sizes: pl.Series, min_others: int) -> bool:
+    others = sizes[:-1].drop_nulls()
+    return sizes[-1] is not None and len(others) >= min_others and bool((others > sizes[-1]).all())
+
+
+def _lines(block: bytes) -> list[str]:
+    return [line.decode() for line in split_lines(block)]

@@ -1,0 +1,85 @@
+"""The first lines of delimited text: its separator, its columns' names, and where its rows begin."""
+
+import csv
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from clickscore.errors import InputError
+from clickscore.values.names import folded
+
+LINES_SEARCHED = 30
+SEPARATORS = "a comma, tab, semicolon, bar, \\x01, :: or one space"
+DOUBLE_COLON = "\x1f"  # stands for MovieLens' "::", since a separator must be one byte
+
+_SEPARATORS = [",", "\t", ";", "|", "\x01", DOUBLE_COLON]
+_MAX_LINE_BREAKS = 10  # in one header
+_MAX_FULL_LINES_ABOVE = 2  # a header may have levels; more lines as full as it is are rows
+
+
+@dataclass(frozen=True)
+class Header:
+    separator: str
+    names: list[str]
+    lines: int  # before the first row
+    title_lines: int = 0  # of those, the ones above the header
+    is_written: bool = True  # in the file itself
+
+
+def find_header(lines: list[str], expected: Collection[str], columns: Sequence[str] | None, address: str) -> Header:
+    """The line that has most of the `expected` names; or the given `columns`, if the file names none itself."""
+    readings = [
+        reading
+        for start, line in enumerate(lines)
+        for separator in _SEPARATORS + [" "] * _may_be_spaced(line)
+        if any((reading := _read(lines, start, separator)).names) and not re.fullmatch(r'"?sep=."?\s*', line)
+    ]
+    if not readings:
+        return Header(",", [], len(lines))
+    wanted = set(map(folded, columns or expected))
+    best = max(readings, key=lambda header: (_count(wanted, header), header.separator != " ", len(header.names)))
+    if columns and _count(wanted, best) < len(
+        wanted
+    ):  # a row may hold some of the names, but only the first may be a header
+        needed, is_first = set(map(folded, expected)), best.title_lines == readings[0].title_lines
+        if not (is_first and (2 * _count(wanted, best) > len(wanted) or 1 < len(needed) == _count(needed, best))):
+            return _headerless(readings, list(columns), int(lines[0].lstrip('"').startswith("sep=")), address)
+    above = [line for line in readings if line.separator == best.separator and line.lines <= best.title_lines]
+    full = sum(sum(map(bool, line.names)) >= max(3, len(best.names)) for line in above)
+    if full > _MAX_FULL_LINES_ABOVE:
+        raise InputError(
+            f"{address} has {full} rows above its header, which is row {best.title_lines + 1}; put the header first"
+        )
+    return best
+
+
+def _may_be_spaced(line: str) -> bool:
+    """Runs of spaces line up columns, and would be taken for empty cells."""
+    return "  " not in line and not line.startswith(" ")
+
+
+def _read(lines: list[str], start: int, separator: str) -> Header:
+    """A line as a header. A name in quotes may go on in the next, as in "price<line break>(USD)"."""
+    texts = [line.replace("\r", "") for line in lines[start : start + 1 + _MAX_LINE_BREAKS]]
+    texts = [text.replace("::", separator) for text in texts] if separator == DOUBLE_COLON else texts
+    options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": separator != " "}
+    with suppress(csv.Error):
+        reader = csv.reader(texts, strict=True, **options)
+        return Header(separator, next(reader), start + reader.line_num, start)
+    return Header(separator, next(csv.reader(texts[:1], **options)), start + 1, start)
+
+
+def _count(names: set[str], header: Header) -> int:
+    return len(names & set(map(folded, header.names)))
+
+
+def _headerless(readings: list[Header], columns: list[str], skipped: int, address: str) -> Header:
+    """No line is left out, however short."""
+    fitting = [line.separator for line in readings if len(line.names) == len(columns)]
+    if not fitting:
+        found = max(len(line.names) for line in readings if line.separator != " ")
+        raise InputError(f"{address} has {found} columns, but {len(columns)} are named for it")
+    separator = max(fitting, key=lambda each: (each != " ", fitting.count(each)))
+    return Header(separator, columns, skipped, skipped, is_written=False)

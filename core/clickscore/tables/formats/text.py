@@ -1,0 +1,90 @@
+"""A text file, perhaps compressed, as blocks of whole lines."""
+
+import bz2
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from typing import Any
+
+from clickscore.errors import InputError, TooLarge
+from clickscore.tables.files import Located
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_ROW_BYTES = 2**26
+COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, zstd.ZstdError, EOFError)
+
+_HEAD_BYTES = 2**16
+_SIGNATURES = {".gz": rb"\x1f\x8b", ".bz2": rb"BZh[1-9](1AY|\x17rE)", ".xz": rb"\xfd7zXZ", ".zst": rb"\x28\xb5\x2f\xfd"}
+_NOT_TEXT = {
+    rb"PK\x03\x04.*(xl/|\[Content_Types\]|mimetype)|\xd0\xcf\x11\xe0": "is a spreadsheet; save it as CSV",
+    rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar": "is a compressed archive; unpack it",
+    rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x82SNAPPY|\x89LZO|\x1f\x9d|\x78[\x9c\xda]": (
+        "is compressed in a way that is not read; use gzip, bzip2, xz or zstd"
+    ),
+    rb"PAR1": "is a compressed Parquet file; decompress it",
+    rb"ORC[\x00-\x1f].*\0": "is an ORC file; save it as Parquet",
+    rb"Obj\x01": "is an Avro file; save it as Parquet",
+    rb"ARROW1|\xff\xff\xff\xff": "is an Arrow file; save it as Parquet",
+    rb"SQLite format 3": "is a SQLite database; export the table as CSV or Parquet",
+    rb"[^\n]*\0": "is not UTF-8 text; save it as UTF-8, without compression or with gzip, or as Parquet",
+}
+
+
+class TextFile:
+    """Compression is known by a file's first bytes, since exporters often name a part without a suffix."""
+
+    def __init__(self, file: Located) -> None:
+        self.address, self._path = file.address, file.path
+        with file.path.open("rb") as raw:
+            start = raw.read(8)
+        self._open = next((COMPRESSORS[kind] for kind, sign in _SIGNATURES.items() if re.match(sign, start)), open)
+        with self._open(self._path, "rb") as content:
+            self.head: bytes = content.read(_HEAD_BYTES).removeprefix(BOM_UTF8)
+        for signature, cause in _NOT_TEXT.items():
+            if re.match(signature, self.head, re.DOTALL):
+                raise InputError(f"{self.address} {cause}")
+        self._ends_lines_with_cr = bool(re.match(rb"[^\r\n]*\r++[^\n]", self.head))
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """About `size` bytes each. All end with a line feed, but for the last of a file that does not.
+
+        Polars would map the whole file, and all of it would count as this process's memory.
+        """
+        with self._open(self._path, "rb") as content:
+            block = content.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
+            while True:
+                block += content.read(size)
+                block = block.replace(b"\r", b"\n") if self._ends_lines_with_cr else block
+                if not content.peek(1):
+                    break
+                if end := block.rfind(b"\n") + 1:
+                    yield block[:end]
+                    block = block[end:]
+                elif len(block) > MAX_ROW_BYTES:
+                    raise TooLarge(f"{self.address} has a line over the limit of {MAX_ROW_BYTES // 2**20} MiB")
+            if block:
+                yield block
+
+    def first_lines(self, count: int) -> list[bytes]:
+        """With their line ends."""
+        lines: list[bytes] = []
+        for block in self.blocks(_HEAD_BYTES):
+            lines += split_lines(block)
+            if len(lines) >= count:
+                break
+        return lines[:count]
+
+
+def split_lines(block: bytes) -> list[bytes]:
+    """At line feeds only, which each line keeps."""
+    return BytesIO(block).readlines()

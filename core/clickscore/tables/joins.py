@@ -1,0 +1,208 @@
+"""A log and its entity tables in; chunks with one column for each feature out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+
+import numpy as np
+import polars as pl
+
+from clickscore.errors import InputError
+from clickscore.schema import Schema
+from clickscore.tables.dtypes import as_text, concatenated, series_of
+from clickscore.tables.key_index import KeyIndex
+from clickscore.tables.reader import Source, TableFile, open_table
+from clickscore.values.chunks import Chunk, Indices
+from clickscore.values.dates import undecided_dates
+from clickscore.values.grammar import Grammar
+from clickscore.values.hashing import NO_ROW, read_hashes
+from clickscore.values.scalars import read_numbers
+from clickscore.values.times import read_times
+
+
+def open_entity_table(schema: Schema, entity: str, patterns: Source, every_column: bool = False) -> list[TableFile]:
+    settings = schema.entities[entity]
+    expected = [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))]
+    return open_table(patterns, [*expected, *filter(None, [settings.time])], settings.columns, every_column)
+
+
+def _nulls(count: int) -> pl.Series:
+    return pl.repeat(None, count, dtype=pl.String, eager=True)
+
+
+def in_some_file(files: Sequence[TableFile], names: Iterable[str]) -> list[str]:
+    """An optional column may be absent from a table's older parts. One that all parts lack is a mistake."""
+    return [name for name in names if any(file.find(name) for file in files)]
+
+
+def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
+    feature, grammar = schema.features.get(column), Grammar.of(schema)
+    if feature and feature.type == "number":
+        read_numbers(chunk, name)
+    else:
+        rule = grammar.rule(feature) if feature else grammar.map if column in schema.maps else grammar.key
+        chunk.convert(name, lambda value: rule(value) is None)
+
+
+class EntityTable:
+    """The columns of an entity's table that a model needs, checked and held in memory."""
+
+    def __init__(self, schema: Schema, entity: str, patterns: Source, columns: Sequence[str]) -> None:
+        settings, grammar = schema.entities[entity], Grammar.of(schema)
+        files, stored = (
+            open_entity_table(schema, entity, patterns),
+            {name: schema.stored_name(name) for name in columns},
+        )
+        self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
+        ids = [name for column, name in stored.items() if column in schema.ids and grammar.is_strict]
+        absent_ok = in_some_file(files, [name for column, name in stored.items() if schema.is_optional(column)])
+        chunks = [
+            chunk
+            for file in files
+            for chunk in file.chunks(
+                [name for name in stored.values() if name not in absent_ok or file.find(name)], ids=ids
+            )
+        ]
+        self.columns: dict[str, pl.Series] = {}
+        for column, name in stored.items():
+            for chunk in chunks:  # a bad cell is reported here, where its file and row are known
+                chunk.columns.setdefault(name, _nulls(len(chunk)))
+                _check_cells(chunk, name, column, schema)
+            # As text, a list or a map is shared by the log's rows that join it, and is parsed once for them.
+            parts = [chunk.columns[name] for chunk in chunks]
+            self.columns[column] = concatenated([as_text(part) if part.dtype.is_nested() else part for part in parts])
+
+    def column(self, name: str, rows: Indices) -> pl.Series:
+        return self.columns[name].gather(pl.Series(rows).replace(NO_ROW, None))
+
+
+@dataclass(frozen=True)
+class Joined(Chunk):
+    table_rows: dict[str, Indices]  # for each joined entity, the table row that each row matched
+
+
+class Joiner:
+    """A column in the log beats the same column in a table. Missing columns are reported at construction."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        log: Iterable[TableFile],
+        tables: Mapping[str, Source],
+        features: Iterable[str],
+        may_be_absent: Iterable[str] = (),
+    ) -> None:
+        self._schema, self._patterns, self._grammar = schema, tables, Grammar.of(schema)
+        self._features, self._may_be_absent = list(features), set(may_be_absent)
+        self._from_tables: dict[str, dict[str, None]] = {}
+        self._from_log = {
+            file.address: [source for name in self._features for source in self._sources(file, name)] for file in log
+        }
+        self.tables = {
+            entity: EntityTable(schema, entity, tables[entity], list(columns))
+            for entity, columns in self._from_tables.items()
+        }
+
+    def chunks(self, file: TableFile, also: Iterable[str] = (), verbatim: Iterable[str] = ()) -> Iterator[Chunk]:
+        """A file of the log, with the columns that `join` needs and those named."""
+        schema = self._schema
+        stamps = [(name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"]
+        dates = undecided_dates([*stamps, (schema.time, schema.time_format)])
+        return file.chunks(
+            [*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else (), verbatim
+        )
+
+    def _sources(self, file: TableFile, column: str) -> list[str]:
+        """The log's columns that `column` is worked out from."""
+        if file.find(column) is not None:
+            return [column]
+        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
+        if feature and feature.source and feature.at:
+            return self._sources(file, feature.source) + self._sources(file, feature.at)
+        if entity and entity in self._patterns:
+            self._from_tables.setdefault(entity, {})[column] = None
+            sources = self._sources(file, self._schema.entities[entity].key)
+            if self._schema.entities[entity].time and self._schema.time:
+                file.require(self._schema.time, f"; entity '{entity}' is joined as of that time")
+                sources.append(self._schema.time)
+            return sources
+        if column not in self._may_be_absent:
+            file.require(column, f", and there is no table for entity '{entity}'" if entity else "")
+        file.refuse_if_nested(column)
+        return []
+
+    def join(self, chunk: Chunk) -> Joined:
+        joined = Joined(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
+        for name in self._features:
+            self._fill(joined, name)
+        return joined
+
+    def table_rows(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
+        """Each row's match in these entities' tables, without the work of joining their columns."""
+        joined = Joined(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
+        return {entity: self._match(joined, entity) for entity in entities}
+
+    def _fill(self, chunk: Joined, column: str) -> None:
+        if column in chunk.columns:
+            return
+        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
+        if feature and feature.source and feature.at:
+            self._fill(chunk, feature.source)
+            self._fill(chunk, feature.at)
+            chunk.columns[column] = self._from_map(chunk, feature.source, feature.at, feature.default)
+        elif entity in self.tables:
+            if entity not in chunk.table_rows:
+                chunk.table_rows[entity] = self._match(chunk, entity)
+            chunk.columns[column] = self.tables[entity].column(column, chunk.table_rows[entity])
+        else:
+            chunk.columns[column] = _nulls(len(chunk))
+
+    def _match(self, chunk: Joined, entity: str) -> Indices:
+        settings = self._schema.entities[entity]
+        self._fill(chunk, settings.key)
+        time = settings.time and self._schema.time
+        before = read_times(chunk, time, self._schema.time_format) if time else None
+        return self.tables[entity].index.rows_of(read_hashes(chunk, settings.key, self._grammar.key), before)
+
+    def _from_map(self, chunk: Chunk, source: str, at: str, default: object) -> pl.Series:
+        """Each distinct map is parsed once and then dropped: all of them as dicts would take gigabytes."""
+        keys, key_codes = chunk.convert(at, self._grammar.key)
+        maps, map_codes = chunk.distinct(source)
+        order, parse = np.argsort(map_codes, kind="stable"), self._grammar.map
+        wanted, counts = map(keys.__getitem__, key_codes[order].tolist()), iter(np.bincount(map_codes).tolist())
+        found = maps.each(
+            source, lambda cell: list(map(parse(cell).get, islice(wanted, next(counts)), repeat(default)))
+        )
+        return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
+
+
+class Matches:
+    """How many rows of a log each table had a row for."""
+
+    def __init__(self) -> None:
+        self.tried: Counter[str] = Counter()
+        self.found: Counter[str] = Counter()
+
+    def add(self, chunk: Joined) -> None:
+        for entity, rows in chunk.table_rows.items():
+            self.tried[entity] += len(rows)
+            self.found[entity] += int((rows != NO_ROW).sum())
+
+    def shares(self) -> dict[str, float]:
+        return {entity: self.found[entity] / tried for entity, tried in self.tried.items()}
+
+    def line(self, entity: str) -> str:
+        found, tried = self.found[entity], self.tried[entity]
+        return f"join {entity}: matched {found:,} of {tried:,} rows ({found / tried:.1%})"
+
+
+def parse_table_options(options: Iterable[str], usage: str = "--table takes ENTITY=FILE") -> dict[str, str]:
+    """`--table ENTITY=FILE` options, by entity."""
+    tables: dict[str, str] = {}
+    for option in options:
+        entity, _, path = option.partition("=")
+        if not entity or not path or entity in tables:
+            raise InputError(f"{usage}, once for each entity; got '{option}'")
+        tables[entity] = path
+    return tables

@@ -1,0 +1,183 @@
+"""The one table reader: files or frames in; chunks of named columns out."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+from urllib.parse import unquote
+
+import polars as pl
+
+from clickscore.errors import BadColumn, BadValue, InputError, did_you_mean
+from clickscore.tables.dtypes import plain_column, rounded_rows
+from clickscore.tables.files import Located, locate
+from clickscore.tables.formats.base import ROW, Format, Parquet
+from clickscore.tables.formats.delimited import Delimited
+from clickscore.tables.formats.frames import Frame
+from clickscore.tables.formats.json_lines import JsonLines, looks_like_json
+from clickscore.tables.formats.text import DECOMPRESSION_ERRORS, TextFile
+from clickscore.values.chunks import Chunk
+from clickscore.values.dates import has_slashed_dates, is_day_first, year_first
+from clickscore.values.names import Names
+from clickscore.values.scalars import lost_digits
+
+
+class DataFrame(Protocol):
+    """From pandas or Polars."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Source: TypeAlias = str | Path | Sequence[str | Path] | DataFrame
+VERBATIM = "\0verbatim "
+
+
+class DateOrders:
+    """Whether each column of a table writes the day first. All files are read for it, once it is needed."""
+
+    def __init__(self) -> None:
+        self.files: list[TableFile] = []
+        self._day_first: dict[str, bool | None] = {}
+
+    def resolved(self, name: str, column: pl.Series) -> pl.Series:
+        if not has_slashed_dates(column):
+            return column
+        if name not in self._day_first:
+            chunks = (chunk for file in self.files if file.find(name) for chunk in file.chunks([name]))
+            self._day_first[name] = is_day_first(chunk.columns[name] for chunk in chunks)
+        day_first = self._day_first[name]
+        return column if day_first is None else year_first(column, day_first)
+
+
+class TableFile:
+    def __init__(self, address: str, content: Format, date_orders: DateOrders) -> None:
+        self.address, self._format, self._date_orders = address, content, date_orders
+        self._partitions = _hive_partitions(address, content.names)
+        self.names = Names([*content.names, *self._partitions])
+        date_orders.files.append(self)
+
+    @property
+    def skipped(self) -> Counter[str]:
+        """Rows that the latest pass left out, by the reason."""
+        return self._format.skipped
+
+    def find(self, name: str) -> str | None:
+        try:
+            return self.names.find(name)
+        except InputError as error:
+            raise InputError(f"{self.address}: column {error}") from None
+
+    def require(self, name: str, remedy: str = "") -> str:
+        found = self.find(name)
+        if found is None:
+            self.refuse_if_nested(name)
+            hint = did_you_mean(name, self.names.all) or f" (it has {', '.join(self.names.all[:8])[:200]})"
+            raise InputError(f"{self.address} has no column '{name}'{hint}{remedy}{self._format.advice()}")
+        return found
+
+    def refuse_if_nested(self, name: str) -> None:
+        """For a column such as user.age that the file lacks, although it may hold the value inside `user`."""
+        parent = name.partition(".")[0]
+        if parent != name and self.find(parent):
+            for chunk in islice(self.chunks([parent]), 1):
+                if any(str(value).startswith("{") for value in chunk.columns[parent].drop_nulls().head(1)):
+                    raise InputError(
+                        f"{self.address}: column '{parent}' is nested; flatten it into '{name}' and the like"
+                    )
+
+    def chunks(
+        self, names: Iterable[str], dates: Collection[str] = (), ids: Collection[str] = (), verbatim: Iterable[str] = ()
+    ) -> Iterator[Chunk]:
+        """The named columns, under the caller's spelling of their names.
+
+        In `dates`, a date such as 01/03/2024 is rewritten year first if the table shows its order. In `ids`, a
+        narrow float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under
+        VERBATIM and its name.
+        """
+        spelled = {name: self.require(name) for name in names} | {
+            VERBATIM + name: self.require(name) for name in verbatim
+        }
+        stored = [name for name in dict.fromkeys(spelled.values()) if name not in self._partitions]
+        with _explained(self.address):
+            for frame in filter(len, self._format.frames(stored)):
+                columns = frame.rechunk().to_dict()
+                for name, value in self._partitions.items():
+                    columns[name] = pl.repeat(value, len(frame), dtype=pl.String, eager=True)
+                chunk = Chunk({}, self.address, columns[ROW].to_numpy())
+                for name, own in spelled.items():
+                    for row in rounded_rows(columns[own]).head(1) if name in ids else ():
+                        raise BadColumn(chunk.place(row), name, lost_digits(columns[own][row]))
+                    try:
+                        is_kept = name.startswith(VERBATIM) and columns[own].dtype not in (pl.Binary, pl.Duration)
+                        column = (
+                            columns[own]
+                            if is_kept and not columns[own].dtype.is_nested()
+                            else plain_column(columns[own])
+                        )
+                    except BadValue as error:
+                        raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
+                    chunk.columns[name] = self._date_orders.resolved(own, column) if name in dates else column
+                yield chunk
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise InputError(f"{address} is not UTF-8 text; save it as UTF-8") from None
+    except (pl.exceptions.PolarsError, *DECOMPRESSION_ERRORS, OSError) as error:
+        raise InputError(f"{address} cannot be read: {str(error).splitlines()[0]}") from None
+
+
+def open_table(
+    source: Source, expected: Collection[str], columns: Sequence[str] | None = None, every_column: bool = False
+) -> list[TableFile]:
+    """`expected` names help to find the header; `columns` names those of files without one. Empty parts are left out.
+
+    Without `every_column`, a name that first appears late in JSON Lines is found only if it is expected.
+    """
+    patterns, date_orders = [source] if isinstance(source, str | Path) else source, DateOrders()
+    if not isinstance(patterns, Sequence):
+        return [TableFile("the frame", Frame(source), date_orders)]
+    located = locate(patterns)
+    for file in located:
+        with _explained(file.address):
+            if (content := _open_format(file, expected, columns, every_column)).names:
+                TableFile(file.address, content, date_orders)
+    if not date_orders.files:
+        raise InputError(f"{located[0].address} is empty")
+    return date_orders.files
+
+
+def _open_format(file: Located, expected: Collection[str], columns: Sequence[str] | None, every_column: bool) -> Format:
+    """By content before name: Hive calls a part 000000_0, whatever it holds."""
+    with file.path.open("rb") as content:
+        if content.read(4) == b"PAR1" or file.path.suffix.lower() in (".parquet", ".pq"):
+            return Parquet(file.path)
+    text = TextFile(file)
+    is_named_json = not {".jsonl", ".ndjson", ".json"}.isdisjoint(Path(file.path.name.lower()).suffixes[-2:])
+    if is_named_json or (looks_like_json(text.head) and not columns):
+        return JsonLines(text, None if every_column else expected)
+    return Delimited(text, expected, columns)
+
+
+def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
+    """A line for each reason that the latest pass left rows out."""
+    files = list(files)
+    for reason, count in sum((file.skipped for file in files), Counter[str]()).items():
+        first, *others = (file.address for file in files if file.skipped[reason])
+        yield f"skipped {count:,} row{'s' * (count > 1)} {reason}, in {first}" + " and other files" * bool(others)
+
+
+def _hive_partitions(address: str, stored: Sequence[str]) -> dict[str, str | None]:
+    """Columns that exist only as folder names, such as day=2024-03-01."""
+    partitions: dict[str, str | None] = {}
+    for folder in address.split("/")[:-1]:
+        name, equals, value = folder.partition("=")
+        if equals and Names(stored).find(name) is None:
+            partitions[name] = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+    return partitions

@@ -1,0 +1,41 @@
+"""The rules that give raw values their meaning. A bundle is read by those of its format, for as long as it lives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from clickscore.schema import Feature, Schema
+from clickscore.values import format1, lists
+from clickscore.values.scalars import TextRule, canonical_text, key_text, mapping, number, plain_text
+from clickscore.values.times import time_of
+
+Rule = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    category: TextRule
+    key: TextRule
+    members: Callable[..., list[str]]
+    is_strict: bool  # whether ids that lost digits are refused, and Unicode's forms of a text are one
+
+    @staticmethod
+    def of(schema: Schema) -> "Grammar":
+        return _FORMAT_1 if schema.format_version == 1 else CURRENT
+
+    def rule(self, feature: Feature) -> Rule:
+        """From a raw value to a text, a number, a list of texts or a time. None, or no members, is missing."""
+        if feature.type == "list":
+            return partial(self.members, separator=feature.separator, max_length=feature.max_length)
+        if feature.type == "timestamp":
+            return partial(time_of, time_format=feature.format)
+        return number if feature.type == "number" else self.category
+
+    @property
+    def map(self) -> Rule:
+        return partial(mapping, key=self.key)
+
+
+CURRENT = Grammar(canonical_text, key_text, lists.members, is_strict=True)
+_FORMAT_1 = Grammar(plain_text, plain_text, format1.members, is_strict=False)

@@ -1,0 +1,77 @@
+"""Values as the hashes of their canonical text, one at a time or a column at a time."""
+
+import re
+from array import array
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from clickscore.values.chunks import Chunk, Indices
+from clickscore.values.scalars import MAX_TEXT_LENGTH, NULL_WORDS, TextRule, canonical_text
+
+Hashes = NDArray[np.uint64]
+NO_HASH = 0  # stands for a missing value
+NO_ROW = -1
+
+# No rule for text changes anything else: what is trimmed or composed is not printable ASCII; a fraction has a point.
+_MAY_CHANGE = r"[^!-~]|\.|^-?[0-9][eE][+-]|^(?i:true|false)?$|^(" + "|".join(map(re.escape, sorted(NULL_WORDS))) + ")$"
+
+
+def text_hash(text: str) -> int:
+    return xxh3_64_intdigest(text.encode())
+
+
+def value_hash(value: object, rule: TextRule = canonical_text) -> int:
+    text = rule(value)
+    return NO_HASH if text is None else xxh3_64_intdigest(text.encode())
+
+
+def hash_members(value: object, rule: Callable[[object], list[str]]) -> list[int]:
+    """An empty list has one member, which is missing."""
+    return list(map(text_hash, rule(value))) or [NO_HASH]
+
+
+def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indices]:
+    """The hashes of a column's distinct values, and each row's index into them."""
+    distinct, codes = chunk.distinct(name)
+    texts = distinct.columns[name]
+    hashes, is_plain = np.empty(len(distinct), np.uint64), np.zeros(len(distinct), bool)
+    if texts.dtype == pl.String or texts.dtype.is_integer():  # most text is canonical already
+        texts = texts.cast(pl.String)
+        plain = (~texts.str.contains(_MAY_CHANGE) & (texts.str.len_bytes() <= MAX_TEXT_LENGTH)).fill_null(False)
+        is_plain = plain.to_numpy()
+        hashes[is_plain] = np.fromiter(map(xxh3_64_intdigest, texts.filter(plain).cast(pl.Binary).to_list()), np.uint64)
+    hashes[~is_plain] = np.array(distinct.where(~is_plain).each(name, partial(value_hash, rule=rule)), np.uint64)
+    return hashes, codes
+
+
+def read_hashes(chunk: Chunk, name: str, rule: TextRule) -> Hashes:
+    hashes, codes = hash_column(chunk, name, rule)
+    return hashes[codes]
+
+
+def hash_lists(
+    chunk: Chunk, name: str, rule: Callable[[object], list[str]]
+) -> tuple[Hashes, NDArray[np.int64], Indices]:
+    """The distinct lists' members end to end, those lists' lengths, and each row's index into them."""
+    hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
+
+    def add(value: object) -> int:
+        hashes.extend(members := hash_members(value, rule))
+        return len(members)
+
+    lengths, codes = chunk.convert(name, add)
+    return np.array(hashes, np.uint64), np.array(lengths, np.int64), codes
+
+
+def positions(ordered: Hashes, wanted: Hashes) -> NDArray[np.int64]:
+    """Where each wanted hash stands in a sorted array, or NO_ROW."""
+    if not len(ordered):
+        return np.full(len(wanted), NO_ROW)
+    order, found = np.argsort(wanted), np.empty(len(wanted), np.int64)
+    found[order] = np.searchsorted(ordered[:-1], wanted[order])  # in order, each search starts in the cache
+    return np.where(ordered[found] == wanted, found, NO_ROW)

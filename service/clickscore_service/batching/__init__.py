@@ -1,0 +1,1 @@
+"""Admission control, and the queues in which requests are batched."""

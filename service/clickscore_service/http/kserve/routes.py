@@ -1,0 +1,76 @@
+"""The Open Inference Protocol's health and metadata routes."""
+
+from importlib.metadata import version as release
+from typing import Any
+
+from fastapi import APIRouter
+
+from clickscore_service.http.kserve.messages import OUTPUT
+from clickscore_service.lifecycle.routing import loaded_version
+from clickscore_service.lifecycle.servable import LoadedVersion
+from clickscore_service.worker import Service
+
+
+def version_number(text: str | None) -> int | None:
+    """0, which no version has, for text that is not one."""
+    return None if text is None else int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
+
+
+def build_inference_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v2", include_in_schema=False)
+
+    def find(name: str, version: str | None) -> LoadedVersion:
+        return loaded_version(name, service.manager.find(name).lineup, version_number(version))
+
+    @router.get("")
+    async def server() -> dict[str, Any]:
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return {"name": "clickscore", "version": release("clickscore"), "extensions": extensions}
+
+    @router.get("/health/live")
+    async def live() -> dict[str, bool]:
+        return {"live": True}
+
+    @router.get("/health/ready")
+    async def ready() -> dict[str, bool]:
+        service.check_ready()
+        return {"ready": True}
+
+    @router.get("/models/{name}/ready")
+    @router.get("/models/{name}/versions/{version}/ready")
+    async def model_ready(name: str, version: str | None = None) -> dict[str, Any]:
+        return {"name": find(name, version).name, "ready": True}
+
+    @router.get("/models/{name}")
+    @router.get("/models/{name}/versions/{version}")
+    async def model(name: str, version: str | None = None) -> dict[str, Any]:
+        found = find(name, version)
+        schema, example = found.manifest.features, found.example()
+        numbers = {column for column, feature in schema.features.items() if feature.type == "number"}
+        inputs = [
+            {"name": column, "datatype": "FP64" if column in numbers else "BYTES", "shape": [rows]}
+            for columns, rows in ((example["context"], 1), (example["candidates"][0], -1))
+            for column in columns
+        ]
+        return {
+            "name": name,
+            "versions": list(map(str, service.manager.find(name).lineup.loaded)),
+            "platform": "onnx_onnxv1",
+            "inputs": inputs,
+            "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}],
+        }
+
+    @router.get("/models/{name}/config")
+    @router.get("/models/{name}/versions/{version}/config")
+    async def config(name: str, version: str | None = None) -> dict[str, Any]:
+        """The metadata in the form of Triton's model configuration. A request is one slate, so it has no batch axis."""
+        metadata = await model(name, version)
+        tensors = {side: list(map(_configured, metadata[f"{side}s"])) for side in ("input", "output")}
+        return {"name": name, "platform": metadata["platform"], "max_batch_size": 0, **tensors}
+
+    return router
+
+
+def _configured(tensor: dict[str, Any]) -> dict[str, Any]:
+    datatype = "STRING" if tensor["datatype"] == "BYTES" else tensor["datatype"]
+    return {"name": tensor["name"], "data_type": f"TYPE_{datatype}", "dims": tensor["shape"]}

@@ -1,0 +1,96 @@
+"""The routes that only read."""
+
+import asyncio
+from datetime import datetime
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel
+
+from clickscore.registry.status import VersionStatus
+from clickscore_service.http.openapi import problem_replies
+from clickscore_service.http.scrape import Scrape
+from clickscore_service.lifecycle.reconciler import Model
+from clickscore_service.worker import Service
+
+
+class ModelSummary(BaseModel):
+    name: str
+    served: int | None
+    checksum: str | None  # of the served version
+    versions: list[VersionStatus]
+    problem: str | None
+
+
+class ModelList(BaseModel):
+    models: list[ModelSummary]
+
+
+class ModelDetail(ModelSummary):
+    type: str | None = None
+    device: str
+    trained_until: datetime | None = None
+    metrics: dict[str, Any] | None = None
+    features: dict[str, Any] | None = None
+    example: dict[str, Any] | None = None
+
+
+def _summary(model: Model) -> dict[str, Any]:
+    served = model.lineup.served
+    return {
+        "name": model.name,
+        "served": served and served.version,
+        "checksum": model.roles.served and model.roles.served.checksum,
+        "versions": model.statuses,
+        "problem": model.problem,
+    }
+
+
+def build_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/healthz", summary="Whether the process answers")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/readyz", summary="Whether it should get traffic", responses=problem_replies(503))
+    async def readyz() -> dict[str, str]:
+        service.check_ready()
+        return {"status": "ready"}
+
+    @router.get(
+        "/metrics",
+        summary="Prometheus metrics",
+        response_class=PlainTextResponse,
+        responses=problem_replies(401),
+    )
+    async def scrape() -> Response:
+        service.update_metrics()
+        return Response(await asyncio.to_thread(Scrape(service.manager).text), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.get("/models", summary="Every model's versions and their states", responses=problem_replies(401))
+    async def models() -> ModelList:
+        return ModelList(models=[ModelSummary(**_summary(model)) for model in service.manager.models.values()])
+
+    @router.get(
+        "/models/{name}",
+        summary="A model's features, and a request that works",
+        responses=problem_replies(401, 404),
+    )
+    async def model(name: str) -> ModelDetail:
+        found = service.manager.find(name)
+        detail: dict[str, Any] = _summary(found) | {"device": "cuda" if service.hardware.cuda else "cpu"}
+        if served := found.lineup.served or next(iter(found.lineup.loaded.values()), None):
+            manifest = served.manifest
+            detail |= {
+                "type": manifest.config["model"]["type"],
+                "trained_until": manifest.trained_until,
+                "metrics": {split: manifest.metrics[split] for split in ("valid", "test")},
+                "features": manifest.features.describe(),
+                "example": served.example(),
+            }
+        return ModelDetail(**detail)
+
+    return router

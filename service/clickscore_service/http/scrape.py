@@ -1,0 +1,63 @@
+"""The text of `/metrics`: the counted series, and what the repository says now."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+
+from clickscore_service.lifecycle.manager import Manager
+from clickscore_service.observability import aggregation
+
+_MOST_VERSIONS_A_STATE = 10  # more shows older held, refused and withdrawn versions; each is a series
+
+
+class Scrape:
+    """Built on the event loop; `text` may then run on a thread."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._loaded = {(each.name, str(each.version)) for each in manager.loaded()}
+        self._facts = list(_facts(manager))
+
+    def collect(self) -> Iterable[Metric]:
+        for family in aggregation.collect():
+            family.samples = [
+                sample
+                for sample in family.samples
+                if "version" not in sample.labels or (sample.labels["model"], sample.labels["version"]) in self._loaded
+            ]
+            yield family
+        yield from self._facts
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+
+def _facts(manager: Manager) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"clickscore_{name}", meaning, labels=["model", *labels])
+
+    meaning = f"1 for each version that is not on standby, with why; the newest {_MOST_VERSIONS_A_STATE} in each state."
+    states = gauge("version_state", meaning, "version", "state", "reason")
+    newest = gauge("version_number", "The newest version in each state.", "state")
+    until = gauge("trained_until_timestamp_seconds", "The time of the last row that the served version learned from.")
+    rate = gauge("training_click_rate", "The click rate of the served version's training rows.")
+    shares = gauge(
+        "feature_training_share", "The share of values in each state on validation rows.", "feature", "state"
+    )
+    for name, model in manager.models.items():
+        seen = Counter[str]()
+        for status in model.statuses:  # newest first
+            seen[status.state] += 1
+            if status.state != "standby" and seen[status.state] <= _MOST_VERSIONS_A_STATE:
+                states.add_metric([name, str(status.version), status.state, (status.reason or "")[:200]], 1)
+        for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
+            newest.add_metric([name, state], version)
+        if served := model.lineup.served:
+            rate.add_metric([name], served.manifest.metrics["click_rate"]["mean"])
+            if served.manifest.trained_until:
+                until.add_metric([name], served.manifest.trained_until.timestamp())
+            for feature, coverage in served.manifest.coverage.items():
+                for gap, share in coverage:
+                    shares.add_metric([name, feature, gap], share)
+    yield from (states, newest, until, rate, shares)

@@ -1,0 +1,106 @@
+"""What the repository says about one model. A read that fails must never look like an empty answer."""
+
+from collections.abc import Callable
+
+from pydantic import Field
+
+from clickscore.bundle.manifest import Part
+from clickscore.errors import BundleError
+from clickscore.registry.policy import VersionId
+from clickscore.registry.repository import Repository
+from clickscore.registry.rollout import Rollout
+
+# For a state file, or a model's folder, to count as deleted. Less would act on one that is only being replaced.
+GRACE_SECONDS = 10
+
+
+class Published(Part):
+    """A version, as its manifest describes it."""
+
+    stamp: str  # changes whenever the manifest may have
+    checksum: str = ""
+    held: list[str] = Field(default_factory=list)
+    entities: list[str] = Field(default_factory=list)
+    error: str | None = None  # why the manifest cannot be read
+    is_lost: bool = False  # the repository no longer has it, but this server has a copy
+
+
+class Scan(Part):
+    rollout: Rollout | None = None  # None until it has been read
+    versions: dict[int, Published] = Field(default_factory=dict)
+    problem: str | None = None
+    state_absent_since: float | None = None
+    folder_absent_since: float | None = None
+    is_deleted: bool = False
+
+    @property
+    def needs_another_look(self) -> bool:
+        """Whether it may change with time alone."""
+        has_state = self.rollout not in (None, Rollout())
+        return bool(self.problem or (has_state and self.state_absent_since is not None))
+
+
+def scan(repository: Repository, name: str, last: Scan, has_copy: Callable[[VersionId], bool], now: float) -> Scan:
+    """Blocks. Where something cannot be read, `last` still holds."""
+    try:
+        stamps = repository.manifest_stamps(name)
+        try:
+            stated, problem = repository.rollout(name), None
+        except BundleError as error:
+            stated, problem = None if last.rollout else repository.rollout_backup(name), str(error)
+            if stated is None:
+                return last.model_copy(update={"problem": problem})
+        found = {number: _described(repository, name, number, repr(stamp), last) for number, stamp in stamps.items()}
+        is_absent = not stamps and repository.lacks(name)
+    except OSError as error:
+        return last.model_copy(update={"problem": str(error)})
+    state_since = _since(stated is None and bool(stamps), last.state_absent_since, now)
+    is_state_gone = state_since is not None and now - state_since > GRACE_SECONDS
+    rollout = stated or (Rollout() if is_state_gone or last.rollout is None else last.rollout)
+    folder_since = _since(is_absent, last.folder_absent_since, now)
+    return Scan(
+        rollout=rollout,
+        versions=found
+        | _lost(last, found, rollout, lambda number: has_copy(VersionId(number, last.versions[number].checksum))),
+        problem=problem or (None if stamps else "the repository shows no version of it"),
+        state_absent_since=state_since,
+        folder_absent_since=folder_since,
+        is_deleted=folder_since is not None and now - folder_since > GRACE_SECONDS,
+    )
+
+
+def _since(holds: bool, since: float | None, now: float) -> float | None:
+    return (now if since is None else since) if holds else None
+
+
+def _described(repository: Repository, name: str, number: int, stamp: str, last: Scan) -> Published:
+    known = last.versions.get(number)
+    if known and known.stamp == stamp and not known.is_lost:
+        return known
+    try:
+        manifest = repository.manifest(name, number)
+    except BundleError as error:
+        return Published(stamp=stamp, error=str(error))
+    except OSError as error:  # with no stamp, it is read again next time
+        return Published(stamp="", error=str(error))
+    return Published(
+        stamp=stamp, checksum=manifest.checksum, held=manifest.held, entities=list(manifest.features.entities)
+    )
+
+
+def _lost(
+    last: Scan, found: dict[int, Published], rollout: Rollout, has_copy: Callable[[int], bool]
+) -> dict[int, Published]:
+    """A version whose files went away serves on, until a rollback, or until its number or a lower one is published."""
+    if last.rollout and not rollout.withdrawn <= last.rollout.withdrawn:
+        return {}
+    known = {each.checksum for each in last.versions.values()}
+    arrived = [number for number, each in found.items() if not each.error and each.checksum not in known]
+    return {
+        number: each.model_copy(update={"is_lost": True})
+        for number, each in last.versions.items()
+        if not each.error
+        and (number not in found or found[number].error)
+        and not any(other <= number for other in arrived)
+        and has_copy(number)
+    }

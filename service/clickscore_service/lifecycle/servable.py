@@ -1,0 +1,93 @@
+"""A version that is ready for traffic: encoder, caches and graphs as one unit."""
+
+import asyncio
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from clickscore.bundle.bundle import Bundle
+from clickscore.errors import StoreDown
+from clickscore.runtime.session import Hardware
+from clickscore_service.features.assembler import Lookup
+from clickscore_service.features.drift import Drift
+from clickscore_service.inference.engine import Engine
+from clickscore_service.lifecycle.idle import Gaps
+from clickscore_service.lifecycle.local_cache import LocalCopy
+from clickscore_service.lifecycle.prefill import prefill
+from clickscore_service.settings import CacheSettings
+from clickscore_service.stores.base import FeatureStore
+
+_one_capturing_load = Lock()  # else one load's sessions would put off the captures that another is checking
+
+
+@dataclass(frozen=True)
+class Resources:
+    store: FeatureStore
+    hardware: Hardware
+    cache: CacheSettings
+    model_thread: Executor
+    gaps: Gaps
+
+
+def _open(folder: Path, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
+    """Also the settings of the records' cache, which shares its bytes with the towers."""
+    if not resources.hardware.cuda_graphs:
+        return _warmed(Bundle(folder, resources.hardware), resources)
+    # A CUDA graph belongs to the thread that captured it, so each run takes its turn there among the requests.
+    with _one_capturing_load:
+        bundle = Bundle(folder, resources.hardware, lambda run: resources.model_thread.submit(run).result())
+        return _warmed(bundle, resources)
+
+
+def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
+    tower_bytes = resources.cache.bytes // 2 if bundle.halves else 0
+    engine = Engine(bundle, resources.hardware, tower_bytes)
+    return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)
+
+
+class LoadedVersion:
+    """A request keeps its reference from encoding to reply; the graphs are freed when the last one goes."""
+
+    def __init__(self, name: str, version: int, copy: LocalCopy, resources: Resources) -> None:
+        """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
+        self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
+        with ExitStack() as loading:
+            bundle, self.engine, cache = _open(loading.enter_context(copy.use()), resources)
+            resources.store.prepare(bundle.schema)
+            self.manifest, self._golden = bundle.manifest, bundle.golden[0]
+            self.lookup = Lookup(bundle.encoder, resources.store, cache)
+            self.drift = Drift(name, version, bundle.encoder)
+            self.release_files = loading.pop_all().close
+
+    async def fill_caches(self, served: "LoadedVersion | None", most_seconds: float) -> None:
+        await self.lookup.fetcher.watch()
+        if served:
+            with suppress(StoreDown, TimeoutError):
+                async with asyncio.timeout(most_seconds):
+                    await prefill(self.lookup, self.engine, self._golden.context, served.lookup, self._gaps)
+
+    async def empty_caches(self) -> None:
+        """Freed all at once, a large cache would stall every request."""
+        for _ in chain(self.lookup.forgetting(), self.engine.towers.forgetting() if self.engine.towers else ()):
+            await self._gaps.next()
+
+    def example(self) -> dict[str, Any]:
+        """A request that works on this server: by key where the store has the entity, else inline."""
+        schema = self.manifest.features
+
+        def sent(row: dict[str, Any]) -> dict[str, Any]:
+            def is_sent(column: str) -> bool:
+                entity = schema.entity_of(column)
+                return not self._store.has(entity) if entity else column in schema.request_columns()
+
+            return {column: value for column, value in row.items() if is_sent(column)}
+
+        return {
+            "model": self.name,
+            "context": sent(self._golden.context),
+            "candidates": list(map(sent, self._golden.candidates)),
+        }

@@ -1,1 +1,0 @@
-"""Walking a request through look-up and the model, on time."""

@@ -1,0 +1,17 @@
+"""The store that the settings ask for."""
+
+from clickscore.errors import InputError
+from clickscore_service.settings import StoreSettings
+from clickscore_service.stores.base import FeatureStore
+from clickscore_service.stores.memory import EmbeddedStore
+from clickscore_service.stores.redis.address import RedisAddress
+from clickscore_service.stores.redis.store import RedisStore
+
+
+def open_store(settings: StoreSettings) -> FeatureStore:
+    """Connects to nothing and reads nothing yet."""
+    if settings.redis and settings.tables:
+        raise InputError("give --redis or --table, not both")
+    if settings.redis:
+        return RedisStore(RedisAddress(settings.redis, settings.prefix), settings.redis_timeout_ms)
+    return EmbeddedStore(settings.tables) if settings.tables else FeatureStore()

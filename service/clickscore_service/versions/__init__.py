@@ -1,1 +1,0 @@
-"""Following the repository: loading, checking and swapping versions."""

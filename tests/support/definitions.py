@@ -1,0 +1,84 @@
+"""The papers' models written plainly, on a trained model's weights: the tests' oracle and the usual build."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from clickscore_training.layers.fgcnn import FeatureGeneration
+
+
+def cin(layer, fields):
+    """(B, F, D) -> (B,), with one outer product and one 1 x 1 convolution for each layer."""
+    maps, logit = fields, 0
+    for kernel, output in zip(layer.kernels, layer.outputs, strict=True):
+        products = (maps[:, :, None] * fields[:, None]).flatten(1, 2)
+        maps = functional.conv1d(products, kernel.flatten(1)[..., None])
+        logit = logit + maps.sum(dim=2) @ output
+    return logit
+
+
+def recombination_weights(layer: FeatureGeneration, dim):
+    """Each round's one matrix, on maps that are flattened as (channel, position, coordinate)."""
+    matrices = []
+    for convolution, mixing in zip(layer.convolutions, layer.recombinations, strict=True):
+        parts = [part for part in (mixing.dense.context, mixing.dense.candidate) if part is not None]
+        whole = torch.cat([part.unflatten(1, (dim, -1, len(convolution.kernel))) for part in parts], dim=2)
+        matrices.append(whole.permute(0, 3, 2, 1).flatten(1))
+    return matrices
+
+
+def generated_fields(layer: FeatureGeneration, fields, matrices):
+    def normalised(values, norm):
+        statistics = (None, None) if layer.training else (norm.running_mean, norm.running_var)
+        return functional.batch_norm(values, *statistics, norm.weight, norm.bias, layer.training)
+
+    maps, generated = fields[:, None], []
+    for convolution, mixing, matrix in zip(layer.convolutions, layer.recombinations, matrices, strict=True):
+        height = convolution.kernel.shape[2]
+        padded = functional.pad(maps, (0, 0, (height - 1) // 2, height // 2))
+        maps = normalised(functional.conv2d(padded, convolution.kernel[..., None]), convolution.norm).tanh()
+        maps = functional.max_pool2d(maps, (convolution.pool, 1), ceil_mode=True)
+        recombined = normalised(functional.linear(maps.flatten(1), matrix), mixing.norm).tanh()
+        generated.append(recombined.unflatten(1, (-1, fields.shape[2])))
+    return torch.cat(generated, dim=1)
+
+
+class Plain(nn.Module):
+    """xDeepFM or FGCNN on one matrix of ids, a column for each field, as trainers usually export them."""
+
+    def __init__(self, model, context_fields):
+        super().__init__()
+        self.model, body = model, model.body["deep"]
+        self.is_fgcnn = hasattr(body.fields, "generation")
+        self.mlp = body.network.mlp if self.is_fgcnn else body.network["mlp"]
+        first = self.mlp.first
+        weights = [first.candidate] if first.context is None else [first.context, first.candidate]
+        if self.is_fgcnn:  # ours reads [context, its pairs, the other fields, their pairs]
+            dim = body.fields.raw.weight.shape[1]
+            flat = [context_fields * dim, first.candidate.shape[1] - body.network.products.widths[1]][-len(weights) :]
+            weights = [each[:, :n] for each, n in zip(weights, flat, strict=True)] + [
+                each[:, n:] for each, n in zip(weights, flat, strict=True)
+            ]
+            self.matrices = nn.ParameterList(
+                each.detach() for each in recombination_weights(body.fields.generation, dim)
+            )
+            count = sum(flat) // dim
+            later, earlier = torch.tril_indices(count, count, -1)
+            self.register_buffer("pairs", later * count + earlier)
+        self.register_buffer("first", torch.cat(weights, dim=1).detach())
+
+    def forward(self, ids):
+        body = self.model.body["deep"]
+        if self.is_fgcnn:
+            new = generated_fields(
+                body.fields.generation, functional.embedding(ids, body.fields.for_generation.weight), self.matrices
+            )
+            fields = torch.cat([functional.embedding(ids, body.fields.raw.weight), new], dim=1)
+            flat = torch.cat([fields.flatten(1), (fields @ fields.mT).flatten(1).index_select(1, self.pairs)], dim=1)
+            logit = 0
+        else:
+            fields = functional.embedding(ids, body.fields.weight)
+            flat = fields.flatten(1)
+            logit = functional.embedding(ids, self.model.body["first_order"].weight).sum(dim=(1, 2))
+            logit = logit + cin(body.network["cin"], fields)
+        return logit + self.mlp.rest(functional.linear(flat, self.first, self.mlp.first.bias)) + self.model.intercept

@@ -1,0 +1,1 @@
+"""Click counts that are gathered while the log is read, for the leakage gate."""

@@ -1,0 +1,1 @@
+"""A model's predictions on held-out rows, and their metrics."""

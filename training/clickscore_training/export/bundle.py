@@ -1,0 +1,63 @@
+"""Write a bundle, and prove it before anyone can serve it."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from clickscore.bundle.bundle import GOLDEN_FILE, GOLDEN_LIST, Bundle
+from clickscore.bundle.manifest import PARAMETERS_FILE, REPORT_FILE, FileEntry, Manifest
+from clickscore.cpus import usable_cpus
+from clickscore.encoding.encoder import Encoder
+from clickscore.errors import BundleError
+from clickscore.runtime.batch_limits import CPU_CELLS, Batching
+from clickscore.runtime.session import Hardware
+from clickscore.values.chunks import Chunk
+from clickscore_training.export.golden import invented_requests, real_requests
+from clickscore_training.export.graphs import Served, export
+from clickscore_training.export.provenance import Provenance, save_weights
+from clickscore_training.export.quantize import Reduction, add_reduced_graphs
+from clickscore_training.models.base import ClickModel
+
+_NEGLIGIBLE = 1e-8  # products of smaller weights are denormal numbers, which are slow on many CPUs
+
+
+def pack(
+    model: ClickModel,
+    encoder: Encoder,
+    sample: Chunk,
+    folder: Path,
+    report: str,
+    reduction: Reduction | None = None,
+    provenance: Provenance | None = None,
+    **facts: Any,
+) -> None:
+    """`facts` are the manifest's account of how the model was trained."""
+    if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+        raise BundleError("nothing was published, because some weights are not numbers; lower the learning rate")
+    for weight in model.cpu().parameters():
+        weight.data.masked_fill_(weight.data.abs() < _NEGLIGIBLE, 0)
+    folder.mkdir()
+    served, batching = Served(model.eval()), Batching(encoder, model.settings.model_dump(), CPU_CELLS)
+    encoder.save(folder)
+    graphs = export(model, encoder, folder)
+    reduced_graphs: dict[str, str] = {}
+    if reduction:
+        reduced_graphs, figures = add_reduced_graphs(folder, graphs, reduction)
+        tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
+        facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
+    save_weights(model.state_dict(), folder / PARAMETERS_FILE)
+    if provenance:
+        provenance.save(folder)
+    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, batching, encoder, sample)))
+    (folder / REPORT_FILE).write_text(report, encoding="utf-8")
+    files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
+    Manifest(
+        created=datetime.now(UTC), features=encoder.schema, graphs=graphs | reduced_graphs, files=files, **facts
+    ).write(folder)
+    try:
+        for exact in (True, False) if reduced_graphs else (True,):
+            Bundle(folder, Hardware(threads=usable_cpus(), exact=exact)).check(
+                real_requests(served, batching, encoder, sample)
+            )
+    except BundleError as error:
+        raise BundleError(f"nothing was published, because the bundle failed verification: {error}") from None

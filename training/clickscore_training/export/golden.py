@@ -1,0 +1,96 @@
+"""Requests with PyTorch's logits: real rows to verify a bundle, and invented ones to store in it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from clickscore.bundle.bundle import Golden
+from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.fields import Field, NumberField
+from clickscore.runtime.batch_limits import Batching
+from clickscore.tables.dtypes import series_of
+from clickscore.values.chunks import Chunk
+from clickscore.values.grammar import CURRENT
+from clickscore_training.evaluation.predict import tensors
+from clickscore_training.export.graphs import Served
+
+Row = dict[str, Any]
+
+_VERIFIED_SLATES, _STORED_SLATES = (1, 1, 2, 7, 30, 200), (3, 1, 24)
+_LEAST_COUNT, _LEAST_CONTEXT_SHARE = 5, 0.01
+_IDENTIFIES = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
+
+
+def real_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
+    random = np.random.default_rng(0)
+
+    def rows(names: Sequence[str], count: int) -> list[Row]:
+        chosen = sample.take(random.integers(len(sample), size=count))
+        columns = {name: chosen.columns[name].to_list() for name in names}
+        return [{name: column[row] for name, column in columns.items()} for row in range(count)]
+
+    schema = encoder.schema
+    return [
+        _answered(served, batching, encoder, rows([*schema.context], 1)[0], rows([*schema.candidate], size))
+        for size in _VERIFIED_SLATES
+    ]
+
+
+def invented_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
+    """Each field is drawn on its own from its frequent values, so a bundle gives away no row and no user."""
+    random, schema = np.random.default_rng(0), encoder.schema
+    choices: dict[str, list[Any]] = {}
+    for name, side in schema.column_sides.items():
+        if name in schema.maps:
+            choices[name] = [{}]
+        elif side == "context" and (name in schema.keys or _IDENTIFIES.search(name)) and _is_category(encoder, name):
+            choices[name] = ["example"]
+        elif side != "bias":
+            share = _LEAST_CONTEXT_SHARE if side == "context" else 0
+            choices[name] = _frequent_values(sample, name, encoder.fields.get(name), share)
+
+    def row(side: str) -> Row:
+        own = [name for name in choices if schema.column_sides[name] == side]
+        return {name: choices[name][random.integers(len(choices[name]))] for name in own}
+
+    return [
+        _answered(served, batching, encoder, row("context"), [row("candidate") for _ in range(size)])
+        for size in _STORED_SLATES
+    ]
+
+
+def _is_category(encoder: Encoder, name: str) -> bool:
+    return name not in encoder.fields or encoder.fields[name].feature.type == "category"
+
+
+def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share: float) -> list[Any]:
+    if isinstance(field, NumberField):
+        return [float(f"{edge:.3g}") for edge in field.edges] or [0]
+    if field and field.feature.type == "timestamp":
+        return [f"2024-03-0{day}T{3 * day:02}:30:00Z" for day in range(1, 8)]
+    is_list = field is not None and field.feature.type == "list"
+    counts: Counter[str] = Counter()
+    if name in sample.columns:
+        values, codes = sample.convert(name, CURRENT.rule(field.feature) if field else CURRENT.key)
+        for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
+            texts: list[Any] = value if isinstance(value, list) else [value]
+            counts.update(dict.fromkeys(filter(None, texts), count))
+    least = max(_LEAST_COUNT, least_share * len(sample))
+    frequent = [value for value, count in counts.most_common(20) if count >= least] or ["example"]
+    return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
+
+
+def _answered(served: Served, batching: Batching, encoder: Encoder, context: Row, candidates: list[Row]) -> Golden:
+    """PyTorch is given the rows as training gives them: encoded in bulk, with a context for each."""
+    rows = [context | candidate for candidate in candidates]
+    columns = {name: series_of([row[name] for row in rows]) for name in rows[0]}
+    inputs = encoder.encode_chunk(Chunk(columns, "a verification request", np.arange(len(rows))))
+    logits = np.empty(len(rows), np.float32)
+    with torch.no_grad():
+        for chosen, batch in batching.split(inputs, len(rows)):
+            logits[chosen] = served(tensors(batch, torch.device("cpu")))[0].numpy()
+    return Golden(context=context, candidates=candidates, logits=logits.tolist())

@@ -1,0 +1,61 @@
+"""What a bundle keeps so that later runs can be judged fairly against it. A server needs none of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.numpy
+import safetensors.torch
+from torch import Tensor
+
+from clickscore.bundle.manifest import LEARNED_ROWS_FILE, VALIDATED_FILE, Manifest
+from clickscore.encoding.ragged import Rows
+from clickscore.schema import ANY_EPOCH
+from clickscore.values.times import from_datetime
+from clickscore_training.data.learned_rows import LearnedRows, Unsampled, Until
+
+FILES = frozenset([LEARNED_ROWS_FILE, VALIDATED_FILE])
+
+
+@dataclass(frozen=True)
+class BeforeRefit:
+    """The weights that were validated, where the published ones then learned from the validation rows too."""
+
+    weights: dict[str, Tensor]
+    learned_rows: LearnedRows
+    stands_for: Rows  # for each table row: itself, or `unseen` if only the validation rows taught it
+
+
+@dataclass(frozen=True)
+class Provenance:
+    learned_rows: LearnedRows
+    before_refit: BeforeRefit | None = None
+
+    def save(self, folder: Path) -> None:
+        arrays = self.learned_rows.as_arrays("published")
+        if before := self.before_refit:
+            arrays |= before.learned_rows.as_arrays("validated") | {"stands_for": before.stands_for}
+            save_weights(before.weights, folder / VALIDATED_FILE)
+        safetensors.numpy.save_file(arrays, folder / LEARNED_ROWS_FILE)
+
+    @classmethod
+    def load(cls, manifest: Manifest, folder: Path) -> "Provenance":
+        if LEARNED_ROWS_FILE not in manifest.files:
+            return cls(_of_format_1(manifest))
+        arrays, before = safetensors.numpy.load_file(folder / LEARNED_ROWS_FILE), None
+        if VALIDATED_FILE in manifest.files:
+            weights = safetensors.torch.load_file(folder / VALIDATED_FILE)
+            before = BeforeRefit(weights, LearnedRows.from_arrays(arrays, "validated"), arrays["stands_for"])
+        return cls(LearnedRows.from_arrays(arrays, "published"), before)
+
+
+def _of_format_1(manifest: Manifest) -> LearnedRows:
+    last, column, metrics, until = manifest.trained_until, manifest.features.time, manifest.metrics, None
+    if last and column:  # it took any number as a time, and only a plausible one is read alike now
+        until = Until(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
+    digest = None if metrics["refitted"] else metrics["valid_rows_digest"]
+    unsampled = Unsampled(until, metrics["valid"]["rows"], digest, metrics["test"] and metrics["test"]["rows"])
+    return LearnedRows(until, {}, frozenset([unsampled]))
+
+
+def save_weights(weights: dict[str, Tensor], path: Path) -> None:
+    safetensors.torch.save_file({name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}, path)

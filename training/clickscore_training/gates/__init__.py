@@ -1,0 +1,1 @@
+"""Quality gates: the checks that decide whether a new version may go live."""

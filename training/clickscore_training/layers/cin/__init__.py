@@ -1,0 +1,1 @@
+"""xDeepFM's Compressed Interaction Network."""

@@ -1,1 +1,0 @@
-"""Self-contained HTML pages: one for each bundle, and one for a comparison."""
