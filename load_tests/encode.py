@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import prepare
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import preprocess
 
 if __name__ == "__main__":
     config, log, scratch = map(Path, sys.argv[1:])
     experiment, started = read_experiment(config, [f"data.train={log}"]), time.perf_counter()
-    prepare(experiment, Log(experiment, config.parent), scratch, {})
+    preprocess(experiment, ClickLog(experiment, config.parent), scratch, {})
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     print(time.perf_counter() - started, int(peak[1]) * 1024 / 1e6)

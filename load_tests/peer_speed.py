@@ -12,8 +12,8 @@ import polars as pl
 
 from clickscore.values.chunks import Chunk
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import prepare
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import preprocess
 from load_tests.bench import SERVER_CORE, check_agreement, figure, row
 from tests.support.generator import closed_loop, wire
 from tests.support.processes import ROOT, Http, clickscore, free_port
@@ -136,7 +136,7 @@ def training(bench):
     log = bench.criteo or write_criteo_shaped(bench.folder / "small.tsv", 10_000)
     settings = [f"data.train={log.resolve()}", "training.batch_size=1024"]
     experiment = read_experiment(CRITEO, settings)
-    shard = prepare(experiment, Log(experiment, CRITEO.parent), bench.folder / "shards", {}).shards["train"]
+    shard = preprocess(experiment, ClickLog(experiment, CRITEO.parent), bench.folder / "shards", {}).shards["train"]
     ids = np.hstack(list(shard.inputs(np.arange(len(shard))).values()))
     np.savez(bench.folder / "ids.npz", ids=ids, clicks=shard.labels.clicks)
     for name, model in [

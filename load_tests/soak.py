@@ -17,7 +17,7 @@ from time import perf_counter, sleep
 import numpy as np
 import psutil
 
-from clickscore.registry.operations import Operations
+from clickscore.registry.operations import RolloutCommands
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import probabilities
 from clickscore.values.chunks import Chunk
@@ -129,7 +129,7 @@ class Soak:
         return version
 
     def command_during_a_load(self, served, command):
-        operations, version = Operations(self.repository, "bench"), self.publish()
+        operations, version = RolloutCommands(self.repository, "bench"), self.publish()
         sleep(self.random.uniform(0, 1))
         operations.rollback() if command == "rollback" else operations.pin(served)
         self.ruled_out[version] = perf_counter()

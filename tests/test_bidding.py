@@ -166,7 +166,8 @@ def test_a_warm_start_grows_the_vocabulary_keeps_the_edges_and_remembers_absent_
     assert old["ad_live.click_rate"].edges == new["ad_live.click_rate"].edges
     for ad in np.flatnonzero(world.launch_day == -2)[:20].tolist():
         weights = [
-            each.model.body.first_order.weight[each.encoder.fields["ad_id"].rows(ad)].item() for each in (before, after)
+            each.model.body.first_order.weight[each.encoder.fields["ad_id"].encode(ad)].item()
+            for each in (before, after)
         ]
         assert weights[0] == weights[1] != 0
     assert served()(world.live_ads(2)) == near(1)

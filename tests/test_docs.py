@@ -11,7 +11,7 @@ import polars as pl
 import yaml
 
 from clickscore.schema import Entity, Feature
-from clickscore_training.config import Data, Experiment, Training
+from clickscore_training.config import DataConfig, Experiment, TrainingConfig
 from clickscore_training.models import MODELS
 from clickscore_training.synthetic import write_demo
 from tests.support.helpers import ok
@@ -57,7 +57,9 @@ def test_the_manuals_commands_work(tmp_path, running, monkeypatch):
 def test_every_setting_and_model_is_documented():
     configuration, models = ((ROOT / "docs" / name).read_text() for name in ("configuration.md", "models.md"))
     keys = [
-        field.alias or name for kind in (Data, Entity, Feature, Training) for name, field in kind.model_fields.items()
+        field.alias or name
+        for kind in (DataConfig, Entity, Feature, TrainingConfig)
+        for name, field in kind.model_fields.items()
     ]
     assert [key for key in keys if not re.search(rf"[`{{ ]{key}[`:]", configuration)] == []
     options = {name for kind in MODELS.values() for name in kind.model_fields}

@@ -106,13 +106,17 @@ def test_a_timestamp_is_its_hour_and_weekday_in_the_stated_zone(folder, model, s
     close(same, [same[0]] * 4)
     assert same[0] > 2 * later and next_day != same[0] and absent != later
     field = restore(Repository(folder / "models"), "kinds", 1).encoder.fields["at"]
-    assert [row - field.first_known for row in field.rows(MONDAY - 3600)] == [8, 24]  # Monday there, Sunday in UTC
+    assert [row - field.first_known for row in field.encode(MONDAY - 3600)] == [8, 24]  # Monday there, Sunday in UTC
 
 
 def test_a_list_shares_another_fields_vocabulary_and_embeddings(folder, model, service):
     fields = restore(Repository(folder / "models"), "kinds", 1).encoder.fields
-    assert fields["clicked"].rows([2, 6, "new"]) == [fields["ad"].row(2), fields["ad"].row(6), fields["ad"].unseen]
-    assert fields["ad"].row(6) != fields["ad"].unseen and fields["clicked"].missing != fields["ad"].missing
+    assert fields["clicked"].encode([2, 6, "new"]) == [
+        fields["ad"].encode_one(2),
+        fields["ad"].encode_one(6),
+        fields["ad"].unseen,
+    ]
+    assert fields["ad"].encode_one(6) != fields["ad"].unseen and fields["clicked"].missing != fields["ad"].missing
     rows = [{"ad": 2, "clicked": clicked, "at": MONDAY + 7200} for clicked in ([2, 4], [3, 4])]
     among, not_among = both_ways(model, service[1], *rows)
     assert among > 2 * not_among
@@ -120,7 +124,9 @@ def test_a_list_shares_another_fields_vocabulary_and_embeddings(folder, model, s
 
 def test_a_cap_keeps_the_commonest_values_and_hashing_bounds_a_field(folder, model, service):
     fields = restore(Repository(folder / "models"), "kinds", 1).encoder.fields
-    assert [fields["capped"].row(value) == fields["capped"].unseen for value in (1, 2, 3, 4)] == [False] * 3 + [True]
+    assert [fields["capped"].encode_one(value) == fields["capped"].unseen for value in (1, 2, 3, 4)] == [False] * 3 + [
+        True
+    ]
     assert len(fields["hashed"].hashes) == 8
     assert (
         np.diff(sorted(both_ways(model, service[1], *({"hashed": f"new {n}"} for n in range(60))))) > 1e-6

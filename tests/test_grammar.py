@@ -18,8 +18,8 @@ from clickscore.values.hashing import value_hash
 from clickscore.values.lists import members
 from clickscore.values.scalars import NULL_WORDS, canonical_text, key_text, mapping, number, read_numbers
 from clickscore.values.times import from_datetime, time_of
-from clickscore_service.features.record_encoder import RecordCoder
-from clickscore_service.features.value_encoders import Coders
+from clickscore_service.features.record_encoder import RecordEncoder
+from clickscore_service.features.value_encoders import ValueEncoders
 
 MOMENT = from_datetime(datetime(2024, 3, 1, 14, tzinfo=UTC))
 
@@ -184,8 +184,8 @@ def test_a_value_gets_the_same_encoding_or_the_same_refusal_on_every_path(values
     schema = Schema(entities={"e": {"key": "k"}}, candidate={"e.x": feature}, format_version=format_version)
     known = np.unique(np.array(list(map(value_hash, ["17", "true", "100000", "Zürich", "1e5", "1"])), np.uint64))
     encoder = Encoder(schema, {"e.x": known}, {"e.x": [-1, 0, 2.5, 1e9]})
-    coders, field = Coders(encoder), encoder.fields["e.x"]
-    records = RecordCoder(schema, "e", coders)
+    coders, field = ValueEncoders(encoder), encoder.fields["e.x"]
+    records = RecordEncoder(schema, "e", coders)
     if feature != "list":  # a column of mixed types holds a list as its text, which is some other type's value
         values = [None if isinstance(value, list) else value for value in values]
 
@@ -208,6 +208,6 @@ def test_a_value_gets_the_same_encoding_or_the_same_refusal_on_every_path(values
             raise InputError
         return np.frombuffer(lists[0] if lists else single, np.int32)
 
-    verified = attempt(map, field.rows, values)
+    verified = attempt(map, field.encode, values)
     assert attempt(map, inline, values) == attempt(map, stored, values) == verified
     assert attempt(in_bulk, series_of(values)) == attempt(in_bulk, series_of([*values, "a"]).head(-1)) == verified

@@ -1,14 +1,14 @@
 import math
-from itertools import combinations, product
+from itertools import combinations, matmul
 
 import pytest
 import torch
 
-from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.base import FieldShape, joined
 from clickscore_training.layers.cin.layer import CIN
 from clickscore_training.layers.cin.monomials import Monomials
 from clickscore_training.layers.fgcnn import FeatureGeneration, Round
-from clickscore_training.layers.matmul import product as quick_product
+from clickscore_training.layers.matmul import matmul as quick_product
 from clickscore_training.layers.pairwise import InnerProducts
 from tests.support import definitions
 
@@ -24,17 +24,19 @@ def fields_of(shape, rows, shared):
 
 
 def test_the_plain_cin_is_the_papers_formula():
-    layer, x = CIN(Shape(1, 2, 2), [3, 2]).double(), torch.randn(3, 2, dtype=torch.float64)
+    layer, x = CIN(FieldShape(1, 2, 2), [3, 2]).double(), torch.randn(3, 2, dtype=torch.float64)
     maps, logit = x, 0
     for kernel, output in zip(layer.kernels, layer.outputs, strict=True):
-        pairs = list(product(range(len(maps)), range(len(x))))
+        pairs = list(matmul(range(len(maps)), range(len(x))))
         maps = torch.stack([sum(own[i, j] * maps[i] * x[j] for i, j in pairs) for own in kernel])
         logit += output @ maps.sum(dim=1)
     torch.testing.assert_close(definitions.cin(layer, x[None])[0], logit)
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["rows", "slate"])
-@pytest.mark.parametrize("shape", [Shape(5, 3, 4), Shape(1, 1, 2), Shape(0, 4, 3), Shape(2, 9, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [FieldShape(5, 3, 4), FieldShape(1, 1, 2), FieldShape(0, 4, 3), FieldShape(2, 9, 1)], ids=str
+)
 @pytest.mark.parametrize(
     "maps", [[7], [7, 6], [7, 6, 4], [2, 6, 4], [60, 3, 2], [7, 6, 4, 5], [3, 4, 5, 2, 3]], ids=str
 )
@@ -49,7 +51,9 @@ def test_the_folded_cin_equals_its_definition_in_outputs_and_gradients(maps, sha
     )
 
 
-@pytest.mark.parametrize("shape", [Shape(5, 3, 4), Shape(1, 1, 2), Shape(9, 2, 1), Shape(3, 4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [FieldShape(5, 3, 4), FieldShape(1, 1, 2), FieldShape(9, 2, 1), FieldShape(3, 4, 2)], ids=str
+)
 @pytest.mark.parametrize("maps", [[7], [7, 6], [2, 6, 4], [60, 3, 2]], ids=str)
 def test_the_cin_by_towers_equals_its_definition(maps, shape):
     layer, fields = CIN(shape, maps).double(), fields_of(shape, 6, shared=True)
@@ -58,7 +62,7 @@ def test_the_cin_by_towers_equals_its_definition(maps, shape):
 
 
 def test_one_cin_map_over_the_upper_triangle_is_a_factorisation_machine():
-    shape = Shape(2, 3, 4)
+    shape = FieldShape(2, 3, 4)
     layer, fields = CIN(shape, [1]).double(), fields_of(shape, 5, shared=False)
     layer.kernels[0].data[0], layer.outputs[0].data[0] = torch.ones(5, 5).triu(1), 1
     x = joined(*fields)
@@ -73,7 +77,7 @@ def test_monomials_hold_each_pair_once(size):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("shape", [Shape(3, 2, 4), Shape(1, 1, 2), Shape(0, 3, 2)], ids=str)
+@pytest.mark.parametrize("shape", [FieldShape(3, 2, 4), FieldShape(1, 1, 2), FieldShape(0, 3, 2)], ids=str)
 def test_inner_products_cover_each_pair_once(shape, shared):
     fields = fields_of(shape, 4, shared)
     x = joined(*fields)
@@ -85,7 +89,7 @@ def test_inner_products_cover_each_pair_once(shape, shared):
 def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, pool):
     rounds = [Round(channels, kernel, pool, new) for channels, new in [(2, 3), (3, 1), (2, 2)]]
     for count in [*range(1, 8), 23, 24, 39, 40]:
-        shape = Shape(count * 2 // 3, count - count * 2 // 3, 2)
+        shape = FieldShape(count * 2 // 3, count - count * 2 // 3, 2)
         layer, heights = FeatureGeneration(shape, rounds).double(), [math.ceil(count / pool**n) for n in (1, 2, 3)]
         for weight in (weights := list(layer.parameters())):
             weight.data.normal_()

@@ -9,9 +9,9 @@ import yaml
 
 from clickscore.tables.formats import delimited
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
+from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.list_members import why_not_names
-from clickscore_training.data.preprocess import prepare
+from clickscore_training.data.preprocess import preprocess
 from clickscore_training.gates.leakage import leaked_columns
 from tests.support.helpers import mistake, ok, train
 
@@ -99,7 +99,7 @@ def write(folder, users, ads, rows, features, seed=0):
 
 def leaks_in(config):
     experiment = read_experiment(config)
-    dataset = prepare(experiment, Log(experiment, config.parent), config.parent / "scratch", {})
+    dataset = preprocess(experiment, ClickLog(experiment, config.parent), config.parent / "scratch", {})
     return set(leaked_columns(experiment.features, dataset.clicks_by_key))
 
 

@@ -13,12 +13,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickscore.bundle.bundle import LOGIT_TOLERANCE, Bundle, Golden
+from clickscore.bundle.bundle import LOGIT_TOLERANCE, Bundle, GoldenRequest
 from clickscore.errors import BundleError, Overloaded
-from clickscore.runtime.batch_limits import Batching
-from clickscore.runtime.session import Hardware
-from clickscore_service.batching.admission import MAX_LIST_BYTES_IN_FLIGHT, Admission
-from clickscore_service.inference.planner import Plan
+from clickscore.runtime.batch_limits import BatchLimits
+from clickscore.runtime.session import RuntimeOptions
+from clickscore_service.batching.admission import MAX_LIST_BYTES_IN_FLIGHT, AdmissionController
+from clickscore_service.inference.planner import RunPlan
 from tests.support import shop
 from tests.support.helpers import Proxy, ok, peak_mb, train
 from tests.support.processes import CLICKSCORE, Server, eventually
@@ -55,7 +55,7 @@ def crossed(shared):
 
 @pytest.fixture(scope="module")
 def bundle(crossed):
-    return Bundle(crossed / "models/shop/1", Hardware())
+    return Bundle(crossed / "models/shop/1", RuntimeOptions())
 
 
 def peak_bytes(server):
@@ -165,22 +165,24 @@ def test_explain_runs_long_lists_apart(crossed, tmp_path):
 
 
 def test_a_bundle_checks_long_lists_apart_and_still_every_row(bundle, monkeypatch):
-    golden, shapes, run = bundle.golden[-1], [], bundle.rows.logits
+    golden, shapes, run = bundle.golden[-1], [], bundle.rows_session.logits
     context, candidates = golden.context | {"user.likes": LIKES[:200]}, [*golden.candidates] * 8
     candidates[7] = candidates[7] | {"ad.tags": TAGS}
-    requests = [Golden(context=context, candidates=[each], logits=[]) for each in candidates]
+    requests = [GoldenRequest(context=context, candidates=[each], logits=[]) for each in candidates]
     wanted = [run(dict.__or__(*bundle.encode(each))).item() for each in requests]
-    monkeypatch.setattr(bundle.rows, "logits", lambda own: shapes.append(own["candidate_list_0"].shape) or run(own))
+    monkeypatch.setattr(
+        bundle.rows_session, "logits", lambda own: shapes.append(own["candidate_list_0"].shape) or run(own)
+    )
     monkeypatch.setattr(bundle, "_tolerance", 1e-4 * max(map(abs, wanted)))
 
-    bundle.check([Golden(context=context, candidates=candidates, logits=wanted)])
+    bundle.check([GoldenRequest(context=context, candidates=candidates, logits=wanted)])
 
     assert sum(rows for rows, _ in shapes) == len(candidates) and (1, 1000) in shapes
     for at in (7, -1):
         wrong = np.array(wanted)
         wrong[at] += 1 + max(map(abs, wanted))
         with pytest.raises(BundleError, match="rows graph"):
-            bundle.check([Golden(context=context, candidates=candidates, logits=wrong.tolist())])
+            bundle.check([GoldenRequest(context=context, candidates=candidates, logits=wrong.tolist())])
 
 
 @given(
@@ -190,7 +192,7 @@ def test_a_bundle_checks_long_lists_apart_and_still_every_row(bundle, monkeypatc
     st.booleans(),
 )
 def test_groups_hold_each_row_once_and_stay_within_the_limit(bundle, rows, most_rows, model, slate):
-    batching, (likes, tags) = Batching(bundle.encoder, model, 50_000), np.array(rows, np.int64).reshape(-1, 2).T
+    batching, (likes, tags) = BatchLimits(bundle.encoder, model, 50_000), np.array(rows, np.int64).reshape(-1, 2).T
     lengths = {"context_list_0": likes, "candidate_list_0": tags, "candidate_list_1": 2}
     groups = list(batching.groups(lengths, len(rows), most_rows, slate))
     assert sorted(row for group in groups for row in group) == list(range(len(rows)))
@@ -200,11 +202,11 @@ def test_groups_hold_each_row_once_and_stay_within_the_limit(bundle, rows, most_
 
 
 def test_one_long_row_adds_one_run_and_short_rows_stay_in_order(bundle):
-    lengths = {name: np.full(1000, 2) for name in bundle.batching.max_lengths}
-    groups = list(bundle.batching.groups(lengths, 1000, 128))
+    lengths = {name: np.full(1000, 2) for name in bundle.batch_limits.max_lengths}
+    groups = list(bundle.batch_limits.groups(lengths, 1000, 128))
     assert len(groups) == 8 and np.concatenate(groups).tolist() == list(range(1000))
     lengths["context_list_0"][500] = lengths["candidate_list_0"][500] = 1000
-    assert [len(group) for group in bundle.batching.groups(lengths, 1000, 128)] == [128] * 7 + [103, 1]
+    assert [len(group) for group in bundle.batch_limits.groups(lengths, 1000, 128)] == [128] * 7 + [103, 1]
 
 
 @pytest.mark.parametrize(
@@ -219,12 +221,12 @@ def test_one_long_row_adds_one_run_and_short_rows_stay_in_order(bundle):
 )
 def test_cells_follow_the_models_embeddings_and_crosses(bundle, model, cells):
     lengths = {"context_list_0": 100, "candidate_list_0": 10, "candidate_list_1": 1}
-    assert Batching(bundle.encoder, model, 1).cells(lengths) == (0, cells)
+    assert BatchLimits(bundle.encoder, model, 1).cells(lengths) == (0, cells)
 
 
 def test_long_lists_are_refused_only_while_other_requests_hold_too_many():
-    admission, engine = Admission(None, None), SimpleNamespace(needs_one_thread=False)
-    first, second = (admission.admit(engine, Plan(0), 1, 60) for _ in range(2))
+    admission, engine = AdmissionController(None, None), SimpleNamespace(needs_one_thread=False)
+    first, second = (admission.admit(engine, RunPlan(0), 1, 60) for _ in range(2))
     for held in (1, 2):
         admission.hold(first, held * MAX_LIST_BYTES_IN_FLIGHT)
     admission.hold(second, 4000)

@@ -9,20 +9,20 @@ import torch
 
 from clickscore.errors import TooLarge
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import prepare
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import preprocess
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation import predict
 from clickscore_training.evaluation.predict import micro_batches, tensors
 from clickscore_training.export import quantize
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.embedding import Weights
+from clickscore_training.layers.embedding import EmbeddingBase
 from clickscore_training.models import model_settings
 from clickscore_training.models.base import ClickModel
 from clickscore_training.trainer import loop, position_bias
-from clickscore_training.trainer.distributed import Team
-from clickscore_training.trainer.feature_dropout import Hiding
-from clickscore_training.trainer.trainer import Guidance, Learner
+from clickscore_training.trainer.distributed import DistributedContext
+from clickscore_training.trainer.feature_dropout import FeatureDropout
+from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from tests.support.tensor_sizes import LargestTensor
 from tests.test_models import small_encoder
 
@@ -42,7 +42,7 @@ def inputs_of(encoder, lengths):
 def random_model(given, encoder, sparse=False):
     torch.manual_seed(0)
     model = ClickModel(model_settings(given), encoder).double()
-    for table in (each for each in model.modules() if isinstance(each, Weights)):
+    for table in (each for each in model.modules() if isinstance(each, EmbeddingBase)):
         table.weight.data[1:].normal_()
         table.sparse = sparse
     return model
@@ -117,19 +117,21 @@ def prepared(tmp_path_factory):
         "bias: {slot: {default: 0}}\nmodel: {type: deepfm, mlp: [8]}\ntraining: {epochs: 1, batch_size: 128, hide: 0.2}"
     )
     experiment = read_experiment(config)
-    return config, prepare(experiment, Log(experiment, folder), folder / "shards", {})
+    return config, preprocess(experiment, ClickLog(experiment, folder), folder / "shards", {})
 
 
 def learn(prepared, scratch, *overrides):
     scratch.mkdir(exist_ok=True)
     experiment = read_experiment(prepared[0], overrides)
-    return Learner(experiment, prepared[1], Guidance(), Team(torch.device("cpu")), scratch).learn()
+    return Trainer(
+        experiment, prepared[1], WarmStartAndTeacher(), DistributedContext(torch.device("cpu")), scratch
+    ).learn()
 
 
 def stage_of(prepared):
     config, dataset = prepared
-    nothing = np.zeros(dataset.encoder.table_rows, bool)
-    return Stage(dataset.encoder, [dataset.shards["train"]], read_experiment(config).training, nothing)
+    nothing = np.zeros(dataset.encoder.num_embeddings, bool)
+    return TrainSet(dataset.encoder, [dataset.shards["train"]], read_experiment(config).training, nothing)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -150,7 +152,7 @@ def test_hiding_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(p
     inputs, tags = stage.inputs(np.arange(1000)), stage.encoder.fields["tags"]
     padded = {name: np.pad(ids, [(0, 0), (0, 50 * ("list" in name))]) for name, ids in inputs.items()}
     short, long = (
-        Hiding(stage, 0.2).apply(each, np.random.default_rng(0))[0]["context_list_0"][:1000]
+        FeatureDropout(stage, 0.2).apply(each, np.random.default_rng(0))[0]["context_list_0"][:1000]
         for each in (inputs, padded)
     )
     assert np.array_equal(long[:, :5], short) and not long[:, 5:].any()
@@ -160,8 +162,8 @@ def test_hiding_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(p
 
 
 def test_the_bias_terms_read_their_sample_a_batch_at_a_time(prepared, monkeypatch):
-    stage, sizes, inputs = stage_of(prepared), [], Stage.inputs
-    monkeypatch.setattr(Stage, "inputs", lambda own, rows: sizes.append(len(rows)) or inputs(own, rows))
+    stage, sizes, inputs = stage_of(prepared), [], TrainSet.inputs
+    monkeypatch.setattr(TrainSet, "inputs", lambda own, rows: sizes.append(len(rows)) or inputs(own, rows))
     position_bias.BiasTerms(stage, 0, 0)
     assert max(sizes) <= 1024 < sum(sizes) == len(stage)
 

@@ -12,19 +12,19 @@ from clickscore.registry.repository import Repository
 from clickscore.schema import Schema
 from clickscore.values.hashing import value_hash
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import prepare
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import preprocess
 from clickscore_training.evaluation.predict import tensors
-from clickscore_training.export.bundle import pack
+from clickscore_training.export.bundle import write_bundle
 from clickscore_training.export.restore import restore
-from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.base import FieldShape, joined
 from clickscore_training.layers.crosses import Crosses
 from clickscore_training.models import MODELS, model_settings
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.fm import FieldAwarePairs
 from clickscore_training.models.registry import NETWORKS
-from clickscore_training.trainer.distributed import Team
-from clickscore_training.trainer.trainer import Guidance, Learner
+from clickscore_training.trainer.distributed import DistributedContext
+from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from tests.support.helpers import train
 from tests.test_training import write_pairs
 
@@ -165,14 +165,14 @@ def assert_follows(network, formula, shape, width):
         torch.testing.assert_close(network(context, candidate), plain)
 
 
-@pytest.mark.parametrize("shape", [Shape(4, 3, 2), Shape(1, 2, 3), Shape(0, 3, 2)], ids=str)
+@pytest.mark.parametrize("shape", [FieldShape(4, 3, 2), FieldShape(1, 2, 3), FieldShape(0, 3, 2)], ids=str)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_network_follows_its_formula_for_rows_and_for_a_slate(name, shape):
     network = model_settings({"type": name} | OPTIONS.get(name, {})).network(shape)
     assert_follows(network, FORMULAS[name], shape, shape.dim)
 
 
-@pytest.mark.parametrize("shape", [Shape(3, 2, 2), Shape(0, 3, 2)], ids=str)
+@pytest.mark.parametrize("shape", [FieldShape(3, 2, 2), FieldShape(0, 3, 2)], ids=str)
 def test_ffm_follows_its_formula(shape):
     def formula(_, e, __):
         e = e.unflatten(1, (shape.fields, shape.dim))
@@ -240,8 +240,13 @@ def test_the_ablations_change_what_the_paper_says():
         )
 
     new = 2 * (3 + 2 + 1 + 1)
-    assert fields().shape == fields(generator="mlp").shape == fields(recombination=False).shape == Shape(3, 2 + new, 10)
-    assert fields(raw_fields=False).shape == Shape(0, new, 10)
+    assert (
+        fields().shape
+        == fields(generator="mlp").shape
+        == fields(recombination=False).shape
+        == FieldShape(3, 2 + new, 10)
+    )
+    assert fields(raw_fields=False).shape == FieldShape(0, new, 10)
     assert fields().raw is not None and fields(shared_table=True).raw is None
     assert not any("Conv" in str(layer) for layer in fields(generator="mlp").modules())
     assert not any("Mixing" in str(layer) for layer in fields(recombination=False).modules())
@@ -259,11 +264,13 @@ def planted(tmp_path_factory):
         rows.with_columns(only=tags, n=at % 7, c=at % 2).write_csv(folder / f"{split}.csv")
     overrides = ["candidate.only=list", "context={n: number, c: category, a: category}"]
     experiment = read_experiment(config, overrides)
-    dataset = prepare(experiment, Log(experiment, folder), folder / "shards", {})
+    dataset = preprocess(experiment, ClickLog(experiment, folder), folder / "shards", {})
 
     def learn(model, scratch, *more):
         own = read_experiment(config, [*overrides, "training.epochs=6", f"model={model}", *more])
-        return Learner(own, dataset, Guidance(), Team(torch.device("cpu")), scratch).learn(), dataset
+        return Trainer(
+            own, dataset, WarmStartAndTeacher(), DistributedContext(torch.device("cpu")), scratch
+        ).learn(), dataset
 
     return learn
 
@@ -273,7 +280,7 @@ def test_each_model_learns_what_lr_cannot_and_its_graphs_verify(planted, tmp_pat
     learned, dataset = planted(name, tmp_path)
     assert learned.metrics["test"]["auc"] < 0.56 if name == "lr" else learned.metrics["test"]["auc"] > 0.8
     facts = {"held": [], "trained_until": None, "config": {}, "metrics": {}, "coverage": {}}
-    pack(learned.model, dataset.encoder, dataset.sample, tmp_path / "bundle", "", **facts)
+    write_bundle(learned.model, dataset.encoder, dataset.sample, tmp_path / "bundle", "", **facts)
 
 
 def test_wide_and_deep_learns_through_a_chosen_cross_alone(planted, tmp_path):
@@ -295,7 +302,7 @@ def test_ftrl_with_l1_gives_exact_zeros_and_keeps_what_matters(tmp_path):
     restored = restore(Repository(tmp_path / "models"), "e", 1)
     weights, fields = restored.model.body["first_order"].weight[:, 0], restored.encoder.fields
     assert weights[fields["n"].first_known : fields["n"].end].count_nonzero() < 20
-    assert (weights[fields["s"].rows(1)] - weights[fields["s"].rows(0)]).item() == pytest.approx(2.23, abs=0.3)
+    assert (weights[fields["s"].encode(1)] - weights[fields["s"].encode(0)]).item() == pytest.approx(2.23, abs=0.3)
 
 
 @pytest.mark.parametrize("penalty", ["l1", "l2"])

@@ -120,7 +120,7 @@ def test_an_idle_server_makes_one_cheap_read_a_poll_for_all_its_workers(bundles,
     for name in ("a", "a", "b"):
         repository.publish(name, bundles[1])
     monkeypatch.setattr(poller, "monotonic", lambda: now[0])
-    workers = [poller.Poller(repository, tmp_path / "models", (), None) for _ in range(3)]
+    workers = [poller.RepositoryPoller(repository, tmp_path / "models", (), None) for _ in range(3)]
     first, store = workers[0].poll(), repository._storage._store
     counted = {name: lambda *given, own=name: calls.append(own) or getattr(store, own)(*given) for name in dir(store)}
     monkeypatch.setattr(repository._storage, "_store", SimpleNamespace(**counted))

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from clickscore.errors import Overloaded
-from clickscore_service.batching.accept_backoff import doorway
-from clickscore_service.features.encoded import Encoded
-from clickscore_service.features.warnings import Report
+from clickscore_service.batching.accept_backoff import accept_backoff
+from clickscore_service.features.encoded import EncodedRequest
+from clickscore_service.features.warnings import FeatureWarnings
 from clickscore_service.http import pacing
-from clickscore_service.inference.planner import Plan
-from clickscore_service.lifecycle.reconciler import Lineup
+from clickscore_service.inference.planner import RunPlan
+from clickscore_service.lifecycle.reconciler import RoutingTable
 from clickscore_service.messages import PredictRequest
-from clickscore_service.predictor import Caller, Scorer
+from clickscore_service.predictor import Predictor, RequestContext
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_refusals_are_prompt_while_few_and_for_a_pool_that_grows(clock):
         held = list(filter(None, (pacer.turn(0.00001) for _ in range(1000))))
         for opened in (100, 0, 20):  # the first were waiting to be accepted already
             assert held and not any(turn.done() for turn in held)
-            doorway.accepted += opened
+            accept_backoff.accepted += opened
             pacer._release()
         assert all(turn.done() for turn in held)
 
@@ -74,13 +74,13 @@ class Version:
         self.drift = SimpleNamespace(note=lambda *_: None)
 
     def by_rows(self, rows):
-        return Plan(0.5)
+        return RunPlan(0.5)
 
     async def gather(self, *_):
-        return SimpleNamespace(report=Report())
+        return SimpleNamespace(report=FeatureWarnings())
 
     async def encode(self, _):
-        return Encoded({}, {}, {}, {}, 1, None)
+        return EncodedRequest({}, {}, {}, {}, 1, None)
 
     def run_slice(self, *_):
         self.niceness = os.nice(0)
@@ -90,23 +90,23 @@ class Version:
 
 @pytest.mark.parametrize("as_shadow", [False, True])
 def test_a_shadow_or_another_model_that_is_stuck_costs_live_requests_nothing(as_shadow):
-    live, stuck, scorer = Version(1), Version(2), Scorer(1200, False, ThreadPoolExecutor(1))
+    live, stuck, predictor = Version(1), Version(2), Predictor(1200, False, ThreadPoolExecutor(1))
     live.may_run.set()
 
-    def predict(lineup, timeout_ms=None):
-        model, request = SimpleNamespace(name="m", lineup=lineup), PredictRequest([1], timeout_ms=timeout_ms)
-        return scorer.predict(model, request, Caller(monotonic(), lambda: False))
+    def predict(routing, timeout_ms=None):
+        model, request = SimpleNamespace(name="m", routing=routing), PredictRequest([1], timeout_ms=timeout_ms)
+        return predictor.predict(model, request, RequestContext(monotonic(), lambda: False))
 
     async def check():
-        others = [] if as_shadow else [asyncio.create_task(predict(Lineup(stuck), 30_000)) for _ in range(4)]
+        others = [] if as_shadow else [asyncio.create_task(predict(RoutingTable(stuck), 30_000)) for _ in range(4)]
         await asyncio.sleep(0)
         for _ in range(10):
-            assert (await predict(Lineup(live, shadow=stuck if as_shadow else None))).scores == [0.5]
+            assert (await predict(RoutingTable(live, shadow=stuck if as_shadow else None))).scores == [0.5]
         if others:
             with pytest.raises(Overloaded):
-                await predict(Lineup(stuck))
+                await predict(RoutingTable(stuck))
         stuck.may_run.set()
-        await asyncio.gather(*others, *scorer._shadows)
+        await asyncio.gather(*others, *predictor._shadows)
 
     try:
         asyncio.run(check())

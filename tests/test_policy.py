@@ -14,11 +14,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from clickscore.bundle.manifest import FileEntry, Manifest
 from clickscore.errors import ClickscoreError
 from clickscore.registry.catalog import Catalog
-from clickscore.registry.operations import Operations
+from clickscore.registry.operations import RolloutCommands
 from clickscore.registry.policy import Roles, VersionId, next_step
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
-from clickscore_service.lifecycle.scan import GRACE_SECONDS, Scan, scan
+from clickscore_service.lifecycle.scan import GRACE_SECONDS, ModelScan, scan
 from clickscore_service.lifecycle.statuses import difference_from_wanted
 from tests.support.processes import ROOT
 
@@ -26,7 +26,7 @@ TEMPLATE = Manifest.read(ROOT / "tests/formats/1/repository/old/1").model_copy(u
 PICKS = st.integers(0, 5)
 
 
-def verified(catalog, version, hardware):
+def verified(catalog, version, runtime):
     with catalog._repository.copied(catalog.name, version):
         return
 
@@ -35,7 +35,7 @@ class Worker:
     """Its loads end only when a rule says so."""
 
     def __init__(self, repository):
-        self.repository, self.scan, self.roles, self.now = repository, Scan(), Roles(), 0
+        self.repository, self.scan, self.roles, self.now = repository, ModelScan(), Roles(), 0
         self.loaded, self.loading, self.refused = set(), set(), set()
 
     def step(self):
@@ -88,7 +88,7 @@ class Rollouts(RuleBasedStateMachine):
 
     def command(self, name, *arguments):
         with suppress(ClickscoreError):
-            return getattr(Operations(self.repository, "m"), name)(*arguments)
+            return getattr(RolloutCommands(self.repository, "m"), name)(*arguments)
 
     @rule(held=st.booleans())
     def publish(self, held):

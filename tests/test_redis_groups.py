@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from clickscore.errors import StoreDown
-from clickscore_service.stores.redis.sampling import Sample, emptied
+from clickscore_service.stores.redis.sampling import KeySample, emptied
 from tests.conftest import load_shop
 from tests.support.processes import Redis, eventually, free_port
 from tests.support.shop import request
@@ -206,7 +206,7 @@ def test_a_tls_cluster_with_host_names_caches_spreads_its_reads_and_notices_an_e
 )
 def test_a_shard_counts_as_emptied_only_where_chance_cannot_explain_it(counts, slots, tag, lost):
     samples = [
-        Sample(node, slots[node], keys={b"%b%d" % (tag, key) for key in range(count)}, is_complete=True)
+        KeySample(node, slots[node], keys={b"%b%d" % (tag, key) for key in range(count)}, is_complete=True)
         for node, count in enumerate(counts)
     ]
     assert emptied(samples) == lost

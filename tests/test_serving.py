@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from clickscore.cpus import usable_cpus
-from clickscore_service.batching.accept_backoff import Doorway
+from clickscore_service.batching.accept_backoff import AcceptBackoff
 from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import Proxy, ok
@@ -136,7 +136,7 @@ def test_explain_shows_each_features_value_source_and_state(repository, redis, t
 
 
 def test_a_long_turn_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
-    doorway, now = Doorway(), [1.0]
+    doorway, now = AcceptBackoff(), [1.0]
     monkeypatch.setattr("clickscore_service.batching.accept_backoff.monotonic", lambda: now[0])
     assert not doorway.needs_the_loop(0.05)
     doorway.note_connection()

@@ -14,9 +14,9 @@ import pytest
 
 from clickscore.bundle.bundle import Bundle
 from clickscore.errors import StoreDown
-from clickscore.runtime.session import Hardware
-from clickscore_service.features.fetcher import Fetcher
-from clickscore_service.features.layout import Layout
+from clickscore.runtime.session import RuntimeOptions
+from clickscore_service.features.fetcher import RecordFetcher
+from clickscore_service.features.layout import InputLayout
 from clickscore_service.features.record_cache import RecordCache
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
@@ -473,8 +473,8 @@ def test_large_records_are_encoded_over_many_turns_of_the_event_loop(bundles):
         async def read(self, wanted):
             return {"ad": [json.dumps({"unused": "x" * 100_000}).encode()] * 20}
 
-    encoder = Bundle(bundles[1], Hardware()).encoder
-    fetcher = Fetcher(encoder.schema, Layout(encoder).records, Large(), CacheSettings())
+    encoder = Bundle(bundles[1], RuntimeOptions()).encoder
+    fetcher = RecordFetcher(encoder.schema, InputLayout(encoder).records, Large(), CacheSettings())
 
     async def turns():
         reading, count = asyncio.create_task(fetcher.read({"ad": list(map(str, range(20)))})), 0

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickscore.cpus import one_ahead
+from clickscore.cpus import prefetch
 from clickscore.errors import InputError
 from clickscore.tables.formats import base, delimited, json_lines
 from clickscore.tables.key_index import KeyIndex
@@ -279,5 +279,5 @@ def test_reading_ahead_keeps_the_order_and_raises_where_the_reader_did():
 
     taken = []
     with pytest.raises(InputError, match="row 4"):
-        taken.extend(one_ahead(items()))
+        taken.extend(prefetch(items()))
     assert taken == [None, 0, []]

@@ -12,8 +12,8 @@ from clickscore.bundle.bundle import Bundle
 from clickscore.bundle.manifest import Manifest
 from clickscore.errors import BundleError
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import Hardware
-from clickscore_service.inference.hash_index import Slots
+from clickscore.runtime.session import RuntimeOptions
+from clickscore_service.inference.hash_index import HashIndex
 from clickscore_service.inference.tower_cache import TowerCache
 from tests.support.helpers import copy_version, edit_manifest, reseal
 from tests.support.processes import Redis, Server, eventually
@@ -34,7 +34,7 @@ def workload(shared):
 
 @pytest.fixture(scope="module")
 def bundle(workload):
-    return Bundle(workload.bundle(), Hardware())
+    return Bundle(workload.bundle(), RuntimeOptions())
 
 
 def candidates_of(workload, rows, seed):
@@ -44,7 +44,7 @@ def candidates_of(workload, rows, seed):
 
 @given(st.integers(1, 6), st.lists(st.lists(st.integers(-12, 12).filter(bool), min_size=1, max_size=9), max_size=12))
 def test_slots_hold_the_latest_hashes_each_in_its_own(capacity, batches):
-    slots, held = Slots(capacity), {}
+    slots, held = HashIndex(capacity), {}
     for batch in batches:  # numbers this small share two hints
         found, lacking = slots.find(np.array(batch))
         assert [None if at in lacking else slot for at, slot in enumerate(found)] == list(map(held.get, batch))
@@ -56,11 +56,11 @@ def test_slots_hold_the_latest_hashes_each_in_its_own(capacity, batches):
 @pytest.mark.parametrize("most_bytes", [1, 20_000, 10**7])
 def test_kept_towers_equal_fresh_ones_whatever_the_room_and_the_padding(workload, bundle, most_bytes):
     ads, random = candidates_of(workload, 60, 0), np.random.default_rng(0)
-    cache = TowerCache(bundle.halves.tower, ads, most_bytes, saved=1)
+    cache = TowerCache(bundle.tower_split.tower, ads, most_bytes, saved=1)
     for _ in range(40):
         rows, padding = random.integers(60, size=random.integers(1, 50)), [(0, 0), (0, random.integers(3))]
         slate = {name: np.pad(ids[rows], padding) if "list" in name else ids[rows] for name, ids in ads.items()}
-        fresh = bundle.halves.tower.outputs(slate)
+        fresh = bundle.tower_split.tower.outputs(slate)
         for name, kept in cache.towers(slate).items():
             np.testing.assert_allclose(kept, fresh[name], atol=1e-6)
     assert 0 < cache.bytes < max(most_bytes, 5000) and len(cache._slots) <= 60
@@ -71,7 +71,7 @@ def test_ads_that_never_repeat_stay_on_the_slate_graph_and_a_retired_cache_gives
 
     def slow_towers(inputs):
         now[0] += 0.008
-        return bundle.halves.tower.outputs(inputs)
+        return bundle.tower_split.tower.outputs(inputs)
 
     monkeypatch.setattr("clickscore_service.inference.tower_cache.monotonic", lambda: now[0])
     cache = TowerCache(SimpleNamespace(outputs=slow_towers), slates[0], 10**7, saved=0.00001)
@@ -100,7 +100,7 @@ def test_a_head_from_other_weights_is_refused(workload, tmp_path):
     (folder / "head.onnx").write_bytes((workload.bundle(1) / "head.onnx").read_bytes())
     reseal(folder)
     with pytest.raises(BundleError, match="head graph"):
-        Bundle(folder, Hardware())
+        Bundle(folder, RuntimeOptions())
 
 
 def test_a_server_scores_alike_with_and_without_towers_through_changes_and_a_swap(workload, running, tmp_path):

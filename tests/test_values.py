@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import NumberField
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.errors import BadValue
 from clickscore.schema import Feature, Schema
 from clickscore.tables.dtypes import series_of
@@ -109,7 +109,7 @@ def test_bulk_and_single_encoding_agree_and_stay_inside_each_field(tmp_path_fact
     assert {name: ids.tolist() for name, ids in bulk.items()} == {name: ids.tolist() for name, ids in single.items()}
     field = encoder.fields["c"]
     for value, row in zip(values, bulk["candidate"][:, 0], strict=True):
-        assert 0 < field.missing <= row < field.end <= encoder.table_rows
+        assert 0 < field.missing <= row < field.end <= encoder.num_embeddings
         assert (row == field.missing) == (canonical_text(value) is None)
         assert (row >= field.first_known) == (value_hash(value) in known.tolist())
 
@@ -143,4 +143,4 @@ def test_a_column_falls_in_the_buckets_of_its_single_values(edges):
         NumberField("n", Feature(type="number"), 5, range(edges)),
         [*np.arange(-1, 302, 0.5).tolist(), np.nan],
     )
-    assert field.column(Reading(np.array(numbers)))[:, 0].tolist() == list(map(field.row, numbers))
+    assert field.column(ParsedColumn(np.array(numbers)))[:, 0].tolist() == list(map(field.encode_one, numbers))

@@ -11,10 +11,10 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.errors import TooLarge
 from clickscore.schema import Schema
 from clickscore_training.config import read_experiment
-from clickscore_training.layers.base import Shape, joined
+from clickscore_training.layers.base import FieldShape, joined
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
-from clickscore_training.layers.embedding import Weights
+from clickscore_training.layers.embedding import EmbeddingBase
 from clickscore_training.layers.folding import frozen
 from clickscore_training.models import MODELS, model_settings
 from clickscore_training.models.base import ClickModel
@@ -39,7 +39,7 @@ def assert_same_with_gradients(one, other, inputs):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["rows", "slate"])
-@pytest.mark.parametrize("shape", [Shape(0, 190, 2), Shape(1, 189, 1), Shape(90, 100, 2)], ids=str)
+@pytest.mark.parametrize("shape", [FieldShape(0, 190, 2), FieldShape(1, 189, 1), FieldShape(90, 100, 2)], ids=str)
 @pytest.mark.parametrize("maps", [[3], [3, 4], [3, 4, 2], [2, 3, 4, 2]], ids=str)
 def test_the_factored_cin_equals_its_definition_in_outputs_and_gradients(maps, shape, shared):
     torch.manual_seed(0)
@@ -52,14 +52,14 @@ def test_the_factored_cin_equals_its_definition_in_outputs_and_gradients(maps, s
 
 @pytest.mark.parametrize("shared", [False, True], ids=["rows", "slate"])
 def test_the_factored_cin_with_an_activation_equals_its_definition(shared):
-    shape = Shape(80, 60, 2)
+    shape = FieldShape(80, 60, 2)
     layer, fields = ActivatedCIN(shape, [3, 4, 2], torch.nn.Tanh()).double(), fields_of(shape, 4, shared)
     assert layer.is_factored
     factored, layer.is_factored = layer(*fields), False
     assert_same_with_gradients(factored, layer(*fields), [*layer.parameters(), *fields])
 
 
-@pytest.mark.parametrize("shape", [Shape(26, 13, 10), Shape(13, 26, 10), Shape(1, 38, 10)], ids=str)
+@pytest.mark.parametrize("shape", [FieldShape(26, 13, 10), FieldShape(13, 26, 10), FieldShape(1, 38, 10)], ids=str)
 @pytest.mark.parametrize("maps", [[32], [32] * 2, [32] * 3, [200] * 3, [32] * 4], ids=str)
 def test_39_fields_keep_the_folded_forms(shape, maps):
     layer = CIN(shape, maps)
@@ -70,13 +70,13 @@ def test_39_fields_keep_the_folded_forms(shape, maps):
 
 
 def test_a_wide_context_with_few_candidate_fields_keeps_its_split_forms():
-    assert CINCosts(Shape(490, 10, 10), [32] * 3).splits
+    assert CINCosts(FieldShape(490, 10, 10), [32] * 3).splits
 
 
 @pytest.mark.parametrize("context", [0, 250, 420, 480])
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])
 def test_with_500_fields_no_form_holds_much_more_than_the_weights(context, depth):
-    shape = Shape(context, 500 - context, 2)
+    shape = FieldShape(context, 500 - context, 2)
     with LargestTensor() as largest, torch.no_grad():
         layer = CIN(shape, [4] * depth)
         with frozen(layer):
@@ -111,7 +111,7 @@ def test_a_footprint_covers_the_weights_and_what_a_row_keeps_for_its_gradient(gi
     schema = schema_of(120, 80) if settings.type == "xdeepfm" else schema_of(60, 40)
     encoder = Encoder(schema, {}, dict.fromkeys(schema.features, (0,)))
     model, footprint = ClickModel(settings, encoder), settings.footprint(schema)
-    tables = [each for each in model.modules() if isinstance(each, Weights) and each.embedding_dim < 100]
+    tables = [each for each in model.modules() if isinstance(each, EmbeddingBase) and each.embedding_dim < 100]
     weights = sum(each.numel() for each in model.parameters()) - sum(each.weight.numel() for each in tables)
     assert footprint.weights == pytest.approx(weights, rel=0.2, abs=1000)
 
@@ -123,7 +123,9 @@ def test_a_footprint_covers_the_weights_and_what_a_row_keeps_for_its_gradient(gi
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            model({block.name: torch.ones(rows, len(block.fields), dtype=torch.int32) for block in encoder.blocks()})
+            model(
+                {block.name: torch.ones(rows, len(block.fields), dtype=torch.int32) for block in encoder.input_specs()}
+            )
         return sum(each.untyped_storage().nbytes() for each in kept.values())
 
     assert (kept_bytes(6) - kept_bytes(2)) / 4 <= footprint.row_bytes

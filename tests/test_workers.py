@@ -19,16 +19,16 @@ import polars as pl
 import psutil
 import pytest
 
-from clickscore.bundle.bundle import Bundle, repeated
-from clickscore.runtime.session import Hardware
+from clickscore.bundle.bundle import Bundle, repeat_context
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service import worker as service
-from clickscore_service.features.drift import Drift, publish_drift
-from clickscore_service.http.scrape import Scrape
+from clickscore_service.features.drift import DriftCounter, publish_drift
+from clickscore_service.http.scrape import MetricsCollector
 from clickscore_service.lifecycle import servable
 from clickscore_service.observability import aggregation, metrics
-from clickscore_service.observability.aggregation import Family, Totals
+from clickscore_service.observability.aggregation import Family, MetricTotals
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.shared_table import Snapshot
+from clickscore_service.stores.shared_table import SharedTable
 from tests.support import shop
 from tests.support.helpers import copy_version, mistake
 from tests.support.processes import CLICKSCORE, Http, Server, clickscore, eventually, free_port
@@ -219,17 +219,17 @@ def test_with_cuda_graphs_scoring_goes_on_while_a_session_opens_and_nothing_is_c
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     with ThreadPoolExecutor(1, "model") as model_thread, ThreadPoolExecutor(1, "loader") as loader:
-        hardware = Hardware(padded=True, cuda_graphs=True)
-        resources = SimpleNamespace(hardware=hardware, cache=CacheSettings(), model_thread=model_thread)
+        runtime = RuntimeOptions(padded=True, cuda_graphs=True)
+        resources = SimpleNamespace(runtime=runtime, cache=CacheSettings(), model_thread=model_thread)
         may_open.set()
         served = servable._open(bundles[1], resources)[0]
         context, candidates = served.encode(served.golden[0])
-        warmed = repeated(context, len(served.golden[0].candidates)) | candidates
+        warmed = repeat_context(context, len(served.golden[0].candidates)) | candidates
         unwarmed = {name: np.resize(ids, (200, ids.shape[1])) for name, ids in warmed.items()}
-        unwarmed |= {name: np.zeros((200, 20), np.int32) for name in served.batching.max_lengths}
+        unwarmed |= {name: np.zeros((200, 20), np.int32) for name in served.batch_limits.max_lengths}
 
         def graph_id_of(inputs):
-            logits = model_thread.submit(served.rows.logits, inputs).result(10)
+            logits = model_thread.submit(served.rows_session.logits, inputs).result(10)
             return runs[-1][1], logits.tolist()
 
         for event in (is_opening, may_open):
@@ -249,13 +249,13 @@ def series_of(report, model):
 
 
 def test_series_do_not_grow_with_versions_or_workers_and_go_with_their_model(bundles):
-    encoder, totals, sizes = Bundle(bundles[1], Hardware()).encoder, Totals(), set()
+    encoder, totals, sizes = Bundle(bundles[1], RuntimeOptions()).encoder, MetricTotals(), set()
     metrics.request_series("passing", "ok")[0].inc()
     for version in range(1, 30):
         metrics.feature_values.labels("passing", f"only_in_{version - 1}", "known").inc()
         totals.add(version - 1, aggregation.report())
         totals.remove(version - 1)  # each version also gets a new worker
-        twin, drift = Drift("passing", version, encoder), Drift("passing", version, encoder)
+        twin, drift = DriftCounter("passing", version, encoder), DriftCounter("passing", version, encoder)
         twin.retire()
         drift.note(None, np.array([0.5]))
         publish_drift([drift])
@@ -281,7 +281,7 @@ def test_totals_keep_a_dead_workers_counts_but_not_its_gauges():
         Family("sum", "", "gauge", True),
         Family("min", "", "gauge", False),
     ]
-    series, totals = ("", (("model", "shop"),)), Totals()
+    series, totals = ("", (("model", "shop"),)), MetricTotals()
 
     def after(**values):
         for worker, value in values.items():
@@ -303,14 +303,14 @@ def test_totals_keep_a_dead_workers_counts_but_not_its_gauges():
 def test_a_scrape_shows_only_the_newest_versions_in_each_state():
     statuses = [SimpleNamespace(version=number, state="held", reason="why") for number in range(500, 1, -1)]
     statuses.append(SimpleNamespace(version=1, state="served", reason=None))
-    model = SimpleNamespace(statuses=statuses, lineup=SimpleNamespace(served=None))
-    families = Scrape(SimpleNamespace(loaded=list, models={"shop": model})).collect()
+    model = SimpleNamespace(statuses=statuses, routing=SimpleNamespace(served=None))
+    families = MetricsCollector(SimpleNamespace(loaded=list, models={"shop": model})).collect()
     (states,) = [family for family in families if family.name == "clickscore_version_state"]
     assert [int(each.labels["version"]) for each in states.samples] == [*range(500, 490, -1), 1]
 
 
 def test_a_snapshot_is_built_once_unless_its_writer_was_cut_short():
-    snapshot, kind = Snapshot(), dict[str, bytes]
+    snapshot, kind = SharedTable(), dict[str, bytes]
     assert snapshot.get(kind, lambda: {"a": b"first"}) == snapshot.get(kind, dict) == {"a": b"first"}
     os.ftruncate(snapshot._descriptor, 6)
     assert snapshot.get(kind, lambda: {"b": b""}) == snapshot.get(kind, dict) == {"b": b""}

@@ -11,7 +11,7 @@ from clickscore.errors import InputError, did_you_mean, quoted
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-class Settings(BaseModel):
+class BaseConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
 
     @model_validator(mode="before")

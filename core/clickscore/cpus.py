@@ -28,13 +28,13 @@ def lower_thread_priority(niceness: int) -> None:
         os.nice(niceness)
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """For work that is mostly in NumPy, Polars or ONNX Runtime, which release the interpreter."""
     with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
         return list(threads.map(work, items))
 
 
-def one_ahead(items: Iterable[T]) -> Iterator[T]:
+def prefetch(items: Iterable[T]) -> Iterator[T]:
     """The same items. Another thread makes each while the caller works on the one before."""
     remaining = ([item] for item in items)
     with ThreadPoolExecutor(1) as thread:

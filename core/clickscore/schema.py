@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, field_validator, model_validator
 
-from clickscore.config import Settings, seconds
+from clickscore.config import BaseConfig, seconds
 from clickscore.errors import InputError, did_you_mean, quoted
 
 Side = Literal["context", "candidate", "bias"]
@@ -60,7 +60,7 @@ EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
 Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
 
 
-class Feature(Settings):
+class Feature(BaseConfig):
     type: Literal["category", "number", "list", "timestamp"] = "category"
     optional: bool = False
     min_count: PositiveInt | None = None
@@ -105,7 +105,7 @@ class Feature(Settings):
         return self.type in ("category", "number")
 
 
-class Entity(Settings):
+class Entity(BaseConfig):
     key: Name
     table_key: Name | None = None
     columns: tuple[Name, ...] | None = None
@@ -122,7 +122,7 @@ class Entity(Settings):
         return given
 
 
-class Schema(Settings):
+class Schema(BaseConfig):
     """A *column* is any name that a log or a request can supply: a feature, a key or a map."""
 
     entities: dict[EntityName, Entity] = Field(default_factory=dict)

@@ -7,17 +7,17 @@ import numpy as np
 import polars as pl
 
 from clickscore.bundle.bundle import Bundle
-from clickscore.cpus import in_parallel
+from clickscore.cpus import parallel_map
 from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
-from clickscore.encoding.encoder import Columns, batch_of
+from clickscore.encoding.encoder import Columns, take_batch
 from clickscore.encoding.ragged import Ragged
 from clickscore.errors import InputError, did_you_mean
 from clickscore.progress import progress, say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import Device, Logits, Scores, choose_hardware, probabilities
-from clickscore.tables.joins import Joiner, Matches
-from clickscore.tables.reader import VERBATIM, Source, TableFile, open_table, skipped_rows
+from clickscore.runtime.session import Device, Logits, Scores, probabilities, runtime_options
+from clickscore.tables.joins import Joiner, JoinStats
+from clickscore.tables.reader import VERBATIM, TableFile, TableSource, open_table, skipped_rows
 from clickscore.tables.writer import write_table
 from clickscore.values.chunks import Chunk, Indices
 
@@ -32,10 +32,10 @@ class Model:
         self.name, self.version, self.manifest = name, version, bundle.manifest
         self._bundle, self._batch_rows = bundle, batch_rows
 
-    def score(self, rows: Source, tables: Mapping[str, Source] | None = None) -> Scores:
+    def score(self, rows: TableSource, tables: Mapping[str, TableSource] | None = None) -> Scores:
         """A click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
         files = self._open(rows, ())
-        scores = np.concatenate([np.empty(0), *(own for _, own in self._scored(files, tables or {}, (), Matches()))])
+        scores = np.concatenate([np.empty(0), *(own for _, own in self._scored(files, tables or {}, (), JoinStats()))])
         for line in skipped_rows(files):
             say(line)
         return scores
@@ -48,7 +48,7 @@ class Model:
             raise InputError(f"--out {out} is one of the inputs; choose another name")
         if "score" in keep:
             raise InputError("--keep score: the output has its own column of that name; rename the input's")
-        matches, coverage, count = Matches(), CoverageCounter(self._bundle.encoder), 0
+        matches, coverage, count = JoinStats(), CoverageCounter(self._bundle.encoder), 0
 
         def frames() -> Iterator[pl.DataFrame]:
             nonlocal count
@@ -78,9 +78,9 @@ class Model:
     def _scored(
         self,
         files: list[TableFile],
-        tables: Mapping[str, Source],
+        tables: Mapping[str, TableSource],
         keep: Sequence[str],
-        matches: Matches,
+        matches: JoinStats,
         coverage: CoverageCounter | None = None,
     ) -> Iterator[tuple[Chunk, Scores]]:
         schema = self._bundle.schema
@@ -95,10 +95,10 @@ class Model:
             columns = self._bundle.encoder.encode_columns(joined)
             for start in range(0, len(chunk), SCAN_ROWS):
                 if coverage:
-                    coverage.add(batch_of(columns, slice(start, start + SCAN_ROWS)))
+                    coverage.add(take_batch(columns, slice(start, start + SCAN_ROWS)))
             yield chunk, probabilities(self._logits(columns, len(chunk)))
 
-    def _open(self, rows: Source, keep: Sequence[str]) -> list[TableFile]:
+    def _open(self, rows: TableSource, keep: Sequence[str]) -> list[TableFile]:
         """A model that was trained on files without a header also scores such files."""
         schema, data = self._bundle.schema, self.manifest.config["data"]
         expected = [*schema.column_sides, *keep, *filter(None, [schema.time])]
@@ -113,15 +113,15 @@ class Model:
         logits = np.empty(count, np.float32)
 
         def run(rows: Indices) -> None:
-            logits[rows] = self._bundle.rows.logits(batch_of(columns, rows))
+            logits[rows] = self._bundle.rows_session.logits(take_batch(columns, rows))
 
         lengths = {name: column.lengths for name, column in columns.items() if isinstance(column, Ragged)}
-        in_parallel(run, self._bundle.batching.groups(lengths, count, self._batch_rows))
+        parallel_map(run, self._bundle.batch_limits.groups(lengths, count, self._batch_rows))
         return logits
 
 
 def load(name: str, version: int | None = None, repository: str | Path = "models", device: Device = "auto") -> Model:
     """Open a version, by default the served one. It is verified first."""
-    catalog, hardware = Catalog(Repository(repository), name), choose_hardware(device, threads=1)
+    catalog, runtime = Catalog(Repository(repository), name), runtime_options(device, threads=1)
     version = catalog.choose(version)
-    return Model(name, version, catalog.open(version, hardware), _GPU_BATCH_ROWS if hardware.cuda else _CPU_BATCH_ROWS)
+    return Model(name, version, catalog.open(version, runtime), _GPU_BATCH_ROWS if runtime.cuda else _CPU_BATCH_ROWS)

@@ -14,7 +14,7 @@ if __name__ == "__main__":  # mosec's workers are spawned, and it reads the comm
 KIND, MODEL, PORT, FIELDS, MOST_BATCHED = os.environ["PEER_ARGUMENTS"].split("\n")
 
 
-def scorer():
+def predictor():
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(MODEL, options, ["CPUExecutionProvider"])
@@ -34,7 +34,7 @@ def scorer():
 
 class Scoring(Worker):
     def __init__(self):
-        self._score = scorer()
+        self._score = predictor()
 
     def deserialize(self, data):
         return np.frombuffer(data, np.int32).reshape(-1, int(FIELDS))
@@ -58,7 +58,7 @@ def serve_triton():
     from pytriton.model_config import ModelConfig, Tensor
     from pytriton.triton import Triton, TritonConfig
 
-    score = scorer()
+    score = predictor()
     config = TritonConfig(
         http_address="127.0.0.1", http_port=int(PORT), allow_grpc=False, allow_metrics=False, log_verbose=0
     )

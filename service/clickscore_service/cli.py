@@ -98,7 +98,7 @@ def serve(
         os.environ.pop(name, None)  # either makes prometheus-client count in mapped files, which a full disk kills
 
     from clickscore.errors import InputError
-    from clickscore.runtime.session import choose_hardware
+    from clickscore.runtime.session import runtime_options
     from clickscore.tables.joins import parse_table_options
     from clickscore_service import server
 
@@ -106,10 +106,10 @@ def serve(
         raise InputError("--token is empty; give one, or leave the option out")
     if poll_seconds is not None and not 0 < poll_seconds < math.inf:
         raise InputError(f"--poll-seconds must be a number above 0, not {poll_seconds:g}")
-    hardware = choose_hardware(device, threads)
-    cuda_graphs &= hardware.cuda
-    padded = cuda_graphs or (hardware.cuda if padded is None else padded)
-    hardware = dataclasses.replace(hardware, tf32=tf32 and hardware.cuda, padded=padded, cuda_graphs=cuda_graphs)
+    runtime = runtime_options(device, threads)
+    cuda_graphs &= runtime.cuda
+    padded = cuda_graphs or (runtime.cuda if padded is None else padded)
+    runtime = dataclasses.replace(runtime, tf32=tf32 and runtime.cuda, padded=padded, cuda_graphs=cuda_graphs)
     store = StoreSettings(redis, parse_table_options(table or []), prefix, redis_timeout_ms)
     cache = CacheSettings(cache_bytes, cache_seconds)
     server.serve(
@@ -125,7 +125,7 @@ def serve(
             poll_seconds,
         ),
         ProcessSettings(host, port, workers, drain_seconds, keep_alive_seconds),
-        hardware,
+        runtime,
     )
 
 
@@ -171,7 +171,7 @@ def explain(
     from clickscore.errors import InputError
     from clickscore.registry.catalog import Catalog
     from clickscore.registry.repository import Repository
-    from clickscore.runtime.session import Hardware
+    from clickscore.runtime.session import RuntimeOptions
     from clickscore.tables.joins import parse_table_options
     from clickscore_service.features import explain as explaining
     from clickscore_service.messages import parse_request
@@ -187,7 +187,7 @@ def explain(
     catalog = Catalog(models, names[0])
     version = catalog.choose(body.version)
     store = open_store(StoreSettings(redis, parse_table_options(table or []), prefix))
-    bundle = catalog.open(version, Hardware())
+    bundle = catalog.open(version, RuntimeOptions())
     explanation = asyncio.run(explaining.explain(bundle, store, body.context, body.candidates))
     explanation = {"model": names[0], "version": version} | explanation
     print(json.dumps(explanation, indent=1) if as_json else explaining.as_text(explanation))

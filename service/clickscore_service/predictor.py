@@ -13,15 +13,15 @@ import numpy as np
 from clickscore.cpus import lower_thread_priority
 from clickscore.errors import BundleError, ClickscoreError, DeadlinePassed, InputError, Overloaded, StoreDown
 from clickscore.runtime.session import Scores
-from clickscore_service.batching.admission import SMALL_LIST_BYTES, Admission, Ticket
+from clickscore_service.batching.admission import SMALL_LIST_BYTES, AdmissionController, Permit
 from clickscore_service.batching.batcher import Job
-from clickscore_service.features.encoded import ID_BYTES, Encoded, bytes_held
-from clickscore_service.features.warnings import Report
-from clickscore_service.inference.engine import Engine
-from clickscore_service.inference.planner import Plan
-from clickscore_service.lifecycle.reconciler import Model
+from clickscore_service.features.encoded import ID_BYTES, EncodedRequest, bytes_held
+from clickscore_service.features.warnings import FeatureWarnings
+from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.inference.planner import RunPlan
+from clickscore_service.lifecycle.reconciler import ModelReconciler
 from clickscore_service.lifecycle.routing import route
-from clickscore_service.lifecycle.servable import LoadedVersion
+from clickscore_service.lifecycle.servable import Servable
 from clickscore_service.messages import MAX_TIMEOUT_MS, PredictReply, PredictRequest
 from clickscore_service.observability import logs, metrics
 
@@ -35,12 +35,18 @@ _STORE_SHARE = 0.5  # of the time left, after which --degrade stops waiting for 
 
 
 @dataclass(slots=True)
-class Caller:
+class RequestContext:
     arrived: float
     has_left: Callable[[], bool]
 
 
-def _admit_lists(admission: Admission, ticket: Ticket, engine: Engine, encoded: Encoded, seconds_left: float) -> Plan:
+def _admit_lists(
+    admission: AdmissionController,
+    ticket: Permit,
+    engine: InferenceEngine,
+    encoded: EncodedRequest,
+    seconds_left: float,
+) -> RunPlan:
     """The second half of admission: how long a request's lists are is known only once it is encoded."""
     if ID_BYTES * encoded.rows * sum(encoded.widths.values()) > SMALL_LIST_BYTES:
         admission.hold(ticket, bytes_held(encoded.lists.values()))
@@ -49,37 +55,37 @@ def _admit_lists(admission: Admission, ticket: Ticket, engine: Engine, encoded: 
     return plan
 
 
-class Scorer:
+class Predictor:
     def __init__(self, timeout_ms: float, degrade: bool, model_thread: Executor) -> None:
         self._timeout_ms, self._degrade = timeout_ms, degrade
         threads = ThreadPoolExecutor(_MAX_SCORING_THREADS, "scoring", partial(lower_thread_priority, _SLOW_NICENESS))
-        self.admission = Admission(threads, model_thread)
+        self.admission = AdmissionController(threads, model_thread)
         # Shadows stand in no live request's queue, and get only the CPU time that those leave.
         idle_thread = ThreadPoolExecutor(1, "shadow", partial(lower_thread_priority, 19))
-        self._shadow_admission = Admission(idle_thread, model_thread, uses_loop=False)
+        self._shadow_admission = AdmissionController(idle_thread, model_thread, uses_loop=False)
         self._shadows: set[asyncio.Task[None]] = set()
         self._parse, self._lookup, self._encode, self._queue, self._model = (
             metrics.stage_duration.labels(stage).tally for stage in ("parse", "lookup", "encode", "queue", "model")
         )
 
-    async def predict(self, model: Model, request: PredictRequest, caller: Caller) -> PredictReply:
-        lineup = model.lineup
-        version = route(model.name, lineup, request)
+    async def predict(self, model: ModelReconciler, request: PredictRequest, caller: RequestContext) -> PredictReply:
+        routing = model.routing
+        version = route(model.name, routing, request)
         try:
             scores, report = await self._score(version, request, caller)
         except (InputError, Overloaded, StoreDown):
-            if version is lineup.served or request.version or not lineup.served:
+            if version is routing.served or request.version or not routing.served:
                 raise
-            version = lineup.served  # callers, or the store, may not have what the canary needs yet
+            version = routing.served  # callers, or the store, may not have what the canary needs yet
             scores, report = await self._score(version, request, caller)
             metrics.canary_fallbacks.labels(model.name).inc()
-        if lineup.shadow and lineup.shadow is not version and len(scores):
-            self._offer_to_shadow(lineup.shadow, request, scores)
+        if routing.shadow and routing.shadow is not version and len(scores):
+            self._offer_to_shadow(routing.shadow, request, scores)
         return PredictReply(model.name, version.version, scores.tolist(), **report.notes())
 
     async def _score(
-        self, version: LoadedVersion, request: PredictRequest, caller: Caller, is_live: bool = True
-    ) -> tuple[Scores, Report]:
+        self, version: Servable, request: PredictRequest, caller: RequestContext, is_live: bool = True
+    ) -> tuple[Scores, FeatureWarnings]:
         timeout_ms, started = min(request.timeout_ms or self._timeout_ms, MAX_TIMEOUT_MS), monotonic()
         seconds_left = caller.arrived + timeout_ms / 1000 - started
         engine, rows = version.engine, len(request.candidates)
@@ -123,7 +129,7 @@ class Scorer:
             version.drift.note(None, scores)
         return scores, gathered.report
 
-    def _offer_to_shadow(self, shadow: LoadedVersion, request: PredictRequest, live: Scores) -> None:
+    def _offer_to_shadow(self, shadow: Servable, request: PredictRequest, live: Scores) -> None:
         if len(self._shadows) >= _MOST_SHADOWS or self.admission.longest_wait > _SHADOW_SECONDS_OF_QUEUE:
             metrics.shadow_requests.labels(shadow.name, "dropped").inc()
             return
@@ -131,10 +137,10 @@ class Scorer:
         self._shadows.add(task)
         task.add_done_callback(self._shadows.discard)
 
-    async def _compare(self, shadow: LoadedVersion, request: PredictRequest, live: Scores) -> None:
+    async def _compare(self, shadow: Servable, request: PredictRequest, live: Scores) -> None:
         patient = PredictRequest(request.candidates, context=request.context, timeout_ms=_SHADOW_TIMEOUT_MS)
         try:
-            scores, _ = await self._score(shadow, patient, Caller(monotonic(), lambda: False), is_live=False)
+            scores, _ = await self._score(shadow, patient, RequestContext(monotonic(), lambda: False), is_live=False)
         except (Overloaded, DeadlinePassed):
             metrics.shadow_requests.labels(shadow.name, "dropped").inc()
         except Exception as error:

@@ -11,17 +11,17 @@ from functools import partial
 from clickscore.errors import BundleError, InputError, did_you_mean
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import Hardware
+from clickscore.runtime.session import RuntimeOptions
 from clickscore.schema import Schema
 from clickscore.tables.joins import open_entity_table
 from clickscore.tables.reader import open_table
 from clickscore_service.lifecycle.local_cache import private_folder
 from clickscore_service.observability import logs
-from clickscore_service.settings import Inherited, ProcessSettings, ServiceSettings
-from clickscore_service.stores.shared_table import Snapshot
+from clickscore_service.settings import ProcessSettings, ServiceSettings, SharedWithWorkers
+from clickscore_service.stores.shared_table import SharedTable
 
 
-def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardware) -> None:
+def serve(settings: ServiceSettings, process: ProcessSettings, runtime: RuntimeOptions) -> None:
     _check(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
     with private_folder() as private, _bound(process) as listener, suppress(KeyboardInterrupt):
@@ -29,20 +29,20 @@ def serve(settings: ServiceSettings, process: ProcessSettings, hardware: Hardwar
         from uvicorn import Config, Server
 
         from clickscore_service.http.app import create_app
-        from clickscore_service.http.protocol import Connection
+        from clickscore_service.http.protocol import HttpProtocol
         from clickscore_service.observability.aggregation import Aggregator
         from clickscore_service.stores.factory import open_store
         from clickscore_service.supervisor import supervise
 
         open_store(settings.store)  # so that a bad URL is one error here, and not a crash in each worker
         if process.workers > 1:
-            tables = {entity: Snapshot() for entity in settings.store.tables}
-            settings = replace(settings, inherited=Inherited(Aggregator().address, tables))
+            tables = {entity: SharedTable() for entity in settings.store.tables}
+            settings = replace(settings, inherited=SharedWithWorkers(Aggregator().address, tables))
         config = Config(
-            partial(create_app, settings, hardware, private / "models"),
+            partial(create_app, settings, runtime, private / "models"),
             factory=True,
             workers=process.workers,
-            http=Connection,
+            http=HttpProtocol,
             ws="none",
             lifespan="on",
             log_config=logs.LOG_CONFIG,

@@ -5,7 +5,7 @@ from socket import socket
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # every command imports this file
-    from clickscore_service.stores.shared_table import Snapshot
+    from clickscore_service.stores.shared_table import SharedTable
 
 LoggedRequests = Literal["identified", "all", "none"]
 
@@ -25,11 +25,11 @@ class CacheSettings:
 
 
 @dataclass(frozen=True)
-class Inherited:
+class SharedWithWorkers:
     """What each of several workers gets from the parent process."""
 
     aggregator: socket
-    tables: dict[str, "Snapshot"]  # by entity
+    tables: dict[str, "SharedTable"]  # by entity
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ServiceSettings:
     log_requests: LoggedRequests
     token: str | None = field(repr=False)
     poll_seconds: float | None = None  # None leaves it to the repository's storage
-    inherited: Inherited | None = None
+    inherited: SharedWithWorkers | None = None
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,31 @@ from pathlib import Path
 
 from clickscore.errors import Unavailable
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import Hardware
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.features.drift import publish_drift
-from clickscore_service.lifecycle.idle import Gaps
-from clickscore_service.lifecycle.manager import Manager
+from clickscore_service.lifecycle.idle import IdleWaiter
+from clickscore_service.lifecycle.manager import ModelManager
 from clickscore_service.lifecycle.servable import Resources
 from clickscore_service.observability import aggregation, logs, metrics
-from clickscore_service.predictor import Scorer
+from clickscore_service.predictor import Predictor
 from clickscore_service.settings import ServiceSettings
 from clickscore_service.stores.factory import open_store
-from clickscore_service.stores.memory import EmbeddedStore
+from clickscore_service.stores.memory import MemoryStore
 
 _UPKEEP_SECONDS = 1
 
 
-class Service:
-    def __init__(self, settings: ServiceSettings, hardware: Hardware, private: Path) -> None:
-        self.settings, self.hardware = settings, hardware
+class Worker:
+    def __init__(self, settings: ServiceSettings, runtime: RuntimeOptions, private: Path) -> None:
+        self.settings, self.runtime = settings, runtime
         snapshots = settings.inherited and settings.inherited.tables
-        self._store = EmbeddedStore(settings.store.tables, snapshots) if snapshots else open_store(settings.store)
+        self._store = MemoryStore(settings.store.tables, snapshots) if snapshots else open_store(settings.store)
         model_thread = ThreadPoolExecutor(1, "model")
-        self.scorer = Scorer(settings.timeout_ms, settings.degrade, model_thread)
-        resources = Resources(self._store, hardware, settings.cache, model_thread, Gaps(self.scorer.admission.idle))
-        self.manager = Manager(
+        self.predictor = Predictor(settings.timeout_ms, settings.degrade, model_thread)
+        resources = Resources(
+            self._store, runtime, settings.cache, model_thread, IdleWaiter(self.predictor.admission.idle)
+        )
+        self.manager = ModelManager(
             Repository(settings.repository), private, resources, settings.models, settings.poll_seconds
         )
         self.is_draining = False
@@ -68,7 +70,7 @@ class Service:
         for each in towers:
             each.publish_counts()
         metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(each.bytes for each in towers))
-        metrics.in_flight.set(self.scorer.admission.in_flight)
+        metrics.in_flight.set(self.predictor.admission.in_flight)
 
     async def _keep_up(self) -> None:
         last_failure = None

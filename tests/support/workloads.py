@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import torch
 
-from clickscore.encoding.encoder import Encoder, stacked
+from clickscore.encoding.encoder import Encoder, concat_batches
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import probabilities
 from clickscore.values.chunks import Chunk
@@ -18,9 +18,9 @@ from clickscore.values.hashing import value_hash
 from clickscore_training.config import Experiment
 from clickscore_training.evaluation.metrics import Outcomes
 from clickscore_training.evaluation.predict import predict, tensors
-from clickscore_training.export.bundle import pack
-from clickscore_training.export.quantize import Reduction
-from clickscore_training.layers.embedding import Table
+from clickscore_training.export.bundle import write_bundle
+from clickscore_training.export.quantize import Quantization
+from clickscore_training.layers.embedding import FieldEmbedding
 from clickscore_training.models.base import ClickModel
 from tests.support.definitions import Plain
 from tests.support.generator import wire
@@ -137,7 +137,7 @@ class Workload:
         torch.manual_seed(seed)
         model = ClickModel(self.experiment.model, self.encoder).eval()
         for table in model.modules():
-            if isinstance(table, Table):
+            if isinstance(table, FieldEmbedding):
                 table.weight.data[1:].normal_(std=0.1)
         for norm in model.modules():
             if isinstance(norm, torch.nn.BatchNorm1d):
@@ -172,7 +172,7 @@ class Workload:
         )
         scores = probabilities(predict(model, EncodedRows(valid)))
         outcomes = Outcomes(np.repeat([True, False], len(scores)), np.concatenate([scores, 1 - scores]))
-        return Reduction("int8", EncodedRows(calibration), EncodedRows(stacked([valid, valid])), outcomes)
+        return Quantization("int8", EncodedRows(calibration), EncodedRows(concat_batches([valid, valid])), outcomes)
 
     def bundle(self, seed=0):
         folder = self.folder / f"bundle-{seed}"
@@ -182,7 +182,7 @@ class Workload:
             facts = {"held": [], "trained_until": None, "coverage": {}, "metrics": metrics}
             config = self.experiment.model_dump(mode="json")
             model = self.random_model(seed)
-            pack(
+            write_bundle(
                 model,
                 self.encoder,
                 self.sample(),
@@ -218,7 +218,7 @@ class Workload:
         for name, field in self.encoder.fields.items():
             own = {"name": name, "missing": field.missing, "unseen": field.unseen, "first": field.first_known}
             if name in known:
-                rows = field.rows_of_hashes(np.fromiter(map(value_hash, known[name]), np.uint64))
+                rows = field.ids_of_hashes(np.fromiter(map(value_hash, known[name]), np.uint64))
                 own["vocabulary"] = dict(zip(map(str, known[name]), rows.tolist(), strict=True))
             fields.append(own | {"edges": _EDGES, "map": field.feature.source, "is_context": name in schema.context})
         (folder / "fields.json").write_text(json.dumps(fields))

@@ -112,10 +112,10 @@ def compare(
     from clickscore.progress import aligned, say
     from clickscore.registry.repository import Repository
     from clickscore_training.compare import runner as comparing
-    from clickscore_training.compare.variants import contestants
+    from clickscore_training.compare.variants import variants
     from clickscore_training.reports.comparison import comparison_page, legend, table
 
-    experiments = contestants(config, overrides or [], models, grid or [])
+    experiments = variants(config, overrides or [], models, grid or [])
     out = out or Path(f"{next(iter(experiments.values())).name}-comparison.html")
     if out.suffix != ".html" or not out.parent.is_dir():
         raise InputError(f"--out must name an .html file in a folder that exists; got {out}")

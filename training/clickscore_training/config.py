@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from clickscore.config import Duration, Settings, Share, first_problem
+from clickscore.config import BaseConfig, Duration, Share, first_problem
 from clickscore.errors import InputError
 from clickscore.registry.repository import MODEL_NAME
 from clickscore.schema import Entity, EntityName, Feature, Name, Schema, TimeFormat
@@ -36,7 +36,7 @@ Paths = Annotated[
 Rate = Annotated[float, Field(gt=0, le=1)]
 
 
-class Data(Settings):
+class DataConfig(BaseConfig):
     train: Paths
     valid: Paths | None = None
     test: Paths | None = None
@@ -60,7 +60,7 @@ class EntitySource(Entity):
     table: Paths | None = None
 
 
-class Training(Settings):
+class TrainingConfig(BaseConfig):
     """A setting left at None follows the size of the data."""
 
     epochs: PositiveInt = 20
@@ -84,20 +84,20 @@ class Training(Settings):
     max_memory_gb: PositiveFloat = MAX_MEMORY_GB
 
 
-class Serving(Settings):
+class ServingConfig(BaseConfig):
     precision: Literal["float32", "int8", "float16"] = "float32"
 
 
-class Experiment(Settings):
+class Experiment(BaseConfig):
     name: Annotated[str, StringConstraints(pattern=f"^{MODEL_NAME}$"), Field(coerce_numbers_to_str=True)]
-    data: Data
+    data: DataConfig
     entities: dict[EntityName, EntitySource] = Field(default_factory=dict)
     context: dict[Name, Feature] = Field(default_factory=dict)
     candidate: dict[Name, Feature]
     bias: dict[Name, Feature] = Field(default_factory=dict)
     model: AnyModel
-    training: Training = Training()
-    serving: Serving = Serving()
+    training: TrainingConfig = TrainingConfig()
+    serving: ServingConfig = ServingConfig()
 
     @model_validator(mode="before")
     @classmethod

@@ -10,18 +10,18 @@ from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device
 from clickscore.training import Published
 from clickscore_training.config import read_experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import prepare
-from clickscore_training.export.bundle import pack
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import preprocess
+from clickscore_training.export.bundle import write_bundle
 from clickscore_training.export.restore import restore
 from clickscore_training.gates.verdict import hold_reasons
-from clickscore_training.models.gbdt import GBDT
+from clickscore_training.models.gbdt import GBDTConfig
 from clickscore_training.reports.bundle import bundle_page
 from clickscore_training.trainer.ancestors import find_teacher, teacher_logits, usable_teacher, warm_start
 from clickscore_training.trainer.device import set_up
-from clickscore_training.trainer.distributed import assembled
-from clickscore_training.trainer.trainer import Guidance, Learner
-from clickscore_training.trainer.workdir import default_work_root, digest, workspace
+from clickscore_training.trainer.distributed import process_group
+from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
+from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
 
 
 def train(
@@ -36,33 +36,33 @@ def train(
 ) -> Published | None:
     """Under `torchrun`, only the leader gets a result."""
     experiment, folder, repository = read_experiment(config, overrides), config.parent, Repository(repository_address)
-    if isinstance(experiment.model, GBDT):
+    if isinstance(experiment.model, GBDTConfig):
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
     experiment.check_size()
-    name, log = experiment.name, Log(experiment, folder)
+    name, log = experiment.name, ClickLog(experiment, folder)
     with (
-        assembled(set_up(device)) as team,
-        workspace(work or default_work_root(), f"{name}-{digest(repository.address, team.rank)}") as space,
+        process_group(set_up(device)) as team,
+        open_workdir(work or default_work_root(), f"{name}-{digest(repository.address, team.rank)}") as space,
     ):
         served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
-        served_version = team.from_leader(served_version)
+        served_version = team.broadcast(served_version)
         served = restore(repository, name, served_version) if served_version else None
         start, log = warm_start(experiment, served, log)
         teacher, log = usable_teacher(find_teacher(experiment, repository, team), log)
-        dataset = prepare(experiment, log, space.scratch, start.encoder.fields if start else {}, not force)
+        dataset = preprocess(experiment, log, space.scratch, start.encoder.fields if start else {}, not force)
         sources = [each and each.manifest.files for each in (start, teacher)]
         fingerprint = digest(experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], sources)
         if not team.agrees_on(fingerprint):
             raise InputError("the processes read different data or settings; give every machine the same files")
-        guidance = Guidance(start, teacher_logits(teacher, dataset, log, folder, space.scratch, team))
-        learner = Learner(experiment, dataset, guidance, team, space.checkpoints(fingerprint))
+        guidance = WarmStartAndTeacher(start, teacher_logits(teacher, dataset, log, folder, space.scratch, team))
+        learner = Trainer(experiment, dataset, guidance, team, space.checkpoints(fingerprint))
         learned = learner.learn()
         model = learner.final_model(learned)
-        if not team.leads:
+        if not team.is_rank_zero:
             return None
         failed_gates = [] if force else hold_reasons(learned, dataset, log, served, folder, space.scratch)
         say("exporting and verifying")
-        pack(
+        write_bundle(
             model,
             dataset.encoder,
             dataset.sample,

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from clickscore.bundle.manifest import Manifest, Part
+from clickscore.bundle.manifest import Manifest, StoredModel
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import BundleError
-from clickscore.runtime.batch_limits import CPU_CELLS, GPU_CELLS, Batching
-from clickscore.runtime.padded import PaddedGraph
-from clickscore.runtime.session import Graph, Hardware, Logits, Runner
+from clickscore.runtime.batch_limits import CPU_CELLS, GPU_CELLS, BatchLimits
+from clickscore.runtime.padded import PaddedSession
+from clickscore.runtime.session import Logits, RuntimeOptions, Session, SessionRunner
 
 GOLDEN_FILE = "golden.json"
 LOGIT_TOLERANCE = 1e-4
@@ -23,7 +23,7 @@ _TF32_LOGIT_TOLERANCE = 2e-2
 _CHECKED_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
 
 
-class Golden(Part):
+class GoldenRequest(StoredModel):
     """A request with every feature inline, and PyTorch's answer."""
 
     context: dict[str, Any]
@@ -31,37 +31,43 @@ class Golden(Part):
     logits: list[float]
 
 
-GOLDEN_LIST = TypeAdapter(list[Golden])
+GOLDEN_LIST = TypeAdapter(list[GoldenRequest])
 
 
-class Halves(NamedTuple):
+class TowerSplit(NamedTuple):
     """The slate graph in two. `head` takes its inputs, and the outputs that `tower` gives for the candidates."""
 
-    tower: Graph
-    head: Graph
+    tower: Session
+    head: Session
 
 
 class Bundle:
     """`folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them."""
 
-    def __init__(self, folder: Path, hardware: Hardware, runner: Runner = call) -> None:
+    def __init__(self, folder: Path, runtime: RuntimeOptions, runner: SessionRunner = call) -> None:
         self.runner = runner
         self.manifest = Manifest.read(folder)
         self.schema = self.manifest.features
         try:
             self.encoder = Encoder.load(self.schema, folder)
-            most_cells = GPU_CELLS if hardware.cuda else CPU_CELLS
-            self.batching = Batching(self.encoder, self.manifest.config.get("model", {}), most_cells)
-            reduced = "float16" if hardware.cuda else "int8"
-            suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not hardware.exact else ""
-            rows = Graph(folder / self.manifest.graphs["rows" + suffix], hardware)
-            device = "cuda" if hardware.cuda else "cpu"
-            self.rows = PaddedGraph(rows, device, self.batching) if hardware.padded else rows
-            self.slate = None if hardware.padded else Graph(folder / self.manifest.graphs["slate" + suffix], hardware)
-            halves = [folder / file for role in Halves._fields if (file := self.manifest.graphs.get(role + suffix))]
-            has_halves = halves and not (hardware.cuda or hardware.padded)
-            self.halves = Halves(*(Graph(file, hardware) for file in halves)) if has_halves else None
-            self._tolerance = _TF32_LOGIT_TOLERANCE if hardware.tf32 else LOGIT_TOLERANCE
+            most_cells = GPU_CELLS if runtime.cuda else CPU_CELLS
+            self.batch_limits = BatchLimits(self.encoder, self.manifest.config.get("model", {}), most_cells)
+            reduced = "float16" if runtime.cuda else "int8"
+            suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not runtime.exact else ""
+            rows = Session(folder / self.manifest.graphs["rows" + suffix], runtime)
+            device = "cuda" if runtime.cuda else "cpu"
+            self.rows_session = PaddedSession(rows, device, self.batch_limits) if runtime.padded else rows
+            self.slate_session = (
+                None if runtime.padded else Session(folder / self.manifest.graphs["slate" + suffix], runtime)
+            )
+            tower_split = [
+                folder / file for role in TowerSplit._fields if (file := self.manifest.graphs.get(role + suffix))
+            ]
+            has_tower_split = tower_split and not (runtime.cuda or runtime.padded)
+            self.tower_split = (
+                TowerSplit(*(Session(file, runtime) for file in tower_split)) if has_tower_split else None
+            )
+            self._tolerance = _TF32_LOGIT_TOLERANCE if runtime.tf32 else LOGIT_TOLERANCE
             if suffix:
                 self._tolerance += self.manifest.metrics["reduced"]["logit_tolerance"]
             self.golden = GOLDEN_LIST.validate_json((folder / GOLDEN_FILE).read_bytes())
@@ -71,15 +77,15 @@ class Bundle:
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise BundleError(f"cannot be loaded: {' '.join(str(error).split())[:300]}") from error
 
-    def encode(self, request: Golden) -> tuple[Inputs, Inputs]:
+    def encode(self, request: GoldenRequest) -> tuple[Inputs, Inputs]:
         context = self.encoder.encode_rows([request.context], "context")
         return context, self.encoder.encode_rows(request.candidates, "candidate")
 
-    def check(self, requests: Sequence[Golden]) -> None:
+    def check(self, requests: Sequence[GoldenRequest]) -> None:
         for request in requests:
             context, candidates = self.encode(request)
-            inputs = repeated(context, len(request.candidates)) | candidates
-            for rows, group in self.batching.split(inputs, _CHECKED_ROWS):
+            inputs = repeat_context(context, len(request.candidates)) | candidates
+            for rows, group in self.batch_limits.split(inputs, _CHECKED_ROWS):
                 for role, logits in self.runner(partial(self._logits_by_role, context, group)).items():
                     errors = np.abs(logits - (expected := np.take(request.logits, rows)))
                     if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
@@ -88,14 +94,16 @@ class Bundle:
     def _logits_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Logits]:
         """`inputs` are the rows graph's, which repeat `context`."""
         candidates = {name: ids for name, ids in inputs.items() if name not in context}
-        answers = {"rows": self.rows.logits(inputs)}
-        if self.slate:
-            answers["slate"] = self.slate.logits(context | candidates)
-        if self.halves:
-            answers["head"] = self.halves.head.logits(context | candidates | self.halves.tower.outputs(candidates))
+        answers = {"rows": self.rows_session.logits(inputs)}
+        if self.slate_session:
+            answers["slate"] = self.slate_session.logits(context | candidates)
+        if self.tower_split:
+            answers["head"] = self.tower_split.head.logits(
+                context | candidates | self.tower_split.tower.outputs(candidates)
+            )
         return answers
 
 
-def repeated(context: Inputs, rows: int) -> Inputs:
+def repeat_context(context: Inputs, rows: int) -> Inputs:
     """One context as the rows graph takes it: once for each candidate."""
     return context if rows == 1 else {name: block.repeat(rows, axis=0) for name, block in context.items()}

@@ -22,11 +22,11 @@ T = TypeVar("T", bound=BaseModel)
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
 
-class Part(BaseModel):
+class StoredModel(BaseModel):
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 
-class FileEntry(Part):
+class FileEntry(StoredModel):
     bytes: int
     sha256: str
 
@@ -36,14 +36,14 @@ class FileEntry(Part):
             return cls(bytes=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
 
-class Coverage(Part):
+class Coverage(StoredModel):
     """Shares of a feature's values."""
 
     missing: float
     unseen: float
 
 
-class Manifest(Part):
+class Manifest(StoredModel):
     format_version: int = FORMAT_VERSION
     created: datetime
     trained_until: datetime | None

@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 from clickscore.cli.options import DEFAULT_REPOSITORY, DeviceName, ModelName, RepositoryPath, Tables
 
 if TYPE_CHECKING:
-    from clickscore.registry.operations import Operations
+    from clickscore.registry.operations import RolloutCommands
 
 app = Typer()
 models = Typer(help="See and steer which versions are served.")
@@ -53,11 +53,11 @@ def list_versions(
     print(listing(Repository(repository), name, as_json))
 
 
-def _operations(repository: str, name: str) -> "Operations":
-    from clickscore.registry.operations import Operations
+def _operations(repository: str, name: str) -> "RolloutCommands":
+    from clickscore.registry.operations import RolloutCommands
     from clickscore.registry.repository import Repository
 
-    return Operations(Repository(repository), name)
+    return RolloutCommands(Repository(repository), name)
 
 
 @models.command()

@@ -10,7 +10,7 @@ SCAN_ROWS = 4096  # a batch for `add`: with lists of 1,000 it takes 16 MB, and f
 
 class CoverageCounter:
     def __init__(self, encoder: Encoder) -> None:
-        self._blocks = encoder.blocks()
+        self._blocks = encoder.input_specs()
         self._counts = {block.name: np.zeros((3, len(block.fields)), np.int64) for block in self._blocks}
 
     def add(self, inputs: Inputs) -> None:

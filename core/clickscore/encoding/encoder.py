@@ -9,17 +9,17 @@ from typing import Self
 
 import numpy as np
 
-from clickscore.cpus import in_parallel
+from clickscore.cpus import parallel_map
 from clickscore.encoding.fields import CategoryField, Field, ListField, NumberField, TimestampField
-from clickscore.encoding.parsing import Reading, read_features
-from clickscore.encoding.ragged import PADDING, Ragged, Rows, padded
+from clickscore.encoding.parsing import ParsedColumn, parse_features
+from clickscore.encoding.ragged import PADDING, IdArray, Ragged, padded
 from clickscore.schema import SIDES, Schema, Side
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.grammar import Grammar
 from clickscore.values.hashing import Hashes
 
-Inputs = dict[str, Rows]  # a batch, by graph input
-Columns = Mapping[str, Rows | Ragged]  # any number of rows, by graph input
+Inputs = dict[str, IdArray]  # a batch, by graph input
+Columns = Mapping[str, IdArray | Ragged]  # any number of rows, by graph input
 SERVED_SIDES: tuple[Side, ...] = ("context", "candidate")
 
 _FIELDS_FILE, _VOCABULARY_FILE = "encoder.json", "vocabulary.npy"
@@ -27,7 +27,7 @@ _NO_HASHES = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
-class Block:
+class InputSpec:
     """One graph input: a side's single-valued fields, a column each, or the members of one list."""
 
     name: str
@@ -45,18 +45,18 @@ class Encoder:
     ) -> None:
         self.schema, self.grammar = schema, Grammar.of(schema)
         self.fields: dict[str, Field] = {}
-        self.table_rows = PADDING + 1
+        self.num_embeddings = PADDING + 1
         for name, feature in schema.features.items():
             if feature.type == "number":
-                field: Field = NumberField(name, feature, self.table_rows, edges[name])
+                field: Field = NumberField(name, feature, self.num_embeddings, edges[name])
             elif feature.type == "timestamp":
-                field = TimestampField(name, feature, self.table_rows)
+                field = TimestampField(name, feature, self.num_embeddings)
             else:
                 kind = ListField if feature.type == "list" else CategoryField
                 hashes = _NO_HASHES if feature.shares else vocabularies[name]
-                field = kind(name, feature, self.table_rows, hashes, self.grammar)
+                field = kind(name, feature, self.num_embeddings, hashes, self.grammar)
             self.fields[name] = field
-            self.table_rows = field.end
+            self.num_embeddings = field.end
         self.vocabularies = {
             name: field
             for name, field in self.fields.items()
@@ -65,17 +65,17 @@ class Encoder:
         for field in self.fields.values():
             if isinstance(field, CategoryField) and field.feature.shares:
                 field.share(self.vocabularies[field.feature.shares])
-        self._blocks = [block for side in SIDES for block in self._lay_out(side)]
+        self._input_specs = [block for side in SIDES for block in self._lay_out(side)]
 
-    def _lay_out(self, side: Side) -> list[Block]:
+    def _lay_out(self, side: Side) -> list[InputSpec]:
         fields = [self.fields[name] for name in self.schema.on(side)]
         single = tuple(field for field in fields if field.feature.is_single)
         lists = [field for field in fields if not field.feature.is_single]
-        blocks = [Block(f"{side}_list_{number}", side, (field,)) for number, field in enumerate(lists)]
-        return [Block(side, side, single), *blocks] if single else blocks
+        blocks = [InputSpec(f"{side}_list_{number}", side, (field,)) for number, field in enumerate(lists)]
+        return [InputSpec(side, side, single), *blocks] if single else blocks
 
-    def blocks(self, sides: Iterable[Side] = SERVED_SIDES) -> list[Block]:
-        return [block for block in self._blocks if block.side in sides]
+    def input_specs(self, sides: Iterable[Side] = SERVED_SIDES) -> list[InputSpec]:
+        return [block for block in self._input_specs if block.side in sides]
 
     def most_varied(self, side: Side) -> str | None:
         """The category with the most values: on the candidate's side, the nearest to naming the ad."""
@@ -84,15 +84,15 @@ class Encoder:
 
     def encode_chunk(self, chunk: Chunk) -> Inputs:
         """As one padded batch, which suits few rows or short lists."""
-        return batch_of(self.encode_columns(chunk), slice(None))
+        return take_batch(self.encode_columns(chunk), slice(None))
 
     def encode_columns(self, chunk: Chunk) -> Columns:
-        return self.encode_readings(read_features(chunk, self.schema, [*self.schema.context, *self.schema.candidate]))
+        return self.encode_parsed(parse_features(chunk, self.schema, [*self.schema.context, *self.schema.candidate]))
 
-    def encode_readings(self, readings: Mapping[str, Reading], sides: Iterable[Side] = SERVED_SIDES) -> Columns:
-        encoded: dict[str, Rows | Ragged] = {}
-        for block in self.blocks(sides):
-            columns = in_parallel(lambda field: field.column(readings[field.name]), block.fields)
+    def encode_parsed(self, readings: Mapping[str, ParsedColumn], sides: Iterable[Side] = SERVED_SIDES) -> Columns:
+        encoded: dict[str, IdArray | Ragged] = {}
+        for block in self.input_specs(sides):
+            columns = parallel_map(lambda field: field.encode_column(readings[field.name]), block.fields)
             # Stacked as rows and then turned: writing a column at a time would stride through all of memory each time.
             encoded[block.name] = (
                 columns[0] if block.is_list else np.stack([each[:][:, 0] for each in columns]).T.copy()
@@ -102,8 +102,8 @@ class Encoder:
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
         """Encode value by value, as the service does."""
         inputs = {}
-        for block in self.blocks([side]):
-            encoded = [[each for field in block.fields for each in field.rows(row[field.name])] for row in rows]
+        for block in self.input_specs([side]):
+            encoded = [[each for field in block.fields for each in field.encode(row[field.name])] for row in rows]
             inputs[block.name] = padded(
                 np.fromiter(chain.from_iterable(encoded), np.int32), np.fromiter(map(len, encoded), np.int64)
             )
@@ -129,11 +129,11 @@ class Encoder:
         return cls(schema, vocabularies, edges)
 
 
-def batch_of(columns: Columns, rows: Indices | slice) -> Inputs:
+def take_batch(columns: Columns, rows: Indices | slice) -> Inputs:
     return {name: column[rows] for name, column in columns.items()}
 
 
-def stacked(batches: Sequence[Inputs]) -> Inputs:
+def concat_batches(batches: Sequence[Inputs]) -> Inputs:
     """Several batches as one. Lists are padded to the longest."""
     if len(batches) == 1:
         return batches[0]

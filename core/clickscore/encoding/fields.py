@@ -14,8 +14,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import Reading
-from clickscore.encoding.ragged import Ragged, Rows
+from clickscore.encoding.parsing import ParsedColumn
+from clickscore.encoding.ragged import IdArray, Ragged
 from clickscore.schema import Feature
 from clickscore.values.grammar import CURRENT, Grammar
 from clickscore.values.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
@@ -32,15 +32,15 @@ class Field(ABC):
         self.end = self.first_known + known
 
     @property
-    def table_rows(self) -> Rows:
+    def ids(self) -> IdArray:
         return np.concatenate([[self.missing], np.arange(self.unseen, self.end)], dtype=np.int32)
 
     @abstractmethod
-    def rows(self, value: object) -> list[int]:
+    def encode(self, value: object) -> list[int]:
         """The rows of one raw value: one, unless they are to be summed."""
 
     @abstractmethod
-    def column(self, reading: Reading) -> Rows | Ragged:
+    def encode_column(self, reading: ParsedColumn) -> IdArray | Ragged:
         """The rows of a whole column: (rows, 1) unless they are to be summed."""
 
 
@@ -51,14 +51,14 @@ class NumberField(Field):
         super().__init__(name, feature, start, len(edges) + 1)
         self.edges = list(edges)
 
-    def row(self, value: object) -> int:
+    def encode_one(self, value: object) -> int:
         amount = value if type(value) is float and isfinite(value) else number(value)
         return self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)
 
-    def rows(self, value: object) -> list[int]:
-        return [self.row(value)]
+    def encode(self, value: object) -> list[int]:
+        return [self.encode_one(value)]
 
-    def column(self, reading: Reading) -> Rows:
+    def encode_column(self, reading: ParsedColumn) -> IdArray:
         numbers = reading.values
         if len(self.edges) <= _EDGES_COMPARED_IN_TURN:
             buckets: NDArray[Any] = np.zeros(len(numbers), np.uint8)
@@ -76,16 +76,16 @@ class TimestampField(Field):
         super().__init__(name, feature, start, 24 + 7)
         self._zone = ZoneInfo(feature.zone or "UTC")
 
-    def _rows_at(self, microseconds: int) -> list[int]:
+    def _ids_at(self, microseconds: int) -> list[int]:
         local = to_datetime(microseconds).astimezone(self._zone)
         return [self.first_known + local.hour, self.first_known + 24 + local.weekday()]
 
-    def rows(self, value: object) -> list[int]:
+    def encode(self, value: object) -> list[int]:
         moment = time_of(value, self.feature.format)
-        return [self.missing] if moment is None else self._rows_at(moment)
+        return [self.missing] if moment is None else self._ids_at(moment)
 
-    def column(self, reading: Reading) -> Ragged:
-        rows = [[self.missing] if moment == NO_TIME else self._rows_at(moment) for moment in reading.values.tolist()]
+    def encode_column(self, reading: ParsedColumn) -> Ragged:
+        rows = [[self.missing] if moment == NO_TIME else self._ids_at(moment) for moment in reading.values.tolist()]
         return Ragged.of(np.concatenate(rows, dtype=np.int32), np.array(list(map(len, rows))), reading.codes)
 
 
@@ -107,7 +107,7 @@ class CategoryField(Field):
         self.hashes, self._searchable, self._buckets = owner.hashes, owner._searchable, owner._buckets
         self.unseen, self.first_known, self.end = owner.unseen, owner.first_known, owner.end
 
-    def _row_of(self, wanted: int) -> int:
+    def _id_of(self, wanted: int) -> int:
         if wanted == NO_HASH:
             return self.missing
         if self._buckets:
@@ -116,25 +116,25 @@ class CategoryField(Field):
         at = bisect_left(hashes, wanted)
         return self.first_known + at if at < len(hashes) and hashes[at] == wanted else self.unseen
 
-    def rows_of_hashes(self, wanted: Hashes) -> Rows:
+    def ids_of_hashes(self, wanted: Hashes) -> IdArray:
         rows = self.first_known + positions(self.hashes, in_buckets(wanted, self._buckets))  # -1 gives `unseen`
         return np.where(wanted == NO_HASH, self.missing, rows).astype(np.int32)
 
-    def row(self, value: object) -> int:
-        return self._row_of(value_hash(value, self._rule))
+    def encode_one(self, value: object) -> int:
+        return self._id_of(value_hash(value, self._rule))
 
-    def rows(self, value: object) -> list[int]:
-        return [self.row(value)]
+    def encode(self, value: object) -> list[int]:
+        return [self.encode_one(value)]
 
-    def column(self, reading: Reading) -> Rows | Ragged:
-        return self.rows_of_hashes(reading.values).take(reading.codes)[:, None]
+    def encode_column(self, reading: ParsedColumn) -> IdArray | Ragged:
+        return self.ids_of_hashes(reading.values).take(reading.codes)[:, None]
 
 
 class ListField(CategoryField):
     """An empty list is missing."""
 
-    def rows(self, value: object) -> list[int]:
-        return list(map(self._row_of, hash_members(value, self._rule)))
+    def encode(self, value: object) -> list[int]:
+        return list(map(self._id_of, hash_members(value, self._rule)))
 
-    def column(self, reading: Reading) -> Ragged:
-        return Ragged.of(self.rows_of_hashes(reading.values), reading.lengths, reading.codes)
+    def encode_column(self, reading: ParsedColumn) -> Ragged:
+        return Ragged.of(self.ids_of_hashes(reading.values), reading.lengths, reading.codes)

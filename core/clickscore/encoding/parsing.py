@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.cpus import in_parallel
+from clickscore.cpus import parallel_map
 from clickscore.schema import Feature, Schema
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.grammar import Grammar
@@ -21,25 +21,27 @@ _QUARTER_HOUR = 900 * SECOND  # every zone's offset is a multiple of it
 _NONE = np.empty(0, np.int64)
 
 
-class Reading(NamedTuple):
+class ParsedColumn(NamedTuple):
     values: NDArray[Any]  # a number for each row; or the distinct hashes, times, or lists' members end to end
     codes: Indices = _NONE  # each row's index into the distinct values or lists
     lengths: NDArray[np.int64] = _NONE  # of the distinct lists
 
 
-def read_features(chunk: Chunk, schema: Schema, names: Iterable[str]) -> dict[str, Reading]:
+def parse_features(chunk: Chunk, schema: Schema, names: Iterable[str]) -> dict[str, ParsedColumn]:
     names, grammar = list(names), Grammar.of(schema)
-    readings = in_parallel(lambda name: _read(chunk, name, schema.features[name], grammar), names)
+    readings = parallel_map(lambda name: _read(chunk, name, schema.features[name], grammar), names)
     return dict(zip(names, readings, strict=True))
 
 
-def _read(chunk: Chunk, name: str, feature: Feature, grammar: Grammar) -> Reading:
+def _read(chunk: Chunk, name: str, feature: Feature, grammar: Grammar) -> ParsedColumn:
     if feature.type == "number":
-        return Reading(read_numbers(chunk, name))
+        return ParsedColumn(read_numbers(chunk, name))
     if feature.type == "category":
-        return Reading(*hash_column(chunk, name, grammar.category))
+        return ParsedColumn(*hash_column(chunk, name, grammar.category))
     if feature.type == "list":
         members, lengths, codes = hash_lists(chunk, name, grammar.rule(feature))
-        return Reading(members, codes, lengths)
+        return ParsedColumn(members, codes, lengths)
     times = read_times(chunk, name, feature.format, required=False)
-    return Reading(*np.unique(np.where(times == NO_TIME, times, times - times % _QUARTER_HOUR), return_inverse=True))
+    return ParsedColumn(
+        *np.unique(np.where(times == NO_TIME, times, times - times % _QUARTER_HOUR), return_inverse=True)
+    )

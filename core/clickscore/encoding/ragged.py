@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from clickscore.values.chunks import Indices
 
-Rows = NDArray[np.int32]
+IdArray = NDArray[np.int32]
 PADDING = 0
 
 
@@ -15,16 +15,16 @@ PADDING = 0
 class Ragged:
     """A list for each row. Rows with the same list may share its members."""
 
-    members: Rows
+    members: IdArray
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
 
     @classmethod
-    def of(cls, members: Rows, lengths: NDArray[np.int64], codes: Indices) -> "Ragged":
+    def of(cls, members: IdArray, lengths: NDArray[np.int64], codes: Indices) -> "Ragged":
         """From the distinct lists' members and lengths, and each row's index into those lists."""
         return cls(members, (lengths.cumsum() - lengths)[codes], lengths[codes])
 
-    def __getitem__(self, rows: Indices | slice) -> Rows:
+    def __getitem__(self, rows: Indices | slice) -> IdArray:
         """(rows, their longest list), padded."""
         starts, lengths = self.starts[rows], self.lengths[rows]
         places = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
@@ -37,12 +37,12 @@ class Ragged:
         return changes.cumsum()[:-1]
 
 
-def renumbered(column: Rows | Ragged, rows: Rows) -> Rows | Ragged:
+def renumbered(column: IdArray | Ragged, rows: IdArray) -> IdArray | Ragged:
     """With each table row replaced by its entry in `rows`."""
     return replace(column, members=rows[column.members]) if isinstance(column, Ragged) else rows[column]
 
 
-def padded(members: Rows, lengths: NDArray[np.int64]) -> Rows:
+def padded(members: IdArray, lengths: NDArray[np.int64]) -> IdArray:
     """Lists that lie end to end, as one row each."""
     block = np.full((len(lengths), lengths.max(initial=1)), PADDING, np.int32)
     block[np.arange(block.shape[1]) < lengths[:, None]] = members

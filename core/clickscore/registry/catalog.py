@@ -10,7 +10,7 @@ from clickscore.errors import BundleError, NotFound
 from clickscore.registry.policy import Holds, wanted
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
-from clickscore.runtime.session import Hardware
+from clickscore.runtime.session import RuntimeOptions
 
 
 class Catalog:
@@ -31,7 +31,7 @@ class Catalog:
         """Why a server would refuse this version, by the checks that a server runs."""
         if version not in self._refusals:
             try:
-                self._opened = version, self._open(version, Hardware())
+                self._opened = version, self._open(version, RuntimeOptions())
                 self._refusals[version] = None
             except BundleError as error:
                 self._refusals[version] = str(error)
@@ -70,14 +70,14 @@ class Catalog:
             raise NotFound(f"no version of '{self.name}' is served; `clickscore models list` says why")
         return chosen
 
-    def open(self, version: int, hardware: Hardware) -> Bundle:
-        if self._opened and self._opened[0] == version and hardware == Hardware():
+    def open(self, version: int, runtime: RuntimeOptions) -> Bundle:
+        if self._opened and self._opened[0] == version and runtime == RuntimeOptions():
             return self._opened[1]
         try:
-            return self._open(version, hardware)
+            return self._open(version, runtime)
         except BundleError as error:
             raise BundleError(f"version {version} of '{self.name}': {error}") from None
 
-    def _open(self, version: int, hardware: Hardware) -> Bundle:
+    def _open(self, version: int, runtime: RuntimeOptions) -> Bundle:
         with self._repository.copied(self.name, version) as folder:
-            return Bundle(folder, hardware)
+            return Bundle(folder, runtime)

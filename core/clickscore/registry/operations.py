@@ -11,7 +11,7 @@ from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 
 
-class Operations:
+class RolloutCommands:
     def __init__(self, repository: Repository, name: str) -> None:
         repository.require(name)
         self._repository, self._name = repository, name

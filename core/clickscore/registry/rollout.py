@@ -5,17 +5,17 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from clickscore.bundle.manifest import Part
+from clickscore.bundle.manifest import StoredModel
 
 STATE_FORMAT_VERSION = 1
 
 
-class Canary(Part):
+class Canary(StoredModel):
     version: int
     percent: Annotated[float, Field(gt=0, le=100)]
 
 
-class Rollout(Part):
+class Rollout(StoredModel):
     format_version: int = STATE_FORMAT_VERSION
     pinned: int | None = None
     canary: Canary | None = None

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from clickscore.bundle.manifest import Part
+from clickscore.bundle.manifest import StoredModel
 from clickscore.registry.rollout import Rollout
 
 State = Literal["served", "canary", "shadow", "held", "withdrawn", "refused", "standby"]
@@ -10,7 +10,7 @@ State = Literal["served", "canary", "shadow", "held", "withdrawn", "refused", "s
 _STILL_SERVED = "it still answers, since no version that may take its place is loaded"
 
 
-class VersionStatus(Part):
+class VersionStatus(StoredModel):
     version: int
     state: State
     reason: str | None = None

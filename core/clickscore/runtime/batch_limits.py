@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.encoder import Block, Encoder, Inputs
+from clickscore.encoding.encoder import Encoder, Inputs, InputSpec
 from clickscore.encoding.ragged import PADDING
 from clickscore.errors import TooLarge
 from clickscore.schema import MAX_LIST_LENGTH, Feature
@@ -30,14 +30,14 @@ _CELLS_BESIDE_EMBEDDING = 4  # for a member: its id as int32 and as int64, and i
 _CELLS_PER_COMBINATION = 6  # its product, and its row of the table, as int64; and its weight
 
 
-class Batching:
+class BatchLimits:
     """One model's limit on a run. `model` is the manifest's model settings. Safe to call from several threads.
 
     With `slate`, a run takes one row of context, so what depends on the context alone is not counted for each row.
     """
 
     def __init__(self, encoder: Encoder, model: Mapping[str, Any], most_cells: int) -> None:
-        blocks = {field.name: block for block in encoder.blocks() for field in block.fields}
+        blocks = {field.name: block for block in encoder.input_specs() for field in block.fields}
         lists = {name: block for name, block in blocks.items() if block.is_list}
         self.most_cells = most_cells
         self.max_lengths = {block.name: _max_length(block.fields[0].feature) for block in lists.values()}
@@ -119,7 +119,7 @@ def _max_length(feature: Feature) -> int:
     return 2 if feature.type == "timestamp" else feature.max_length or MAX_LIST_LENGTH
 
 
-def _term(blocks: Sequence[Block]) -> tuple[tuple[str, ...], bool]:
+def _term(blocks: Sequence[InputSpec]) -> tuple[tuple[str, ...], bool]:
     names = sorted(block.name for block in blocks if block.is_list)
     return tuple(names), all(block.side == "context" for block in blocks)
 

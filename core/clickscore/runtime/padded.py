@@ -11,10 +11,10 @@ import numpy as np
 from onnxruntime import OrtValue, RunOptions
 
 from clickscore.encoding.encoder import Inputs
-from clickscore.runtime.batch_limits import Batching
-from clickscore.runtime.session import Graph, Logits, capture_lock
+from clickscore.runtime.batch_limits import BatchLimits
+from clickscore.runtime.session import Logits, Session, capture_lock
 
-SIZES = (16, 128, 512, 2048)
+BATCH_SIZES = (16, 128, 512, 2048)
 RUNS_TO_CAPTURE = 3  # ONNX Runtime has captured a shape's CUDA graph after this many runs
 _LIST_WIDTHS = (8, 64, 1000)
 _NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a CUDA graph
@@ -35,19 +35,19 @@ def _run_options(graph_id: int) -> Any:
     return options
 
 
-class PaddedGraph:
+class PaddedSession:
     """Call it from one thread at a time. Padding is row 0 of the tables, which every graph accepts."""
 
-    def __init__(self, graph: Graph, device: str, batching: Batching) -> None:
-        self._session, self._device, self._batching = graph.session, device, batching
+    def __init__(self, graph: Session, device: str, batching: BatchLimits) -> None:
+        self._session, self._device, self._batch_limits = graph.session, device, batching
         self._widths = {width: batching.widths(width) for width in _LIST_WIDTHS}
         self._most_rows = {width: batching.rows_that_fit(own) for width, own in self._widths.items()}
         self._buffers: dict[tuple[int, int], _Buffers] = {}
 
     def logits(self, inputs: Inputs) -> Logits:
         rows = len(next(iter(inputs.values())))
-        size = next(each for each in SIZES if each >= rows)
-        longest = max((inputs[name].shape[1] for name in self._batching.max_lengths), default=0)
+        size = next(each for each in BATCH_SIZES if each >= rows)
+        longest = max((inputs[name].shape[1] for name in self._batch_limits.max_lengths), default=0)
         width = next(each for each in _LIST_WIDTHS if each >= longest)
         if size > self._most_rows[width]:
             return self._run(self._bind(inputs, rows, _NOT_CAPTURED), inputs, rows)

@@ -19,7 +19,9 @@ Logits = NDArray[np.float32]
 Tensors = dict[str, NDArray[Any]]
 Scores = NDArray[np.float64]
 Device = Literal["auto", "cpu", "cuda"]
-Runner = Callable[[Callable[[], Any]], Any]  # calls a function on the thread that runs graphs, and gives its result
+SessionRunner = Callable[
+    [Callable[[], Any]], Any
+]  # calls a function on the thread that runs graphs, and gives its result
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -28,7 +30,7 @@ capture_lock = Lock()
 
 
 @dataclass(frozen=True)
-class Hardware:
+class RuntimeOptions:
     cuda: bool = False
     threads: int = 1
     tf32: bool = False
@@ -37,11 +39,11 @@ class Hardware:
     exact: bool = False  # never a bundle's int8 or float16 graphs
 
 
-def choose_hardware(device: Device, threads: int) -> Hardware:
+def runtime_options(device: Device, threads: int) -> RuntimeOptions:
     problem = None if device == "cpu" else _cuda_problem()
     if device == "cuda" and problem:
         raise InputError(f"--device cuda: {problem}")
-    return Hardware(cuda=device != "cpu" and not problem, threads=threads)
+    return RuntimeOptions(cuda=device != "cpu" and not problem, threads=threads)
 
 
 @cache
@@ -50,7 +52,7 @@ def _cuda_problem() -> str | None:
     if _CUDA not in onnxruntime.get_available_providers():
         return "this ONNX Runtime has no CUDA support; replace onnxruntime with onnxruntime-gpu[cuda,cudnn]"
     try:
-        session = _open_session(Path(get_example("sigmoid.onnx")), Hardware(cuda=True))
+        session = _open_session(Path(get_example("sigmoid.onnx")), RuntimeOptions(cuda=True))
         session.run(None, {"x": np.zeros(session.get_inputs()[0].shape, np.float32)})
     except Exception as error:  # ONNX Runtime's errors share no base class
         return f"CUDA is not usable here; check the driver and the CUDA libraries ({str(error).strip()[:200]})"
@@ -70,28 +72,28 @@ def _has_vnni() -> bool:
     return facts.exists() and "_vnni" in facts.read_text()
 
 
-def _open_session(path: Path, hardware: Hardware) -> Any:
-    if hardware.cuda:
+def _open_session(path: Path, runtime: RuntimeOptions) -> Any:
+    if runtime.cuda:
         _preload_cuda()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = hardware.threads
+    options.intra_op_num_threads = runtime.threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
     options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
-    of_cuda = {"use_tf32": int(hardware.tf32), "enable_cuda_graph": int(hardware.cuda_graphs)}
-    providers: list[Any] = [(_CUDA, of_cuda), _CPU] if hardware.cuda else [_CPU]
-    with capture_lock if hardware.cuda_graphs else nullcontext():
+    of_cuda = {"use_tf32": int(runtime.tf32), "enable_cuda_graph": int(runtime.cuda_graphs)}
+    providers: list[Any] = [(_CUDA, of_cuda), _CPU] if runtime.cuda else [_CPU]
+    with capture_lock if runtime.cuda_graphs else nullcontext():
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
-    if hardware.cuda and _CUDA not in session.get_providers():
+    if runtime.cuda and _CUDA not in session.get_providers():
         raise RuntimeError("ONNX Runtime fell back to the CPU")
     return session
 
 
-class Graph:
+class Session:
     """Safe to call from several threads."""
 
-    def __init__(self, path: Path, hardware: Hardware) -> None:
-        self.session = _open_session(path, hardware)
+    def __init__(self, path: Path, runtime: RuntimeOptions) -> None:
+        self.session = _open_session(path, runtime)
         # `run` itself first repeats in Python the checks that this makes, at a tenth of a small graph's cost.
         self._run = self.session._sess.run
         self._outputs = [output.name for output in self.session.get_outputs()]

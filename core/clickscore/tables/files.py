@@ -19,14 +19,14 @@ from clickscore.tables.parts import is_hidden, is_part, refuse_copies, refuse_ta
 
 
 @dataclass(frozen=True)
-class Located:
+class LocalFile:
     address: str
     path: Path
 
 
-def locate(patterns: Iterable[str | Path]) -> list[Located]:
+def locate(patterns: Iterable[str | Path]) -> list[LocalFile]:
     """Each file once, however many patterns or links lead to it."""
-    files: dict[Path, Located] = {}
+    files: dict[Path, LocalFile] = {}
     for pattern in patterns:
         found = _remote(str(pattern)) if is_remote(pattern) else _local(Path(pattern))
         if not found:
@@ -54,19 +54,19 @@ def _parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
     return parts
 
 
-def _local(pattern: Path) -> list[Located]:
+def _local(pattern: Path) -> list[LocalFile]:
     matches = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
     for match in matches:
         if not (match.is_dir() or match.is_file()):
             raise InputError(f"{match} is not a regular file; it is read more than once, so save it first")
     if pattern.is_file():
-        return [Located(str(pattern), pattern)]
+        return [LocalFile(str(pattern), pattern)]
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     folder = str(pattern) if pattern.exists() else _fixed_folder(str(pattern))
     sizes = {str(file): file.stat().st_size for file in files}
     parts = sorted(map(Path, _parts(sizes, len(Path(folder).parts), str(pattern))))
     refuse_table_formats((str(part.absolute()) for part in parts), _local_names)
-    return [Located(str(part), part) for part in parts]
+    return [LocalFile(str(part), part) for part in parts]
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -84,7 +84,7 @@ def _local_names(folder: str) -> list[str]:
     return [entry.name for entry in Path(folder).glob("*")]
 
 
-def _remote(pattern: str) -> list[Located]:
+def _remote(pattern: str) -> list[LocalFile]:
     """Objects are downloaded once, and kept until the process ends: training reads each several times."""
     bucket, _, key = pattern.removeprefix("s3://").rstrip("/").partition("/")
     root = f"s3://{bucket}" if pattern.startswith("s3://") else pattern
@@ -94,7 +94,7 @@ def _remote(pattern: str) -> list[Located]:
     if folder == key and not stamps:
         parent, _, name = key.rpartition("/")
         stamp = storage.files(parent).get(name)
-        return [Located(f"{root}/{key}", _downloaded(root, key, stamp))] if stamp else []
+        return [LocalFile(f"{root}/{key}", _downloaded(root, key, stamp))] if stamp else []
     listed: dict[str, list[str]] = {}
     for parent, _, name in (path.rpartition("/") for path in stamps):
         listed.setdefault(parent, []).append(name)
@@ -109,7 +109,7 @@ def _remote(pattern: str) -> list[Located]:
     sizes = {path: stamp.bytes for path, stamp in stamps.items() if folder == key or _matches(path, key)}
     parts = _parts(sizes, len(Path(folder).parts), key)
     refuse_table_formats(parts, names_in, f"{root}/")
-    return [Located(f"{root}/{path}", _downloaded(root, path, stamps[path])) for path in parts]
+    return [LocalFile(f"{root}/{path}", _downloaded(root, path, stamps[path])) for path in parts]
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -12,7 +12,7 @@ from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.tables.dtypes import as_text, concatenated, series_of
 from clickscore.tables.key_index import KeyIndex
-from clickscore.tables.reader import Source, TableFile, open_table
+from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.dates import undecided_dates
 from clickscore.values.grammar import Grammar
@@ -21,7 +21,9 @@ from clickscore.values.scalars import read_numbers
 from clickscore.values.times import read_times
 
 
-def open_entity_table(schema: Schema, entity: str, patterns: Source, every_column: bool = False) -> list[TableFile]:
+def open_entity_table(
+    schema: Schema, entity: str, patterns: TableSource, every_column: bool = False
+) -> list[TableFile]:
     settings = schema.entities[entity]
     expected = [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))]
     return open_table(patterns, [*expected, *filter(None, [settings.time])], settings.columns, every_column)
@@ -48,7 +50,7 @@ def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
 class EntityTable:
     """The columns of an entity's table that a model needs, checked and held in memory."""
 
-    def __init__(self, schema: Schema, entity: str, patterns: Source, columns: Sequence[str]) -> None:
+    def __init__(self, schema: Schema, entity: str, patterns: TableSource, columns: Sequence[str]) -> None:
         settings, grammar = schema.entities[entity], Grammar.of(schema)
         files, stored = (
             open_entity_table(schema, entity, patterns),
@@ -78,7 +80,7 @@ class EntityTable:
 
 
 @dataclass(frozen=True)
-class Joined(Chunk):
+class JoinedChunk(Chunk):
     table_rows: dict[str, Indices]  # for each joined entity, the table row that each row matched
 
 
@@ -89,7 +91,7 @@ class Joiner:
         self,
         schema: Schema,
         log: Iterable[TableFile],
-        tables: Mapping[str, Source],
+        tables: Mapping[str, TableSource],
         features: Iterable[str],
         may_be_absent: Iterable[str] = (),
     ) -> None:
@@ -132,18 +134,18 @@ class Joiner:
         file.refuse_if_nested(column)
         return []
 
-    def join(self, chunk: Chunk) -> Joined:
-        joined = Joined(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
+    def join(self, chunk: Chunk) -> JoinedChunk:
+        joined = JoinedChunk(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
         for name in self._features:
             self._fill(joined, name)
         return joined
 
     def table_rows(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
         """Each row's match in these entities' tables, without the work of joining their columns."""
-        joined = Joined(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
+        joined = JoinedChunk(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
         return {entity: self._match(joined, entity) for entity in entities}
 
-    def _fill(self, chunk: Joined, column: str) -> None:
+    def _fill(self, chunk: JoinedChunk, column: str) -> None:
         if column in chunk.columns:
             return
         feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
@@ -158,7 +160,7 @@ class Joiner:
         else:
             chunk.columns[column] = _nulls(len(chunk))
 
-    def _match(self, chunk: Joined, entity: str) -> Indices:
+    def _match(self, chunk: JoinedChunk, entity: str) -> Indices:
         settings = self._schema.entities[entity]
         self._fill(chunk, settings.key)
         time = settings.time and self._schema.time
@@ -177,14 +179,14 @@ class Joiner:
         return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
 
 
-class Matches:
+class JoinStats:
     """How many rows of a log each table had a row for."""
 
     def __init__(self) -> None:
         self.tried: Counter[str] = Counter()
         self.found: Counter[str] = Counter()
 
-    def add(self, chunk: Joined) -> None:
+    def add(self, chunk: JoinedChunk) -> None:
         for entity, rows in chunk.table_rows.items():
             self.tried[entity] += len(rows)
             self.found[entity] += int((rows != NO_ROW).sum())

@@ -12,15 +12,15 @@ import polars as pl
 
 from clickscore.errors import BadColumn, BadValue, InputError, did_you_mean
 from clickscore.tables.dtypes import plain_column, rounded_rows
-from clickscore.tables.files import Located, locate
-from clickscore.tables.formats.base import ROW, Format, Parquet
-from clickscore.tables.formats.delimited import Delimited
-from clickscore.tables.formats.frames import Frame
-from clickscore.tables.formats.json_lines import JsonLines, looks_like_json
+from clickscore.tables.files import LocalFile, locate
+from clickscore.tables.formats.base import ROW, FormatReader, ParquetReader
+from clickscore.tables.formats.delimited import DelimitedReader
+from clickscore.tables.formats.frames import FrameReader
+from clickscore.tables.formats.json_lines import JsonLinesReader, looks_like_json
 from clickscore.tables.formats.text import DECOMPRESSION_ERRORS, TextFile
 from clickscore.values.chunks import Chunk
 from clickscore.values.dates import has_slashed_dates, is_day_first, year_first
-from clickscore.values.names import Names
+from clickscore.values.names import NameIndex
 from clickscore.values.scalars import lost_digits
 
 
@@ -31,7 +31,7 @@ class DataFrame(Protocol):
     def columns(self) -> Any: ...
 
 
-Source: TypeAlias = str | Path | Sequence[str | Path] | DataFrame
+TableSource: TypeAlias = str | Path | Sequence[str | Path] | DataFrame
 VERBATIM = "\0verbatim "
 
 
@@ -53,10 +53,10 @@ class DateOrders:
 
 
 class TableFile:
-    def __init__(self, address: str, content: Format, date_orders: DateOrders) -> None:
+    def __init__(self, address: str, content: FormatReader, date_orders: DateOrders) -> None:
         self.address, self._format, self._date_orders = address, content, date_orders
         self._partitions = _hive_partitions(address, content.names)
-        self.names = Names([*content.names, *self._partitions])
+        self.names = NameIndex([*content.names, *self._partitions])
         date_orders.files.append(self)
 
     @property
@@ -134,7 +134,7 @@ def _explained(address: str) -> Iterator[None]:
 
 
 def open_table(
-    source: Source, expected: Collection[str], columns: Sequence[str] | None = None, every_column: bool = False
+    source: TableSource, expected: Collection[str], columns: Sequence[str] | None = None, every_column: bool = False
 ) -> list[TableFile]:
     """`expected` names help to find the header; `columns` names those of files without one. Empty parts are left out.
 
@@ -142,7 +142,7 @@ def open_table(
     """
     patterns, date_orders = [source] if isinstance(source, str | Path) else source, DateOrders()
     if not isinstance(patterns, Sequence):
-        return [TableFile("the frame", Frame(source), date_orders)]
+        return [TableFile("the frame", FrameReader(source), date_orders)]
     located = locate(patterns)
     for file in located:
         with _explained(file.address):
@@ -153,16 +153,18 @@ def open_table(
     return date_orders.files
 
 
-def _open_format(file: Located, expected: Collection[str], columns: Sequence[str] | None, every_column: bool) -> Format:
+def _open_format(
+    file: LocalFile, expected: Collection[str], columns: Sequence[str] | None, every_column: bool
+) -> FormatReader:
     """By content before name: Hive calls a part 000000_0, whatever it holds."""
     with file.path.open("rb") as content:
         if content.read(4) == b"PAR1" or file.path.suffix.lower() in (".parquet", ".pq"):
-            return Parquet(file.path)
+            return ParquetReader(file.path)
     text = TextFile(file)
     is_named_json = not {".jsonl", ".ndjson", ".json"}.isdisjoint(Path(file.path.name.lower()).suffixes[-2:])
     if is_named_json or (looks_like_json(text.head) and not columns):
-        return JsonLines(text, None if every_column else expected)
-    return Delimited(text, expected, columns)
+        return JsonLinesReader(text, None if every_column else expected)
+    return DelimitedReader(text, expected, columns)
 
 
 def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
@@ -178,6 +180,6 @@ def _hive_partitions(address: str, stored: Sequence[str]) -> dict[str, str | Non
     partitions: dict[str, str | None] = {}
     for folder in address.split("/")[:-1]:
         name, equals, value = folder.partition("=")
-        if equals and Names(stored).find(name) is None:
+        if equals and NameIndex(stored).find(name) is None:
             partitions[name] = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
     return partitions

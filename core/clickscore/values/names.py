@@ -9,7 +9,7 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-class Names:
+class NameIndex:
     """A set of names that can be searched by a near spelling."""
 
     def __init__(self, names: Iterable[str]) -> None:

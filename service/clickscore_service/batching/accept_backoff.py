@@ -7,7 +7,7 @@ _TURNS_TO_ACCEPT = 4
 _LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_DEADLINE = 0.004, 0.05, 0.05
 
 
-class Doorway:
+class AcceptBackoff:
     def __init__(self) -> None:
         self._turns_left, self._until = 0, 0.0
         self.accepted = 0
@@ -29,4 +29,4 @@ class Doorway:
         return False
 
 
-doorway = Doorway()
+accept_backoff = AcceptBackoff()

@@ -7,10 +7,10 @@ from itertools import chain
 from weakref import WeakKeyDictionary
 
 from clickscore.errors import Overloaded
-from clickscore_service.batching.batcher import PLUMBING_SECONDS, Lane
-from clickscore_service.inference.costs import TURN_SECONDS
-from clickscore_service.inference.engine import Engine
-from clickscore_service.inference.planner import Plan
+from clickscore_service.batching.batcher import REQUEST_OVERHEAD_SECONDS, Batcher
+from clickscore_service.inference.costs import TIME_SLICE_SECONDS
+from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.inference.planner import RunPlan
 
 MAX_IN_FLIGHT = 4096
 MAX_ROWS_IN_FLIGHT = 200_000
@@ -22,10 +22,10 @@ _TOLERATED_GROWTH = 1.5  # of an estimate; with more, fewer look-ups are wasted,
 
 
 @dataclass
-class Line:
+class QueueLoad:
     """Requests that wait for each other, from admission to reply."""
 
-    lane: Lane
+    lane: Batcher
     requests: int = 0
     seconds: float = 0
 
@@ -35,14 +35,14 @@ class Line:
 
 
 @dataclass(slots=True)
-class Ticket:
-    line: Line
+class Permit:
+    line: QueueLoad
     seconds: float
     rows: int
     list_bytes: int = 0
 
 
-class Admission:
+class AdmissionController:
     """A quick job runs on the event loop, where it costs no thread switch. A slow one must not block the loop.
 
     Each version has its own queues for slow jobs, and its own thread among `threads`, so that it waits for no other.
@@ -51,8 +51,8 @@ class Admission:
     def __init__(self, threads: Executor, device_thread: Executor, uses_loop: bool = True) -> None:
         """`device_thread` is for engines that must all stay on one."""
         self._threads, self._device_thread = threads, device_thread
-        self._quick = Line(Lane(None)) if uses_loop else None
-        self._slow_and_long: WeakKeyDictionary[Engine, tuple[Line, Line]] = WeakKeyDictionary()
+        self._quick = QueueLoad(Batcher(None)) if uses_loop else None
+        self._slow_and_long: WeakKeyDictionary[InferenceEngine, tuple[QueueLoad, QueueLoad]] = WeakKeyDictionary()
         self.in_flight = self._rows = self._list_bytes = 0
         self.idle = asyncio.Event()
         self.idle.set()
@@ -61,16 +61,16 @@ class Admission:
     def longest_wait(self) -> float:
         return max((line.wait for line in chain([self._quick], *self._slow_and_long.values()) if line), default=0)
 
-    def admit(self, engine: Engine, plan: Plan, rows: int, seconds_left: float) -> Ticket:
+    def admit(self, engine: InferenceEngine, plan: RunPlan, rows: int, seconds_left: float) -> Permit:
         line = self._line(engine, plan)
         _check_wait(line, plan, seconds_left)
         if self.in_flight >= MAX_IN_FLIGHT or (self._rows + rows > MAX_ROWS_IN_FLIGHT and plan.slices):
             raise Overloaded("overloaded: too many requests are in flight; retry")
-        ticket = Ticket(line, plan.seconds + PLUMBING_SECONDS, rows)
+        ticket = Permit(line, plan.seconds + REQUEST_OVERHEAD_SECONDS, rows)
         self._count(ticket, 1)
         return ticket
 
-    def revise(self, ticket: Ticket, engine: Engine, plan: Plan, seconds_left: float) -> None:
+    def revise(self, ticket: Permit, engine: InferenceEngine, plan: RunPlan, seconds_left: float) -> None:
         """Count a request by the plan that knows its lists. If that is much longer, it may yet be refused."""
         line, before = self._line(engine, plan), ticket.seconds
         ticket.line.requests -= 1
@@ -79,11 +79,11 @@ class Admission:
             if plan.seconds > _TOLERATED_GROWTH * before:
                 _check_wait(line, plan, seconds_left)
         finally:  # the ticket is released either way; its work ends at the deadline
-            ticket.line, ticket.seconds = line, min(plan.seconds, max(seconds_left, 0)) + PLUMBING_SECONDS
+            ticket.line, ticket.seconds = line, min(plan.seconds, max(seconds_left, 0)) + REQUEST_OVERHEAD_SECONDS
             line.requests += 1
             line.seconds += ticket.seconds
 
-    def hold(self, ticket: Ticket, list_bytes: int) -> None:
+    def hold(self, ticket: Permit, list_bytes: int) -> None:
         """Count the bytes that a request's lists take by now. Refuses it if the others' are over the limit."""
         if list_bytes > max(SMALL_LIST_BYTES, ticket.list_bytes):
             if self._list_bytes - ticket.list_bytes > MAX_LIST_BYTES_IN_FLIGHT:
@@ -91,19 +91,19 @@ class Admission:
             self._list_bytes += list_bytes - ticket.list_bytes
             ticket.list_bytes = list_bytes
 
-    def _line(self, engine: Engine, plan: Plan) -> Line:
-        if self._quick and not (plan.slices or plan.seconds > TURN_SECONDS or engine.needs_one_thread):
+    def _line(self, engine: InferenceEngine, plan: RunPlan) -> QueueLoad:
+        if self._quick and not (plan.slices or plan.seconds > TIME_SLICE_SECONDS or engine.needs_one_thread):
             return self._quick
         if engine not in self._slow_and_long:
-            lane = Lane(self._device_thread if engine.needs_one_thread else self._threads)
-            self._slow_and_long[engine] = Line(lane), Line(lane)
+            lane = Batcher(self._device_thread if engine.needs_one_thread else self._threads)
+            self._slow_and_long[engine] = QueueLoad(lane), QueueLoad(lane)
         return self._slow_and_long[engine][bool(plan.slices)]
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: Permit) -> None:
         self._count(ticket, -1)
         self._list_bytes -= ticket.list_bytes
 
-    def _count(self, ticket: Ticket, sign: int) -> None:
+    def _count(self, ticket: Permit, sign: int) -> None:
         ticket.line.requests += sign
         ticket.line.seconds += sign * ticket.seconds
         self.in_flight += sign
@@ -114,6 +114,6 @@ class Admission:
             self.idle.set()
 
 
-def _check_wait(line: Line, plan: Plan, seconds_left: float) -> None:
+def _check_wait(line: QueueLoad, plan: RunPlan, seconds_left: float) -> None:
     if line.requests and line.wait > _WAITED_SHARE * (seconds_left - plan.seconds):
         raise Overloaded(f"overloaded: the queue is about {line.wait * 1000:.0f} ms long; retry, or allow more time")

@@ -11,12 +11,12 @@ from time import monotonic
 import numpy as np
 
 from clickscore.runtime.session import Logits, Scores, probabilities
-from clickscore_service.batching.accept_backoff import doorway
-from clickscore_service.features.encoded import Encoded, RowIndex
-from clickscore_service.inference.engine import Engine
-from clickscore_service.inference.planner import Plan, Slice
+from clickscore_service.batching.accept_backoff import accept_backoff
+from clickscore_service.features.encoded import EncodedRequest, RowIndex
+from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.inference.planner import RunPlan, Slice
 
-PLUMBING_SECONDS = 0.0001  # what a request costs beside its model, roughly
+REQUEST_OVERHEAD_SECONDS = 0.0001  # what a request costs beside its model, roughly
 
 # A turn is the model work before the event loop may read and write again. With a short queue each reply should leave
 # at once. With a long one, requests that go through each stage together cost a quarter less.
@@ -25,15 +25,15 @@ _TURN_SHARE_OF_DEADLINE = 0.1
 _MEMORY = 0.98  # of the measured pace, from one run to the next
 
 
-class CallerLeft(Exception):
+class ClientDisconnected(Exception):
     pass
 
 
 @dataclass(slots=True)
 class Job:
-    engine: Engine
-    request: Encoded
-    plan: Plan
+    engine: InferenceEngine
+    request: EncodedRequest
+    plan: RunPlan
     has_left: Callable[[], bool]
     timeout: float  # seconds
     done: "asyncio.Future[Scores]" = field(default_factory=asyncio.Future)
@@ -42,7 +42,7 @@ class Job:
     rows_scored: int = 0
 
 
-class Lane:
+class Batcher:
     """Runs jobs on the event loop, or one at a time on `thread`.
 
     A long job runs slice by slice, and takes turns with the short ones.
@@ -68,7 +68,7 @@ class Lane:
 
     def _run(self) -> None:
         loop = asyncio.get_running_loop()
-        if not self._thread and self._short and doorway.needs_the_loop(self._short[0].timeout):
+        if not self._thread and self._short and accept_backoff.needs_the_loop(self._short[0].timeout):
             loop.call_soon(self._run)
             return
         began, turn = monotonic(), min(_LONGEST_TURN_SECONDS, _TURN_SECONDS_PER_JOB * (len(self._short) - 1))
@@ -127,12 +127,12 @@ class Lane:
         start, work = 0, 0.0
         if part:
             self._add_slice(jobs[0], part[0], scores)
-            work = part[1] + PLUMBING_SECONDS
+            work = part[1] + REQUEST_OVERHEAD_SECONDS
         else:
             for job in jobs:
                 if not job.done.done():
                     job.done.set_result(scores[start : start + job.request.rows])
-                start, work = start + job.request.rows, work + job.plan.seconds + PLUMBING_SECONDS
+                start, work = start + job.request.rows, work + job.plan.seconds + REQUEST_OVERHEAD_SECONDS
         now = monotonic()
         self._wall, self._work = self._wall * _MEMORY + now - self._last_end, self._work * _MEMORY + work
         self._last_end = now
@@ -150,5 +150,5 @@ class Lane:
 
 def _is_wanted(job: Job) -> bool:
     if not job.done.done() and job.has_left():
-        job.done.set_exception(CallerLeft())
+        job.done.set_exception(ClientDisconnected())
     return not job.done.done()

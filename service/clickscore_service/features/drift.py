@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clickscore.encoding.encoder import Block, Encoder
-from clickscore.encoding.ragged import PADDING, Rows
+from clickscore.encoding.encoder import Encoder, InputSpec
+from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.runtime.session import Scores
-from clickscore_service.features.encoded import Encoded, joined
+from clickscore_service.features.encoded import EncodedRequest, joined
 from clickscore_service.observability import metrics
 
 _SCORE_BOUNDS = np.array([0.0001, 0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, np.inf])
@@ -20,7 +20,7 @@ _LISTS_AT_ONCE = 1024  # more needs fewer calls, and fewer needs less memory
 class _States:
     """Counts for the fields of one block."""
 
-    def __init__(self, model: str, block: Block) -> None:
+    def __init__(self, model: str, block: InputSpec) -> None:
         self.block = block
         self._labels = [
             (model, field.name, state) for state in ("known", "missing", "unseen") for field in block.fields
@@ -28,7 +28,7 @@ class _States:
         self._special = np.array([[field.missing, field.unseen] for field in block.fields], np.int32).T[..., None]
         self._counts = np.zeros((3, len(block.fields)), np.int64)
 
-    def add(self, parts: list[Rows]) -> None:
+    def add(self, parts: list[IdArray]) -> None:
         columns = np.concatenate(parts, axis=None)[None] if self.block.is_list else np.concatenate(parts).T.copy()
         special = np.bitwise_count(np.packbits(columns == self._special, axis=2)).sum(axis=2, dtype=np.int64)
         given = np.count_nonzero(columns != PADDING) if self.block.is_list else columns.shape[1]
@@ -45,18 +45,18 @@ class _States:
         self._counts[:] = 0
 
 
-class Drift:
+class DriftCounter:
     """It holds no series, so one that is dropped, or that shares its number with another, leaves nothing wrong."""
 
     def __init__(self, name: str, version: int, encoder: Encoder) -> None:
-        self.labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.blocks()]
-        self.features = {(name, field.name) for block in encoder.blocks() for field in block.fields}
+        self.labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.input_specs()]
+        self.features = {(name, field.name) for block in encoder.input_specs() for field in block.fields}
         self._buckets, self._sum = np.zeros(len(_SCORE_BOUNDS), np.int64), 0.0
-        self._requests: list[Encoded] = []
+        self._requests: list[EncodedRequest] = []
         self._scores: list[Scores] = []
         self._rows = 0
 
-    def note(self, request: Encoded | None, scores: Scores) -> None:
+    def note(self, request: EncodedRequest | None, scores: Scores) -> None:
         """Without `request`, as for a shadow, only the scores are counted."""
         if request:
             self._requests.append(request)
@@ -99,7 +99,7 @@ class Drift:
         self.flush()
 
 
-def publish_drift(loaded: Sequence[Drift]) -> None:
+def publish_drift(loaded: Sequence[DriftCounter]) -> None:
     """Bring the series of the loaded versions up to date, and drop all others."""
     for drift in loaded:
         drift.flush()

@@ -7,7 +7,7 @@ from itertools import chain, repeat
 import numpy as np
 
 from clickscore.encoding.encoder import Inputs
-from clickscore.encoding.ragged import Rows
+from clickscore.encoding.ragged import IdArray
 from clickscore.runtime.batch_limits import Lengths
 from clickscore.values.chunks import Indices
 
@@ -18,7 +18,7 @@ ID_BYTES = 4
 
 
 @dataclass(slots=True)
-class Encoded:
+class EncodedRequest:
     context: Inputs
     singles: Inputs  # the candidates' single-valued fields
     lists: PackedLists  # the candidates' lists
@@ -58,11 +58,11 @@ def width_of(lists: Sequence[bytes]) -> int:
     return max(map(len, lists)) // ID_BYTES
 
 
-def pad(lists: Sequence[bytes], width: int = 0) -> Rows:
+def pad(lists: Sequence[bytes], width: int = 0) -> IdArray:
     """Packed lists as one row each. `width` spares finding the longest."""
     return stack(list(map(bytes.ljust, lists, repeat(ID_BYTES * (width or width_of(lists))), repeat(b"\0"))))
 
 
-def stack(packed: Sequence[bytes]) -> Rows:
+def stack(packed: Sequence[bytes]) -> IdArray:
     """Packed rows of one length as a block."""
     return np.ndarray((len(packed), len(packed[0]) // ID_BYTES), np.int32, b"".join(packed))

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.bundle.bundle import Bundle, repeated
+from clickscore.bundle.bundle import Bundle, repeat_context
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
 from clickscore.runtime.session import Scores, probabilities
 from clickscore.schema import Side
-from clickscore.values.names import Names
-from clickscore_service.features.assembler import Lookup
-from clickscore_service.features.candidate_group import Sheet
-from clickscore_service.features.encoded import Encoded
+from clickscore.values.names import NameIndex
+from clickscore_service.features.assembler import FeatureAssembler
+from clickscore_service.features.encoded import EncodedRequest
 from clickscore_service.features.record_encoder import cells_of
+from clickscore_service.features.row_group import RowGroup
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Found, Wanted
 
 _ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
 
 
-class _Witness(FeatureStore):
+class _RecordingStore(FeatureStore):
     """Keeps what the store answered, so that what is shown is what was scored."""
 
     def __init__(self, store: FeatureStore) -> None:
@@ -45,8 +45,8 @@ async def explain(
     bundle: Bundle, store: FeatureStore, context: dict[str, Any], candidates: list[Any]
 ) -> dict[str, Any]:
     store.prepare(bundle.schema)
-    witness = _Witness(store)
-    lookup = Lookup(bundle.encoder, witness, CacheSettings(bytes=0))
+    witness = _RecordingStore(store)
+    lookup = FeatureAssembler(bundle.encoder, witness, CacheSettings(bytes=0))
     try:
         gathered = await lookup.gather(context, candidates)
     finally:
@@ -55,7 +55,7 @@ async def explain(
     if not encoded.rows:
         raise InputError("the request has no candidates, so there is no score to explain")
 
-    def described(sheet: Sheet, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
+    def described(sheet: RowGroup, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
         origins = {name: list(_origins(bundle, name, sheet, gathered.context, witness)) for name in states[0]}
         for row, own in enumerate(states):
             yield [{"feature": name, **origins[name][row], "state": state} for name, state in own.items()]
@@ -71,7 +71,7 @@ async def explain(
             "feature": name,
             "value": feature.default,
             "source": "default",
-            "state": _state(field, field.rows(feature.default)),
+            "state": _state(field, field.encode(feature.default)),
         }
         for name, feature in bundle.schema.bias.items()
         for field in [bundle.encoder.fields[name]]
@@ -82,13 +82,15 @@ async def explain(
     } | gathered.report.notes()
 
 
-def _scores_and_states(bundle: Bundle, encoded: Encoded) -> tuple[Scores, dict[int, dict[str, str]]]:
+def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[Scores, dict[int, dict[str, str]]]:
     """By encoded row."""
     scores = np.empty(encoded.rows)
     states: dict[int, dict[str, str]] = {}
-    for rows in bundle.batching.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
+    for rows in bundle.batch_limits.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
         candidates = encoded.candidates(rows)
-        scores[rows] = probabilities(bundle.rows.logits(repeated(encoded.context, len(rows)) | candidates))
+        scores[rows] = probabilities(
+            bundle.rows_session.logits(repeat_context(encoded.context, len(rows)) | candidates)
+        )
         states |= {row: _states(bundle, "candidate", candidates, at) for at, row in enumerate(rows.tolist())}
     return scores, states
 
@@ -96,12 +98,14 @@ def _scores_and_states(bundle: Bundle, encoded: Encoded) -> tuple[Scores, dict[i
 def _states(bundle: Bundle, side: Side, inputs: Inputs, row: int) -> dict[str, str]:
     return {
         field.name: _state(field, inputs[block.name][row, slice(None) if block.is_list else slice(column, column + 1)])
-        for block in bundle.encoder.blocks([side])
+        for block in bundle.encoder.input_specs([side])
         for column, field in enumerate(block.fields)
     }
 
 
-def _origins(bundle: Bundle, name: str, sheet: Sheet, context: Sheet, witness: _Witness) -> Iterator[dict[str, Any]]:
+def _origins(
+    bundle: Bundle, name: str, sheet: RowGroup, context: RowGroup, witness: _RecordingStore
+) -> Iterator[dict[str, Any]]:
     schema, entity = bundle.schema, bundle.schema.entity_of(name)
     if name in sheet.form.inline:
         source = "default" if sheet.form.inline[name] is None else "request"
@@ -114,7 +118,7 @@ def _origins(bundle: Bundle, name: str, sheet: Sheet, context: Sheet, witness: _
     elif entity:
         for key in sheet.raw(schema.entities[entity].key):
             cells = witness.seen.get((entity, key), {})
-            spelled = Names(cells).find(schema.stored_name(name))
+            spelled = NameIndex(cells).find(schema.stored_name(name))
             yield (
                 {"value": None, "source": "default"}
                 if spelled is None

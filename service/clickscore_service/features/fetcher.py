@@ -14,7 +14,7 @@ from clickscore.schema import Schema
 from clickscore.values.grammar import Grammar
 from clickscore.values.scalars import unicode_forms
 from clickscore_service.features.record_cache import Key, RecordCache
-from clickscore_service.features.record_encoder import Record, RecordCoder
+from clickscore_service.features.record_encoder import Record, RecordEncoder
 from clickscore_service.observability import metrics
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Lifetimes, Wanted
@@ -34,9 +34,9 @@ def cache_modes(schema: Schema) -> dict[str, str]:
     }
 
 
-class Fetcher:
+class RecordFetcher:
     def __init__(
-        self, schema: Schema, coders: Mapping[str, RecordCoder], store: FeatureStore, settings: CacheSettings
+        self, schema: Schema, coders: Mapping[str, RecordEncoder], store: FeatureStore, settings: CacheSettings
     ) -> None:
         self._coders, self._store, self._grammar = coders, store, Grammar.of(schema)
         self._modes = {

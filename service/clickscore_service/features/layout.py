@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_service.features.record_encoder import RecordCoder
-from clickscore_service.features.value_encoders import Coders
+from clickscore_service.features.record_encoder import RecordEncoder
+from clickscore_service.features.value_encoders import ValueEncoders
 
 
-class Layout:
+class InputLayout:
     def __init__(self, encoder: Encoder) -> None:
-        self.schema, self.coders = encoder.schema, Coders(encoder)
-        self.records = {entity: RecordCoder(self.schema, entity, self.coders) for entity in self.schema.entities}
-        blocks = encoder.blocks()
+        self.schema, self.coders = encoder.schema, ValueEncoders(encoder)
+        self.records = {entity: RecordEncoder(self.schema, entity, self.coders) for entity in self.schema.entities}
+        blocks = encoder.input_specs()
         self.widths = {block.side: len(block.fields) for block in blocks if not block.is_list}
         self.list_blocks = {block.fields[0].name: block.name for block in blocks if block.is_list}
         self.with_candidate_lists = {

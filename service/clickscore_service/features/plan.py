@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Side
-from clickscore.values.names import Names
-from clickscore_service.features.layout import Layout
+from clickscore.values.names import NameIndex
+from clickscore_service.features.layout import InputLayout
 
 _REMEMBERED_FORMS, _MOST_REMEMBERED_TEXT = 256, 16_384
 
 
 @dataclass
-class Form:
+class FeaturePlan:
     side: Side
     inline: dict[str, str | None] = field(default_factory=dict)  # column -> its spelling; None if left out
     lookups: dict[str, None] = field(default_factory=dict)  # entities
@@ -25,16 +25,16 @@ class Form:
     whole_record: str | None = None  # the entity whose record is the side's one input as it stands
 
 
-class Forms:
-    def __init__(self, layout: Layout, store_has: Callable[[str], bool]) -> None:
+class FeaturePlanner:
+    def __init__(self, layout: InputLayout, store_has: Callable[[str], bool]) -> None:
         schema = layout.schema
         self._layout, self._schema, self._store_has = layout, schema, store_has
-        self._remembered: dict[object, Form] = {}
+        self._remembered: dict[object, FeaturePlan] = {}
         supplied = schema.request_columns(["candidate"])
         keys = [name for name in supplied if name in {entity.key for entity in schema.entities.values()}]
         self.bare_keys = tuple(keys or [name for name in supplied if not schema.is_optional(name)])
 
-    def of(self, side: Side, names: tuple[str, ...], maps: frozenset[str] = frozenset()) -> Form:
+    def of(self, side: Side, names: tuple[str, ...], maps: frozenset[str] = frozenset()) -> FeaturePlan:
         """`maps` are those that the candidates need from the context."""
         form = self._remembered.get((side, names, maps))
         if form is None:
@@ -45,8 +45,8 @@ class Forms:
                 self._remembered[side, names, maps] = form
         return form
 
-    def _work_out(self, side: Side, names: tuple[str, ...], maps: frozenset[str]) -> Form:
-        form, given = Form(side), Names(names)
+    def _work_out(self, side: Side, names: tuple[str, ...], maps: frozenset[str]) -> FeaturePlan:
+        form, given = FeaturePlan(side), NameIndex(names)
         for column in [*self._schema.on(side), *sorted(maps)]:
             self._place(form, column, given)
         known = {given.find(column) for column, own in self._schema.column_sides.items() if own == side}
@@ -59,7 +59,7 @@ class Forms:
             form.whole_record = next((entity for entity, own in records.items() if own.singles == wanted), None)
         return form
 
-    def _place(self, form: Form, column: str, given: Names) -> None:
+    def _place(self, form: FeaturePlan, column: str, given: NameIndex) -> None:
         feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
         if (spelled := given.find(column)) is not None:
             form.inline[column] = spelled

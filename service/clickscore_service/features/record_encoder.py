@@ -7,24 +7,24 @@ from typing import Any, Literal, NamedTuple
 
 from clickscore.errors import InputError
 from clickscore.schema import Schema
-from clickscore.values.names import Names
-from clickscore_service.features.value_encoders import Coders
+from clickscore.values.names import NameIndex
+from clickscore_service.features.value_encoders import ValueEncoders
 from clickscore_service.stores.record_format import cells_of as cells_of
 
 # (a Problem or None, the single-valued features as packed int32, each list feature, each key or map)
 Record = tuple[Any, ...]
 
 
-class Problem(NamedTuple):
+class RecordProblem(NamedTuple):
     kind: Literal["missing", "invalid", "incomplete"]
     columns: tuple[str, ...] = ()
 
 
-_MISSING, _INVALID = Problem("missing"), Problem("invalid")
+_MISSING, _INVALID = RecordProblem("missing"), RecordProblem("invalid")
 
 
-class RecordCoder:
-    def __init__(self, schema: Schema, entity: str, coders: Coders) -> None:
+class RecordEncoder:
+    def __init__(self, schema: Schema, entity: str, coders: ValueEncoders) -> None:
         columns = schema.columns_of(entity)
         self.singles = [name for name in columns if name in schema.features and schema.features[name].is_single]
         self.lists = [name for name in columns if name in schema.features and not schema.features[name].is_single]
@@ -44,7 +44,7 @@ class RecordCoder:
         self.singles = [key, *self.singles] if is_feature else self.singles
         self._pack = Struct(f"{len(self.singles)}i").pack
 
-    def _record(self, problem: Problem | None, key: str | None, coded: list[Any]) -> Record:
+    def _record(self, problem: RecordProblem | None, key: str | None, coded: list[Any]) -> Record:
         singles = coded[: self._count]
         packed = self._pack(self._key_rule(key), *singles) if self._key_rule else self._pack(*singles)
         return (problem, packed, *coded[self._count :])
@@ -63,7 +63,7 @@ class RecordCoder:
 
     def _with_problem(self, key: str, cells: dict[str, Any]) -> Record:
         """A column that is absent or bad counts as missing, and the others are used."""
-        names, coded, absent, bad = Names(cells), [], [], []
+        names, coded, absent, bad = NameIndex(cells), [], [], []
         for name, rule in zip(self._names, self._rules, strict=True):
             try:
                 spelled = names.find(name)
@@ -73,5 +73,11 @@ class RecordCoder:
             except (TypeError, InputError):
                 coded.append(rule(None))
                 bad.append(name)
-        problem = Problem("invalid", tuple(absent)) if bad else Problem("incomplete", tuple(absent)) if absent else None
+        problem = (
+            RecordProblem("invalid", tuple(absent))
+            if bad
+            else RecordProblem("incomplete", tuple(absent))
+            if absent
+            else None
+        )
         return self._record(problem, key, coded)

@@ -33,7 +33,7 @@ def _remembered(rule: Callable[[Any], T]) -> Callable[[Any], T]:
     return remembered
 
 
-class Coders:
+class ValueEncoders:
     """`features` give a table row, or for a list its rows as packed int32. `raw` give a key's text or a map."""
 
     def __init__(self, encoder: Encoder) -> None:
@@ -52,15 +52,15 @@ class Coders:
 def _coder(field: Field) -> Callable[[Any], Any]:
     """Remembering pays where values repeat; for others it only pushes useful things out of the CPU's cache."""
     if isinstance(field, NumberField):
-        return _remembered(field.row) if field.feature.source else field.row
+        return _remembered(field.encode_one) if field.feature.source else field.encode_one
     if isinstance(field, CategoryField) and field.feature.is_single:
-        return _remembered(field.row) if len(field.hashes) <= _REMEMBERED_VALUES else field.row
+        return _remembered(field.encode_one) if len(field.hashes) <= _REMEMBERED_VALUES else field.encode_one
     return _list_coder(field)
 
 
 def _list_coder(field: Field) -> Callable[[Any], bytes]:
     def packed(value: object) -> bytes:
-        return array("i", field.rows(value)).tobytes()
+        return array("i", field.encode(value)).tobytes()
 
     remembered = _remembered(packed)
     return lambda value: remembered(value) if type(value) is str else packed(value)

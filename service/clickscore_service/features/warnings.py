@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from clickscore_service.features.record_encoder import Problem
+from clickscore_service.features.record_encoder import RecordProblem
 from clickscore_service.observability import metrics
 
 _MOST_IGNORED_NAMES = 100
 
 
-class Report:
+class FeatureWarnings:
     def __init__(self) -> None:
         self._listed: dict[str, dict[str, dict[str, object]]] = {}  # kind -> entity -> keys or columns
         self._ignored: dict[str, None] = {}
@@ -21,7 +21,7 @@ class Report:
             self._ignored.update(dict.fromkeys(name[:200] for name in names[:_MOST_IGNORED_NAMES]))
 
     def add(
-        self, entity: str, problems: Sequence[Problem | None], texts: Sequence[str], keys: Iterable[object]
+        self, entity: str, problems: Sequence[RecordProblem | None], texts: Sequence[str], keys: Iterable[object]
     ) -> None:
         """`keys` are as the caller wrote them, and `texts` their canonical form."""
         for found, count in Counter(filter(None, problems)).items():

@@ -14,26 +14,26 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from clickscore.errors import ClickscoreError
-from clickscore.runtime.session import Hardware
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.http.connection_limit import raise_file_limit
-from clickscore_service.http.errors import count_refusal, problem, problem_of
-from clickscore_service.http.fast_path import Front
-from clickscore_service.http.kserve.routes import build_inference_routes
+from clickscore_service.http.errors import count_refusal, error_response, response_for_error
+from clickscore_service.http.fast_path import FastPathMiddleware
+from clickscore_service.http.kserve.routes import build_kserve_routes
 from clickscore_service.http.openapi import describe
 from clickscore_service.http.predict import PredictEndpoint
 from clickscore_service.http.routes import build_routes
 from clickscore_service.observability import logs, metrics
 from clickscore_service.settings import ServiceSettings
-from clickscore_service.worker import Service
+from clickscore_service.worker import Worker
 
 _dropped_lines = metrics.counter("log_lines_dropped", "Log lines lost because stderr was not read, or was closed.")
 
 
-def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> Front:
+def create_app(settings: ServiceSettings, runtime: RuntimeOptions, private: Path) -> FastPathMiddleware:
     raise_file_limit()
     logging.captureWarnings(True)  # they would be written to stderr from the event loop
     logs.on_dropped(_dropped_lines.inc)
-    service = Service(settings, hardware, private)
+    service = Worker(settings, runtime, private)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -45,8 +45,8 @@ def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> 
         logs.info(
             "worker started",
             models=list(service.manager.models),
-            device="cuda" if hardware.cuda else "cpu",
-            threads=hardware.threads,
+            device="cuda" if runtime.cuda else "cpu",
+            threads=runtime.threads,
         )
         yield
         await service.stop()
@@ -54,28 +54,28 @@ def create_app(settings: ServiceSettings, hardware: Hardware, private: Path) -> 
 
     app = FastAPI(title="clickscore", lifespan=lifespan, redoc_url=None)
     app.include_router(build_routes(service))
-    app.include_router(build_inference_routes(service))
+    app.include_router(build_kserve_routes(service))
     app.openapi = partial(describe, app, service)  # type: ignore[method-assign]
     for kind in (ClickscoreError, HTTPException):
         app.add_exception_handler(kind, _as_problem)
-    return Front(app, PredictEndpoint(service), settings.token)
+    return FastPathMiddleware(app, PredictEndpoint(service), settings.token)
 
 
 async def _as_problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         count_refusal(error.status_code)
         reply, headers = (
-            problem(error.status_code, f"{error.detail}; GET /docs lists the routes", request.scope["path"]),
+            error_response(error.status_code, f"{error.detail}; GET /docs lists the routes", request.scope["path"]),
             dict(error.headers or {}),
         )
     else:
-        reply, headers = problem_of(error, request.scope["path"])[0], {}
+        reply, headers = response_for_error(error, request.scope["path"])[0], {}
     return Response(
         reply.body, reply.status, headers | {name.decode(): value.decode() for name, value in reply.headers}
     )
 
 
-def _drain_on_signals(service: Service) -> None:
+def _drain_on_signals(service: Worker) -> None:
     """uvicorn tells an application of a shutdown only after the last request: too late to fail readiness."""
     uvicorn_handler = signal.getsignal(signal.SIGTERM)
 

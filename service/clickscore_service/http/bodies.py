@@ -5,7 +5,7 @@ from typing import ClassVar
 from starlette.types import Message, Receive
 
 from clickscore.errors import Overloaded, TooLarge
-from clickscore_service.batching.batcher import CallerLeft
+from clickscore_service.batching.batcher import ClientDisconnected
 from clickscore_service.http.compression import Decompressor, decompressor_for
 from clickscore_service.messages import MAX_BODY_BYTES
 
@@ -14,14 +14,14 @@ _SMALL_BODY_BYTES = 64 * 2**10  # a body with no more is never refused for the o
 _PROGRESS_BYTES = 64 * 2**10  # an upload is stalled until it grows by this: with less, a trickle keeps its place
 
 
-class Body:
+class BodyReader:
     """A large body counts against the shared limit until the `with` block ends: its parsed form is larger still.
 
     Past that limit, unfinished uploads are dropped, starting with the one that has been stalled longest.
     """
 
     _held_by_all = 0
-    _uploads: ClassVar[dict["Body", int]] = {}  # each one's size at its last progress, in the order of those
+    _uploads: ClassVar[dict["BodyReader", int]] = {}  # each one's size at its last progress, in the order of those
 
     _size = _sent = _held = 0
     _is_dropped = False
@@ -29,7 +29,7 @@ class Body:
     def __init__(self) -> None:
         self._parts: list[bytes] = []
 
-    def __enter__(self) -> "Body":
+    def __enter__(self) -> "BodyReader":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -49,7 +49,7 @@ class Body:
     def _add(self, message: Message, decompressor: Decompressor | None) -> bool:
         """Whether more is to come."""
         if message["type"] == "http.disconnect":
-            raise CallerLeft
+            raise ClientDisconnected
         if self._is_dropped:
             raise _overloaded()
         part, has_more = message["body"], bool(message["more_body"])
@@ -65,13 +65,13 @@ class Body:
         return has_more
 
     def _hold(self, has_more: bool) -> None:
-        uploads = Body._uploads
-        Body._held_by_all += self._size - self._held
+        uploads = BodyReader._uploads
+        BodyReader._held_by_all += self._size - self._held
         self._held = self._size
         if not has_more or self._size >= uploads.get(self, 0) + _PROGRESS_BYTES:
             uploads.pop(self, None)
             uploads[self] = self._size
-        while Body._held_by_all > _MOST_HELD_BYTES and not self._is_dropped:
+        while BodyReader._held_by_all > _MOST_HELD_BYTES and not self._is_dropped:
             next(iter(uploads))._drop()
         if self._is_dropped:
             raise _overloaded()
@@ -79,8 +79,8 @@ class Body:
             del uploads[self]
 
     def _drop(self) -> None:
-        Body._held_by_all -= self._held
-        Body._uploads.pop(self, None)
+        BodyReader._held_by_all -= self._held
+        BodyReader._uploads.pop(self, None)
         self._parts, self._held, self._is_dropped = [], 0, True
 
 

@@ -14,7 +14,7 @@ Headers = list[tuple[bytes, bytes]]
 MEDIA_TYPE = "application/problem+json"
 
 
-class Problem(Struct):
+class ProblemDetails(Struct):
     type: str
     title: str
     status: int
@@ -22,7 +22,7 @@ class Problem(Struct):
 
 
 @dataclass(slots=True)
-class Reply:
+class HttpResponse:
     status: int
     headers: Headers
     body: bytes
@@ -47,12 +47,12 @@ _EXTRA_HEADERS = {
 }
 
 
-def problem(status: int, detail: str, path: str = "") -> Reply:
+def error_response(status: int, detail: str, path: str = "") -> HttpResponse:
     if path.startswith("/v2"):  # the Open Inference Protocol has a form of its own
         headers = [(b"content-type", b"application/json"), *_EXTRA_HEADERS.get(status, ())]
-        return Reply(400 if status == 422 else status, headers, encode_json({"error": detail}))
-    body = encode_json(Problem("about:blank", responses[status], status, detail))
-    return Reply(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
+        return HttpResponse(400 if status == 422 else status, headers, encode_json({"error": detail}))
+    body = encode_json(ProblemDetails("about:blank", responses[status], status, detail))
+    return HttpResponse(status, [(b"content-type", MEDIA_TYPE.encode()), *_EXTRA_HEADERS.get(status, ())], body)
 
 
 def count_refusal(status: int) -> None:
@@ -60,7 +60,7 @@ def count_refusal(status: int) -> None:
     metrics.requests.labels("", _REFUSALS.get(status, "invalid")).inc()
 
 
-def problem_of(error: Exception, path: str) -> tuple[Reply, str]:
+def response_for_error(error: Exception, path: str) -> tuple[HttpResponse, str]:
     status, outcome = next((status, outcome) for kind, status, outcome in _KINDS if isinstance(error, kind))
     detail = str(error) if isinstance(error, errors.ClickscoreError) else "an internal error; the server's log has it"
-    return problem(status, detail, path), outcome
+    return error_response(status, detail, path), outcome

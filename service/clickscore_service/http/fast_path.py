@@ -10,14 +10,14 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from clickscore_service.http.errors import Headers, count_refusal, problem
+from clickscore_service.http.errors import Headers, count_refusal, error_response
 from clickscore_service.http.predict import INFER_PATH, PredictEndpoint
 
 _OPEN_PATHS = frozenset(["/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"])
 _REQUEST_ID = re.compile(rb"[ -~]{1,200}")
 
 
-class Front:
+class FastPathMiddleware:
     def __init__(self, routes: ASGIApp, predict: PredictEndpoint, token: str | None) -> None:
         self._routes, self._predict, self._token = routes, predict, token and token.encode()
 
@@ -30,13 +30,13 @@ class Front:
         request_id = headers.get(b"x-request-id")
         echoed = [(b"x-request-id", request_id)] if request_id and _REQUEST_ID.fullmatch(request_id) else []
         if self._token and path not in _OPEN_PATHS and not self._knows(headers.get(b"authorization", b"")):
-            reply = problem(401, "send the header 'Authorization: Bearer TOKEN', with the server's token", path)
+            reply = error_response(401, "send the header 'Authorization: Bearer TOKEN', with the server's token", path)
             count_refusal(401)
         elif path != "/predict" and not infer:
             await self._routes(scope, receive, _adding(echoed + _closing(scope, headers), send))
             return
         elif scope["method"] != "POST":
-            reply = problem(405, "this route takes POST", path)
+            reply = error_response(405, "this route takes POST", path)
             reply.headers.append((b"allow", b"POST"))
             count_refusal(405)
         else:

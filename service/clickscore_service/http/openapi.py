@@ -7,9 +7,9 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from clickscore_service.http.errors import MEDIA_TYPE, Problem
+from clickscore_service.http.errors import MEDIA_TYPE, ProblemDetails
 from clickscore_service.messages import MAX_CANDIDATES, PredictReply, PredictRequest
-from clickscore_service.worker import Service
+from clickscore_service.worker import Worker
 
 _MEANINGS = {
     401: "The server has a token, and the request lacks it.",
@@ -29,19 +29,20 @@ def _content(media_type: str, schema: type) -> dict[str, Any]:
 
 def problem_replies(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {
-        str(status): {"description": _MEANINGS[status], "content": _content(MEDIA_TYPE, Problem)} for status in statuses
+        str(status): {"description": _MEANINGS[status], "content": _content(MEDIA_TYPE, ProblemDetails)}
+        for status in statuses
     }
 
 
-def describe(app: FastAPI, service: Service) -> dict[str, Any]:
+def describe(app: FastAPI, service: Worker) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=version("clickscore"), routes=app.routes)
-    _, schemas = msgspec.json.schema_components([PredictRequest, PredictReply, Problem], ref_template=_REFERENCE)
+    _, schemas = msgspec.json.schema_components([PredictRequest, PredictReply, ProblemDetails], ref_template=_REFERENCE)
     document["components"]["schemas"] |= schemas
     body = _content("application/json", PredictRequest)
     body["application/json"]["examples"] = {
-        name: {"value": model.lineup.served.example()}
+        name: {"value": model.routing.served.example()}
         for name, model in service.manager.models.items()
-        if model.lineup.served
+        if model.routing.served
     }
     scored = {
         "description": "A score for each candidate.",

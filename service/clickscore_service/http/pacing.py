@@ -9,7 +9,7 @@ import asyncio
 from collections import deque
 from time import monotonic
 
-from clickscore_service.batching.accept_backoff import doorway
+from clickscore_service.batching.accept_backoff import accept_backoff
 
 # The share of time past which refusals are held, and the share that they then get. More keeps them prompt under a
 # heavier overload, and answers fewer.
@@ -37,13 +37,17 @@ class RefusalPacer:
             return None
         turn: asyncio.Future[None] = asyncio.Future()
         if not self._held:
-            self._accepted_by_last_tick, self._accepted_by_lull = doorway.accepted, None
+            self._accepted_by_last_tick, self._accepted_by_lull = accept_backoff.accepted, None
             turn.get_loop().call_later(_TICK_SECONDS, self._release)
         self._held.append((self._free_at, turn))
         return turn
 
     def _pool_has_grown(self) -> bool:
-        accepted, before, self._accepted_by_last_tick = doorway.accepted, self._accepted_by_last_tick, doorway.accepted
+        accepted, before, self._accepted_by_last_tick = (
+            accept_backoff.accepted,
+            self._accepted_by_last_tick,
+            accept_backoff.accepted,
+        )
         if self._accepted_by_lull is None:
             self._accepted_by_lull = accepted if accepted == before else None
             return False

@@ -5,16 +5,16 @@ from time import monotonic
 
 from starlette.types import Receive, Scope
 
-from clickscore_service.batching.batcher import CallerLeft
-from clickscore_service.http.bodies import Body
-from clickscore_service.http.errors import Reply, problem, problem_of
-from clickscore_service.http.kserve.messages import Inference
+from clickscore_service.batching.batcher import ClientDisconnected
+from clickscore_service.http.bodies import BodyReader
+from clickscore_service.http.errors import HttpResponse, error_response, response_for_error
+from clickscore_service.http.kserve.messages import InferRequest
 from clickscore_service.http.kserve.routes import version_number
 from clickscore_service.http.pacing import RefusalPacer
 from clickscore_service.lifecycle.routing import loaded_version
 from clickscore_service.messages import PredictRequest, encode_json, parse_request
 from clickscore_service.observability import logs, metrics
-from clickscore_service.worker import Service
+from clickscore_service.worker import Worker
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
@@ -22,7 +22,7 @@ _JSON = [(b"content-type", b"application/json")]
 
 
 class PredictEndpoint:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Worker) -> None:
         self._service, self._logged = service, service.settings.log_requests
         self._pacer = RefusalPacer()
 
@@ -33,12 +33,12 @@ class PredictEndpoint:
         receive: Receive,
         request_id: str | None,
         infer: re.Match[str] | None,
-    ) -> Reply:
+    ) -> HttpResponse:
         """`infer` is the match of INFER_PATH, if the request came that way."""
         name, version, started = "", None, monotonic()
         began = started
         try:
-            with Body() as body:
+            with BodyReader() as body:
                 declared_bytes = int(headers.get(b"content-length", 0))
                 content = await body.read(receive, declared_bytes, headers.get(b"content-encoding"))
                 inference, request = (
@@ -46,15 +46,15 @@ class PredictEndpoint:
                 )
                 model = self._service.manager.find(request.model)
                 name, started = model.name, scope["caller"].arrived
-                answer = await self._service.scorer.predict(model, request, scope["caller"])
-            reply = inference.reply(answer) if inference else Reply(200, _JSON, encode_json(answer))
+                answer = await self._service.predictor.predict(model, request, scope["caller"])
+            reply = inference.reply(answer) if inference else HttpResponse(200, _JSON, encode_json(answer))
             version, outcome = answer.version, "degraded" if answer.degraded else "ok"
-        except CallerLeft:
+        except ClientDisconnected:
             if refusal := scope.get("refusal"):  # the connection has sent and counted it
                 return refusal  # type: ignore[no-any-return]
-            reply, outcome = problem(400, "the connection closed before the reply"), "abandoned"
+            reply, outcome = error_response(400, "the connection closed before the reply"), "abandoned"
         except Exception as error:
-            reply, outcome = problem_of(error, scope["path"])
+            reply, outcome = response_for_error(error, scope["path"])
             if reply.status == 500:
                 logs.exception("request failed", request_id=request_id, model=name)
         seconds = monotonic() - started
@@ -78,8 +78,8 @@ class PredictEndpoint:
 
     def _inference(
         self, path: re.Match[str], content: bytes, headers: dict[bytes, bytes]
-    ) -> tuple[Inference, PredictRequest]:
+    ) -> tuple[InferRequest, PredictRequest]:
         name, version = path[1], version_number(path[2])
-        schema = loaded_version(name, self._service.manager.find(name).lineup, version).manifest.features
-        inference = Inference(content, headers)
+        schema = loaded_version(name, self._service.manager.find(name).routing, version).manifest.features
+        inference = InferRequest(content, headers)
         return inference, inference.request(schema, name, version)

@@ -8,11 +8,11 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from clickscore_service.batching.accept_backoff import doorway
+from clickscore_service.batching.accept_backoff import accept_backoff
 from clickscore_service.http.connection_limit import make_room
-from clickscore_service.http.errors import Reply, count_refusal, problem
+from clickscore_service.http.errors import HttpResponse, count_refusal, error_response
 from clickscore_service.http.half_close import PROBE_SECONDS, ProbedTransport, was_reset
-from clickscore_service.predictor import Caller
+from clickscore_service.predictor import RequestContext
 
 SECONDS_TO_SEND = 10
 MAX_HEAD_BYTES = 64 * 2**10  # the request line, the headers and the blank line after them
@@ -20,7 +20,7 @@ MAX_HEAD_BYTES = 64 * 2**10  # the request line, the headers and the blank line 
 _LINGER_SECONDS = 2  # after a refusal: longer lets a slower sender finish and read it, and holds its file for longer
 
 
-class Connection(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     """Puts `caller` and `send_at_once` in the scope of a request that has been read, or `refusal` if it cannot be.
 
     The caller's clock starts with the last byte, not when the request's task runs.
@@ -36,7 +36,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        doorway.note_connection()
+        accept_backoff.note_connection()
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
         self.last_active = monotonic()
         make_room(self.connections)  # type: ignore[arg-type]
@@ -120,14 +120,14 @@ class Connection(HttpToolsProtocol):
         if self._head_without_upgrade:
             return
         scope: Any = self.scope
-        scope["caller"] = Caller(self.last_active, self.transport.is_closing)
+        scope["caller"] = RequestContext(self.last_active, self.transport.is_closing)
         scope["send_at_once"] = self._send_at_once
         self._is_midway = self._is_in_body = False
         self._head_bytes = self._body_bytes_left = 0
         self._stop_timer()
         super().on_message_complete()
 
-    def _send_at_once(self, scope: Scope, reply: Reply) -> bool:
+    def _send_at_once(self, scope: Scope, reply: HttpResponse) -> bool:
         """uvicorn checks each header, and sends the head and the body apart. False where its way is needed."""
         cycle: Any = self.cycle
         is_usual = cycle.scope is scope and cycle.keep_alive and scope["method"] == "POST"
@@ -194,7 +194,7 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, detail: str) -> None:
         """Answer the request that is being read, unless its route has, and end the connection."""
-        reply = problem(status, detail)
+        reply = error_response(status, detail)
         if self._is_in_body and self.cycle.response_started:
             self._stop_reading(b"")
         else:

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from clickscore.registry.status import VersionStatus
 from clickscore_service.http.openapi import problem_replies
-from clickscore_service.http.scrape import Scrape
-from clickscore_service.lifecycle.reconciler import Model
-from clickscore_service.worker import Service
+from clickscore_service.http.scrape import MetricsCollector
+from clickscore_service.lifecycle.reconciler import ModelReconciler
+from clickscore_service.worker import Worker
 
 
 class ModelSummary(BaseModel):
@@ -37,8 +37,8 @@ class ModelDetail(ModelSummary):
     example: dict[str, Any] | None = None
 
 
-def _summary(model: Model) -> dict[str, Any]:
-    served = model.lineup.served
+def _summary(model: ModelReconciler) -> dict[str, Any]:
+    served = model.routing.served
     return {
         "name": model.name,
         "served": served and served.version,
@@ -48,7 +48,7 @@ def _summary(model: Model) -> dict[str, Any]:
     }
 
 
-def build_routes(service: Service) -> APIRouter:
+def build_routes(service: Worker) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz", summary="Whether the process answers")
@@ -68,7 +68,9 @@ def build_routes(service: Service) -> APIRouter:
     )
     async def scrape() -> Response:
         service.update_metrics()
-        return Response(await asyncio.to_thread(Scrape(service.manager).text), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            await asyncio.to_thread(MetricsCollector(service.manager).text), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     @router.get("/models", summary="Every model's versions and their states", responses=problem_replies(401))
     async def models() -> ModelList:
@@ -81,8 +83,8 @@ def build_routes(service: Service) -> APIRouter:
     )
     async def model(name: str) -> ModelDetail:
         found = service.manager.find(name)
-        detail: dict[str, Any] = _summary(found) | {"device": "cuda" if service.hardware.cuda else "cpu"}
-        if served := found.lineup.served or next(iter(found.lineup.loaded.values()), None):
+        detail: dict[str, Any] = _summary(found) | {"device": "cuda" if service.runtime.cuda else "cpu"}
+        if served := found.routing.served or next(iter(found.routing.loaded.values()), None):
             manifest = served.manifest
             detail |= {
                 "type": manifest.config["model"]["type"],

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from clickscore_service.lifecycle.manager import Manager
+from clickscore_service.lifecycle.manager import ModelManager
 from clickscore_service.observability import aggregation
 
 _MOST_VERSIONS_A_STATE = 10  # more shows older held, refused and withdrawn versions; each is a series
 
 
-class Scrape:
+class MetricsCollector:
     """Built on the event loop; `text` may then run on a thread."""
 
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: ModelManager) -> None:
         self._loaded = {(each.name, str(each.version)) for each in manager.loaded()}
         self._facts = list(_facts(manager))
 
@@ -33,7 +33,7 @@ class Scrape:
         return generate_latest(self)
 
 
-def _facts(manager: Manager) -> Iterator[Metric]:
+def _facts(manager: ModelManager) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"clickscore_{name}", meaning, labels=["model", *labels])
 
@@ -53,7 +53,7 @@ def _facts(manager: Manager) -> Iterator[Metric]:
                 states.add_metric([name, str(status.version), status.state, (status.reason or "")[:200]], 1)
         for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
             newest.add_metric([name, state], version)
-        if served := model.lineup.served:
+        if served := model.routing.served:
             rate.add_metric([name], served.manifest.metrics["click_rate"]["mean"])
             if served.manifest.trained_until:
                 until.add_metric([name], served.manifest.trained_until.timestamp())

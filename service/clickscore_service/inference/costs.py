@@ -7,13 +7,13 @@ import numpy as np
 
 from clickscore.runtime.session import Tensors
 
-TURN_SECONDS = 0.004  # the longest that one run should keep others waiting
+TIME_SLICE_SECONDS = 0.004  # the longest that one run should keep others waiting
 
 _TIMED_ROWS, _MOST_CPU_ROWS = 64, 512
 
 
 @dataclass(frozen=True)
-class Cost:
+class RunCost:
     fixed: float
     per_row: float
 
@@ -23,7 +23,7 @@ class Cost:
     @property
     def rows_per_turn(self) -> int:
         """As many as fit a turn, but enough that the fixed cost is spread thin."""
-        return int(np.clip(max(TURN_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
+        return int(np.clip(max(TIME_SLICE_SECONDS - self.fixed, 12 * self.fixed) / self.per_row, 32, _MOST_CPU_ROWS))
 
 
 def quickest(run: Callable[[Tensors], object], inputs: Tensors, clock: Callable[[], float]) -> float:
@@ -36,6 +36,6 @@ def quickest(run: Callable[[Tensors], object], inputs: Tensors, clock: Callable[
     return min(times)
 
 
-def timed(run: Callable[[Tensors], object], inputs_of: Callable[[int], Tensors], clock: Callable[[], float]) -> Cost:
+def timed(run: Callable[[Tensors], object], inputs_of: Callable[[int], Tensors], clock: Callable[[], float]) -> RunCost:
     one, many = (quickest(run, inputs_of(rows), clock) for rows in (1, _TIMED_ROWS))
-    return Cost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))
+    return RunCost(one, max((many - one) / (_TIMED_ROWS - 1), 1e-7))

@@ -6,14 +6,14 @@ from time import perf_counter, thread_time
 
 import numpy as np
 
-from clickscore.bundle.bundle import Bundle, repeated
-from clickscore.encoding.encoder import Inputs, stacked
-from clickscore.runtime.padded import RUNS_TO_CAPTURE, SIZES
-from clickscore.runtime.session import Hardware, Logits, Tensors
+from clickscore.bundle.bundle import Bundle, repeat_context
+from clickscore.encoding.encoder import Inputs, concat_batches
+from clickscore.runtime.padded import BATCH_SIZES, RUNS_TO_CAPTURE
+from clickscore.runtime.session import Logits, RuntimeOptions, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
-from clickscore_service.features.encoded import Encoded, RowIndex, joined, pad
+from clickscore_service.features.encoded import EncodedRequest, RowIndex, joined, pad
 from clickscore_service.inference.costs import quickest, timed
-from clickscore_service.inference.planner import Planner
+from clickscore_service.inference.planner import RunPlanner
 from clickscore_service.inference.tower_cache import TowerCache
 from clickscore_service.observability import metrics
 
@@ -21,29 +21,29 @@ _FEW_CANDIDATES = 4  # on a CPU, a request with more is quicker on the slate gra
 _MOST_BATCHED_ROWS = 128  # on a CPU, a larger batch is no quicker and takes tens of megabytes
 
 
-class Engine:
+class InferenceEngine:
     """Runs the batches and slices that its `planner` lays out."""
 
-    def __init__(self, bundle: Bundle, hardware: Hardware, tower_bytes: int) -> None:
-        self._rows, self._slate, self._batching = bundle.rows, bundle.slate, bundle.batching
+    def __init__(self, bundle: Bundle, runtime: RuntimeOptions, tower_bytes: int) -> None:
+        self._rows, self._slate, self._batch_limits = bundle.rows_session, bundle.slate_session, bundle.batch_limits
         self._batch_sizes = {graph: metrics.batch_rows.labels(graph) for graph in ("rows", "slate")}
         # A thread's own CPU time is not stretched by the traffic that the old version is serving meanwhile.
-        clock = thread_time if hardware.threads == 1 and not hardware.cuda else perf_counter
+        clock = thread_time if runtime.threads == 1 and not runtime.cuda else perf_counter
         cost_of = partial(timed, clock=clock)
         context, candidates = bundle.encode(bundle.golden[-1])
         example = context | candidates
-        fitting = max(1, self._batching.rows_that_fit({name: ids.shape[1] for name, ids in example.items()}))
+        fitting = max(1, self._batch_limits.rows_that_fit({name: ids.shape[1] for name, ids in example.items()}))
 
         def tiled(rows: int) -> Inputs:
             return {name: np.resize(block, (rows, block.shape[1])) for name, block in candidates.items()}
 
         def batch(rows: int) -> Inputs:
-            return repeated(context, rows) | tiled(rows)
+            return repeat_context(context, rows) | tiled(rows)
 
         rows_cost = slate_cost = bundle.runner(partial(cost_of, self._rows.logits, batch))
         if self._slate is None:
-            most_batched = batch_rows = slice_rows = SIZES[-1]
-            for size in SIZES * RUNS_TO_CAPTURE:
+            most_batched = batch_rows = slice_rows = BATCH_SIZES[-1]
+            for size in BATCH_SIZES * RUNS_TO_CAPTURE:
                 bundle.runner(partial(self._rows.logits, batch(min(size, fitting))))
         else:
             slate_cost = cost_of(self._slate.logits, lambda rows: context | tiled(rows))
@@ -52,21 +52,21 @@ class Engine:
             slice_rows = slate_cost.rows_per_turn
             self._rows.logits(batch(min(batch_rows, fitting)))  # sets memory aside
             self._slate.logits(context | tiled(min(slice_rows, fitting)))
-        time_cells = partial(self._seconds_per_cell, batch(SIZES[0]), clock)
-        self.planner = Planner(
-            self._batching,
+        time_cells = partial(self._seconds_per_cell, batch(BATCH_SIZES[0]), clock)
+        self.planner = RunPlanner(
+            self._batch_limits,
             has_slate=self._slate is not None,
             most_batched=most_batched,
             batch_rows=batch_rows,
             slice_rows=slice_rows,
             rows_cost=rows_cost,
             slate_cost=slate_cost,
-            seconds_per_cell=bundle.runner(time_cells) if self._batching.max_lengths else 0,
+            seconds_per_cell=bundle.runner(time_cells) if self._batch_limits.max_lengths else 0,
         )
         self.needs_one_thread = self._slate is None
-        self._halves, self.towers = bundle.halves, None
-        if bundle.halves and tower_bytes:
-            tower, head = bundle.halves
+        self._tower_split, self.towers = bundle.tower_split, None
+        if bundle.tower_split and tower_bytes:
+            tower, head = bundle.tower_split
 
             def with_towers(rows: int) -> Tensors:
                 return context | tiled(rows) | tower.outputs(tiled(rows))
@@ -77,7 +77,7 @@ class Engine:
 
     def _seconds_per_cell(self, short: Inputs, clock: Callable[[], float]) -> float:
         """The extra time of a batch when its lists are as long as the limit on cells allows."""
-        rows, batching = SIZES[0], self._batching
+        rows, batching = BATCH_SIZES[0], self._batch_limits
         longest = MAX_LIST_LENGTH
         while longest > 1 and batching.rows_that_fit(batching.widths(longest)) < rows:
             longest //= 2
@@ -88,33 +88,33 @@ class Engine:
 
     @property
     def graphs(self) -> list[object]:
-        return [self._rows, self._slate, *(self._halves or ())]
+        return [self._rows, self._slate, *(self._tower_split or ())]
 
-    def run_slice(self, request: Encoded, rows: RowIndex | None) -> Logits:
+    def run_slice(self, request: EncodedRequest, rows: RowIndex | None) -> Logits:
         """The logits of some of a request's rows, or of all."""
         candidates = request.candidates(rows)
         count = len(next(iter(candidates.values())))
         if self._slate is None:
             self._batch_sizes["rows"].tally(count)
-            return self._rows.logits(repeated(request.context, count) | candidates)
+            return self._rows.logits(repeat_context(request.context, count) | candidates)
         self._batch_sizes["slate"].tally(count)
-        if self._halves and self.towers and (towers := self.towers.towers(candidates)):
-            return self._halves.head.logits(request.context | candidates | towers)
+        if self._tower_split and self.towers and (towers := self.towers.towers(candidates)):
+            return self._tower_split.head.logits(request.context | candidates | towers)
         return self._slate.logits(request.context | candidates)
 
-    def run_batch(self, requests: Sequence[Encoded]) -> Logits:
+    def run_batch(self, requests: Sequence[EncodedRequest]) -> Logits:
         """Their logits, end to end."""
-        contexts, sizes = stacked([each.context for each in requests]), [each.rows for each in requests]
+        contexts, sizes = concat_batches([each.context for each in requests]), [each.rows for each in requests]
         if len(sizes) < sum(sizes):
             contexts = {name: block.repeat(sizes, axis=0) for name, block in contexts.items()}
-        inputs = contexts | stacked([each.singles for each in requests])
+        inputs = contexts | concat_batches([each.singles for each in requests])
         if requests[0].lists:
             inputs |= {name: pad(own) for name, own in joined([each.lists for each in requests]).items()}
         self._batch_sizes["rows"].tally(sum(sizes))
         return self._rows.logits(inputs)
 
-    def fill_towers(self, request: Encoded) -> None:
+    def fill_towers(self, request: EncodedRequest) -> None:
         """Keep the towers of a request's candidates, before any traffic."""
         if self.towers:
-            for rows in self._batching.groups(request.lengths(), request.rows, request.rows, slate=True):
+            for rows in self._batch_limits.groups(request.lengths(), request.rows, request.rows, slate=True):
                 self.towers.fill(request.candidates(rows))

@@ -11,7 +11,7 @@ BYTES_PER_SLOT = 400  # its hints, and Python's own cost for its place in a dict
 _HINTS_PER_SLOT, _MOST_HINT_BITS = 32, 21
 
 
-class Slots:
+class HashIndex:
     """When all are taken, the oldest is given out again.
 
     A dict waits for memory at each key, where NumPy asks for all at once. So a table of hints comes first, and the

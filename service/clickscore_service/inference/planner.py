@@ -6,59 +6,59 @@ from math import ceil
 
 import numpy as np
 
-from clickscore.runtime.batch_limits import Batching
-from clickscore_service.features.encoded import Encoded, RowIndex
-from clickscore_service.inference.costs import Cost
+from clickscore.runtime.batch_limits import BatchLimits
+from clickscore_service.features.encoded import EncodedRequest, RowIndex
+from clickscore_service.inference.costs import RunCost
 
 Slice = tuple[RowIndex, float]  # the rows of one run, and its seconds
 
 
 @dataclass(slots=True)
-class Plan:
+class RunPlan:
     seconds: float
     batch_rows: int = 0  # the most rows of a batch that it may share, or 0 if it runs alone
     slices: Iterator[Slice] | None = None  # unless one run takes it whole
 
 
 @dataclass
-class Planner:
+class RunPlanner:
     """A request of up to `most_batched` rows shares a batch; a larger one runs in slices of up to `slice_rows`.
 
     Long lists make both smaller. Without `has_slate`, slices run on the rows graph too.
     """
 
-    batching: Batching
+    batching: BatchLimits
     has_slate: bool
     most_batched: int
     batch_rows: int
     slice_rows: int
-    rows_cost: Cost
-    slate_cost: Cost
+    rows_cost: RunCost
+    slate_cost: RunCost
     seconds_per_cell: float
     _batch_rows_by_length: dict[int, int] = field(default_factory=dict)
 
-    def by_rows(self, rows: int) -> Plan:
+    def by_rows(self, rows: int) -> RunPlan:
         """The plan if lists cost nothing, which is all that is known before the look-up."""
         if rows <= self.most_batched:
-            return Plan(self.rows_cost.seconds(rows), self.batch_rows)
-        return Plan(self.slate_cost.seconds(rows), 0, self._in_order(rows) if rows > self.slice_rows else None)
+            return RunPlan(self.rows_cost.seconds(rows), self.batch_rows)
+        return RunPlan(self.slate_cost.seconds(rows), 0, self._in_order(rows) if rows > self.slice_rows else None)
 
-    def by_cells(self, request: Encoded) -> Plan:
+    def by_cells(self, request: EncodedRequest) -> RunPlan:
         """The plan of a request that has lists."""
         rows, batching = request.rows, self.batching
         if rows <= self.most_batched and rows <= (batch_rows := self._batch_rows(max(request.widths.values()))):
             cells = rows * batching.cells(request.widths)[1]
-            return Plan(self.rows_cost.seconds(rows) + cells * self.seconds_per_cell, batch_rows)
+            return RunPlan(self.rows_cost.seconds(rows) + cells * self.seconds_per_cell, batch_rows)
         once, per_row = batching.cells(request.widths, self.has_slate)
         if once + rows * per_row <= batching.most_cells and rows <= self.slice_rows:
-            return Plan(self._seconds(rows, once + rows * per_row))
+            return RunPlan(self._seconds(rows, once + rows * per_row))
         lengths = request.lengths()
         batching.check(lengths)
         cells = np.broadcast_to(batching.cells(lengths, self.has_slate)[1], rows)
         runs = min(rows, ceil(max(rows / self.slice_rows, cells.sum() / batching.most_cells)))
         groups = batching.groups(lengths, rows, self.slice_rows, self.has_slate)
         slices = ((own, self._seconds(len(own), once + int(cells[own].sum()))) for own in groups)
-        return Plan(self._seconds(rows, runs * once + int(cells.sum())), 0, slices if rows > 1 else None)
+        return RunPlan(self._seconds(rows, runs * once + int(cells.sum())), 0, slices if rows > 1 else None)
 
     def _seconds(self, rows: int, cells: int) -> float:
         return self.slate_cost.seconds(rows) + cells * self.seconds_per_cell

@@ -11,10 +11,10 @@ from time import monotonic
 import numpy as np
 
 from clickscore.encoding.encoder import Inputs
-from clickscore.runtime.session import Graph, Tensors
+from clickscore.runtime.session import Session, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore_service.inference import mmap_arrays
-from clickscore_service.inference.hash_index import BYTES_PER_SLOT, Numbers, Slots
+from clickscore_service.inference.hash_index import BYTES_PER_SLOT, HashIndex, Numbers
 from clickscore_service.observability import metrics
 
 _SHARE_RISKED_WHILE_FILLING, _SHARE_RISKED_WHEN_FULL = 0.15, 0.02  # of all time
@@ -28,7 +28,7 @@ class TowerCache:
     So traffic that seldom repeats an ad stays on the slate graph. Safe to call from several threads.
     """
 
-    def __init__(self, graph: Graph, example: Inputs, most_bytes: int, saved: float) -> None:
+    def __init__(self, graph: Session, example: Inputs, most_bytes: int, saved: float) -> None:
         """`saved` is the seconds that the head takes less than the slate graph, for a row."""
         self._graph, self._lock = graph, Lock()
         towers = graph.outputs(example)
@@ -36,7 +36,7 @@ class TowerCache:
         capacity = max(1, most_bytes // self._entry_bytes)
         self._tables = {name: mmap_arrays.zeros((capacity, *own.shape[1:]), own.dtype) for name, own in towers.items()}
         self._gain = saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
-        self._slots, random = Slots(capacity), np.random.default_rng()
+        self._slots, random = HashIndex(capacity), np.random.default_rng()
         self._factors = {
             name: random.integers(2**63, size=max(block.shape[1], MAX_LIST_LENGTH)) * 2 + 1
             for name, block in example.items()

@@ -6,7 +6,7 @@ from contextlib import suppress
 _MOST_SECONDS_WAITED = 0.01
 
 
-class Gaps:
+class IdleWaiter:
     def __init__(self, idle: asyncio.Event) -> None:
         self._idle = idle
 

@@ -12,16 +12,16 @@ _SECONDS_BEFORE_SECOND_LOOK = 120  # at a broken bundle, in case it was the read
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _LoadFailure:
     reason: str
     fingerprint: object
     retry_at: float
 
 
-class Refusals:
+class LoadFailures:
     def __init__(self, repository: Repository, name: str) -> None:
         self._repository, self._name = repository, name
-        self._refusals: dict[VersionId, _Refusal] = {}
+        self._refusals: dict[VersionId, _LoadFailure] = {}
 
     @property
     def reasons(self) -> dict[VersionId, str]:
@@ -42,7 +42,7 @@ class Refusals:
     def add(self, version: VersionId, error: Exception, fingerprint: object) -> None:
         """`fingerprint` predates the attempt, so a copy that ends meanwhile is seen."""
         wait = _SECONDS_BEFORE_SECOND_LOOK if isinstance(error, BundleError) else _SECONDS_BEFORE_RETRY
-        self._refusals[version] = _Refusal(str(error) or type(error).__name__, fingerprint, monotonic() + wait)
+        self._refusals[version] = _LoadFailure(str(error) or type(error).__name__, fingerprint, monotonic() + wait)
 
     def changed(self, versions: list[VersionId]) -> list[VersionId]:
         """Blocks."""

@@ -54,7 +54,7 @@ def _remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-class LocalCopy:
+class LocalBundle:
     """One version's copy. A worker holds a shared lock on it while it uses it; the last to stop deletes it."""
 
     def __init__(self, source: Repository, private: Path, name: str, version: VersionId) -> None:
@@ -67,7 +67,7 @@ class LocalCopy:
 
     @staticmethod
     def exists(private: Path, name: str, version: VersionId) -> bool:
-        return LocalCopy._path(private, name, version).exists()
+        return LocalBundle._path(private, name, version).exists()
 
     @contextmanager
     def use(self) -> Iterator[Path]:

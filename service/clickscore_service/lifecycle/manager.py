@@ -11,16 +11,16 @@ from time import monotonic
 from clickscore.cpus import lower_thread_priority
 from clickscore.errors import InputError, NotFound, Unavailable, quoted
 from clickscore.registry.repository import Repository
-from clickscore_service.lifecycle.poller import Poller
-from clickscore_service.lifecycle.reconciler import Model
-from clickscore_service.lifecycle.servable import LoadedVersion, Resources
+from clickscore_service.lifecycle.poller import RepositoryPoller
+from clickscore_service.lifecycle.reconciler import ModelReconciler
+from clickscore_service.lifecycle.servable import Resources, Servable
 from clickscore_service.observability import logs, metrics
 
 _LOADING_THREADS = 16  # made as they are needed; with few, slow loads would delay other models'
 _MAX_TICK_SECONDS = 0.125  # between looks at what another worker's poll has found
 
 
-class Manager:
+class ModelManager:
     def __init__(
         self,
         repository: Repository,
@@ -31,14 +31,14 @@ class Manager:
     ) -> None:
         self._repository, self._private, self._resources, self._only = repository, private, resources, only
         # With more threads, ONNX Runtime starts its own from the loading one, and they would score at its priority.
-        lowered = partial(lower_thread_priority, 8) if resources.hardware.threads == 1 else None
+        lowered = partial(lower_thread_priority, 8) if resources.runtime.threads == 1 else None
         self._loaders, self._polling = (
             ThreadPoolExecutor(_LOADING_THREADS, "loader", lowered),
             ThreadPoolExecutor(1, "poller"),
         )
-        self._poller, self._load_ended = Poller(repository, private, only, poll_seconds), asyncio.Event()
+        self._poller, self._load_ended = RepositoryPoller(repository, private, only, poll_seconds), asyncio.Event()
         self._listed_at: float | None = None
-        self.models: dict[str, Model] = {}
+        self.models: dict[str, ModelReconciler] = {}
 
     async def start(self) -> None:
         """Returns once every model found now is warm or refused."""
@@ -77,7 +77,7 @@ class Manager:
         scans = {name: scan for name, scan in snapshot.models.items() if self._only or not scan.is_deleted}
         for name, scan in scans.items():
             if name not in self.models:
-                self.models[name] = Model(
+                self.models[name] = ModelReconciler(
                     name, self._repository, self._private, self._resources, self._loaders, self._load_ended.set
                 )
             self.models[name].follow(scan, polled_at, was_listed)
@@ -86,7 +86,7 @@ class Manager:
             await self.models.pop(name).unload()
             metrics.forget_model(name)
 
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None) -> ModelReconciler:
         if name is None and not self._only:
             raise InputError(f"'model' is required, unless the server is started with --model; {self._available()}")
         model = self.models.get(self._only[0] if name is None else name)
@@ -97,10 +97,10 @@ class Manager:
     def _available(self) -> str:
         return f"available: {', '.join(self.models) or 'none'}"
 
-    def loaded(self) -> list[LoadedVersion]:
-        return [version for model in self.models.values() for version in model.lineup.loaded.values()]
+    def loaded(self) -> list[Servable]:
+        return [version for model in self.models.values() for version in model.routing.loaded.values()]
 
     def check_ready(self) -> None:
-        serving = [model.lineup.served is not None for model in self.models.values()]
+        serving = [model.routing.served is not None for model in self.models.values()]
         if not (all(serving) if self._only else any(serving)):
             raise Unavailable("no version of a model is served yet; GET /models says why")

@@ -9,32 +9,32 @@ from time import monotonic
 
 from pydantic import Field, ValidationError
 
-from clickscore.bundle.manifest import Part
+from clickscore.bundle.manifest import StoredModel
 from clickscore.registry.repository import Repository
-from clickscore_service.lifecycle.local_cache import LocalCopy, locked, make_private
-from clickscore_service.lifecycle.scan import GRACE_SECONDS, Scan, scan
+from clickscore_service.lifecycle.local_cache import LocalBundle, locked, make_private
+from clickscore_service.lifecycle.scan import GRACE_SECONDS, ModelScan, scan
 
 # Where listing costs money, for a change that no command made. Less finds it sooner, at a few listings a model.
 _SECONDS_BETWEEN_LISTINGS = 60
 _SNAPSHOT_FILE, _POLLED_FILE = "snapshot.json", "polled"
 
 
-class Snapshot(Part):
-    models: dict[str, Scan] = Field(default_factory=dict)
+class RepositoryScan(StoredModel):
+    models: dict[str, ModelScan] = Field(default_factory=dict)
     change_mark: str | None = None
     listed_at: float | None = None  # where listing is not done at every poll
 
 
-class Poller:
+class RepositoryPoller:
     """Blocks, and is called from one thread. If the shared files cannot be written, each worker polls for itself."""
 
     def __init__(self, repository: Repository, private: Path, only: Sequence[str], seconds: float | None) -> None:
         self._repository, self._private, self._only = repository, private, only
         self.seconds, self._folder = seconds or repository.poll_seconds, private / ".poller"
-        self._snapshot, self._polled_at = Snapshot(), -float("inf")
+        self._snapshot, self._polled_at = RepositoryScan(), -float("inf")
         self._file_stamp: tuple[int, int] | None = None
 
-    def poll(self, at_once: bool = False) -> Snapshot:
+    def poll(self, at_once: bool = False) -> RepositoryScan:
         """The latest snapshot, renewed first if it is due; `at_once`, whether or not it is."""
         with ExitStack() as turn:
             try:
@@ -53,7 +53,7 @@ class Poller:
     def _read_shared(self) -> None:
         with suppress(OSError, ValueError, ValidationError):
             if (stamp := self._stamp()) != self._file_stamp:
-                self._snapshot = Snapshot.model_validate_json((self._folder / _SNAPSHOT_FILE).read_bytes())
+                self._snapshot = RepositoryScan.model_validate_json((self._folder / _SNAPSHOT_FILE).read_bytes())
                 self._file_stamp = stamp
             self._polled_at = max(self._polled_at, float((self._folder / _POLLED_FILE).read_text()))
 
@@ -73,7 +73,7 @@ class Poller:
         status = (self._folder / _SNAPSHOT_FILE).stat()
         return status.st_ino, status.st_mtime_ns
 
-    def _renewed(self, last: Snapshot) -> Snapshot:
+    def _renewed(self, last: RepositoryScan) -> RepositoryScan:
         repository, now, mark = self._repository, monotonic(), None
         try:
             if not repository.lists_cheaply:
@@ -87,14 +87,18 @@ class Poller:
             known = [name for name, own in last.models.items() if not own.is_deleted]
             names = self._only or [*known, *repository.names(except_for=known)]
         except OSError as error:
-            scans = {name: last.models.get(name, Scan()) for name in [*self._only, *last.models]}
-            return Snapshot(
+            scans = {name: last.models.get(name, ModelScan()) for name in [*self._only, *last.models]}
+            return RepositoryScan(
                 models={name: own.model_copy(update={"problem": str(error)}) for name, own in scans.items()}
             )
         scans = {
             name: scan(
-                repository, name, last.models.get(name, Scan()), partial(LocalCopy.exists, self._private, name), now
+                repository,
+                name,
+                last.models.get(name, ModelScan()),
+                partial(LocalBundle.exists, self._private, name),
+                now,
             )
             for name in names
         }
-        return Snapshot(models=scans, change_mark=mark, listed_at=None if repository.lists_cheaply else now)
+        return RepositoryScan(models=scans, change_mark=mark, listed_at=None if repository.lists_cheaply else now)

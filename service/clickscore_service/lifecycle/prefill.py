@@ -5,14 +5,20 @@ from itertools import islice
 from typing import Any
 
 from clickscore.errors import InputError
-from clickscore_service.features.assembler import Lookup
-from clickscore_service.inference.engine import Engine
-from clickscore_service.lifecycle.idle import Gaps
+from clickscore_service.features.assembler import FeatureAssembler
+from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.lifecycle.idle import IdleWaiter
 
 _KEYS_PER_STEP = 64
 
 
-async def prefill(lookup: Lookup, engine: Engine, context: dict[str, Any], served: Lookup, gaps: Gaps) -> None:
+async def prefill(
+    lookup: FeatureAssembler,
+    engine: InferenceEngine,
+    context: dict[str, Any],
+    served: FeatureAssembler,
+    gaps: IdleWaiter,
+) -> None:
     """`context` is any that has every feature inline. It may be cut short at any point."""
     hot = {entity: own.hottest() for entity, own in served.fetcher.caches.items() if entity in lookup.fetcher.caches}
     while wanted := {entity: keys for entity in hot if (keys := list(islice(hot[entity], _KEYS_PER_STEP)))}:

@@ -19,10 +19,10 @@ from clickscore.registry.policy import Roles, VersionId, next_step, wanted
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 from clickscore.registry.status import VersionStatus
-from clickscore_service.lifecycle.load_failures import Refusals
-from clickscore_service.lifecycle.local_cache import LocalCopy
-from clickscore_service.lifecycle.scan import Scan
-from clickscore_service.lifecycle.servable import LoadedVersion, Resources
+from clickscore_service.lifecycle.load_failures import LoadFailures
+from clickscore_service.lifecycle.local_cache import LocalBundle
+from clickscore_service.lifecycle.scan import ModelScan
+from clickscore_service.lifecycle.servable import Resources, Servable
 from clickscore_service.lifecycle.statuses import difference_from_wanted, statuses
 from clickscore_service.observability import logs, metrics
 
@@ -34,20 +34,20 @@ _SECONDS_TO_GO_LIVE = 2.5  # for a version that was only published, and whose ca
 
 
 @dataclass(frozen=True)
-class Lineup:
+class RoutingTable:
     """Replaced as a whole, so a request never sees half of a change."""
 
-    served: LoadedVersion | None = None
-    canary: LoadedVersion | None = None
+    served: Servable | None = None
+    canary: Servable | None = None
     canary_percent: float = 0
-    shadow: LoadedVersion | None = None
+    shadow: Servable | None = None
 
     @property
-    def loaded(self) -> dict[int, LoadedVersion]:
+    def loaded(self) -> dict[int, Servable]:
         return {each.version: each for each in (self.served, self.canary, self.shadow) if each}
 
 
-class Model:
+class ModelReconciler:
     """Loads run beside the polling, so what takes traffic is always decided from the latest scan."""
 
     def __init__(
@@ -60,11 +60,11 @@ class Model:
         on_loaded: Callable[[], None],
     ) -> None:
         self.name, self._repository, self._private, self._resources = name, repository, private, resources
-        self._threads, self._on_loaded, self._refusals = threads, on_loaded, Refusals(repository, name)
-        self.lineup, self.roles = Lineup(), Roles[VersionId]()
-        self._ready: dict[VersionId, LoadedVersion] = {}
+        self._threads, self._on_loaded, self._refusals = threads, on_loaded, LoadFailures(repository, name)
+        self.routing, self.roles = RoutingTable(), Roles[VersionId]()
+        self._ready: dict[VersionId, Servable] = {}
         self._loading: set[VersionId] = set()
-        self._finished: dict[VersionId, tuple[LoadedVersion, float]] = {}  # and when: only a later poll may use it
+        self._finished: dict[VersionId, tuple[Servable, float]] = {}  # and when: only a later poll may use it
         self._absent_entities: list[str] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_checking = False
@@ -78,7 +78,7 @@ class Model:
     def is_loading(self) -> bool:
         return bool(self._loading or self._finished)
 
-    def follow(self, scan: Scan, polled_at: float, was_listed: bool) -> None:
+    def follow(self, scan: ModelScan, polled_at: float, was_listed: bool) -> None:
         """Take one step toward a scan that is no older than `polled_at`."""
         if scan.rollout != self._rollout:
             self._rollout, self._commanded_at = scan.rollout, monotonic()
@@ -99,7 +99,7 @@ class Model:
             self._start(self._check_again(was_listed))
         self._report(scan, self._refusals.reasons | unfed)
 
-    def _lacking_records(self, scan: Scan, rollout: Rollout) -> dict[VersionId, str]:
+    def _lacking_records(self, scan: ModelScan, rollout: Rollout) -> dict[VersionId, str]:
         """Versions that need an entity that the store lacks, with why. They wait, if another can serve meanwhile."""
         if not (absent := self._not_read_already(self._absent_entities)):
             return {}
@@ -120,7 +120,7 @@ class Model:
 
     def _route(self, roles: Roles[VersionId], canary_percent: float) -> None:
         served, canary, shadow = (version and self._ready[version] for version in roles)
-        self.roles, self.lineup = roles, Lineup(served, canary, canary_percent, shadow)
+        self.roles, self.routing = roles, RoutingTable(served, canary, canary_percent, shadow)
         for version in self._ready.keys() - set(roles):
             self._start(self._free([self._ready.pop(version)]))
 
@@ -157,7 +157,7 @@ class Model:
 
     def _not_read_already(self, entities: list[str]) -> list[str]:
         """The lack of an entity that the served version reads too is no reason to prefer it."""
-        shared = self.lineup.served.manifest.features.entities if self.lineup.served else ()
+        shared = self.routing.served.manifest.features.entities if self.routing.served else ()
         return [name for name in entities if name not in shared]
 
     async def _newly_absent(self, entities: list[str]) -> bool:
@@ -171,13 +171,13 @@ class Model:
     async def _load(self, version: VersionId, entities: list[str]) -> None:
         is_commanded = monotonic() - self._commanded_at < _SECONDS_TO_GO_LIVE
         due, fingerprint = monotonic() + (0 if is_commanded else _SECONDS_TO_GO_LIVE), None
-        copy = LocalCopy(self._repository, self._private, self.name, version)
+        copy = LocalBundle(self._repository, self._private, self.name, version)
         try:
             if await self._newly_absent(entities):
                 return
             fingerprint = await self._in_thread(lambda: self._refusals.fingerprint(version))
-            loaded = await self._in_thread(lambda: LoadedVersion(self.name, version.number, copy, self._resources))
-            await loaded.fill_caches(self.lineup.served, max(_SECONDS_TO_FILL, due - monotonic()))
+            loaded = await self._in_thread(lambda: Servable(self.name, version.number, copy, self._resources))
+            await loaded.fill_caches(self.routing.served, max(_SECONDS_TO_FILL, due - monotonic()))
         except Exception as error:  # nothing about a new version may stop the old one
             self._refusals.add(version, error, fingerprint)
             metrics.loads.labels(self.name, "refused").inc()
@@ -189,7 +189,7 @@ class Model:
             self._loading.discard(version)
             self._on_loaded()
 
-    async def _free(self, retired: list[LoadedVersion]) -> None:
+    async def _free(self, retired: list[Servable]) -> None:
         """The version comes in a list, so that this task can let go of it."""
         retired[0].drift.retire()
         await self._in_thread(retired[0].release_files)
@@ -205,7 +205,7 @@ class Model:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def _report(self, scan: Scan, refusals: dict[VersionId, str]) -> None:
+    def _report(self, scan: ModelScan, refusals: dict[VersionId, str]) -> None:
         if (facts := (scan, self.roles, refusals, self.is_loading)) == self._reported:
             return
         self._reported, before = facts, set(self.statuses)

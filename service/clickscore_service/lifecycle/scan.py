@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pydantic import Field
 
-from clickscore.bundle.manifest import Part
+from clickscore.bundle.manifest import StoredModel
 from clickscore.errors import BundleError
 from clickscore.registry.policy import VersionId
 from clickscore.registry.repository import Repository
@@ -14,7 +14,7 @@ from clickscore.registry.rollout import Rollout
 GRACE_SECONDS = 10
 
 
-class Published(Part):
+class ScannedVersion(StoredModel):
     """A version, as its manifest describes it."""
 
     stamp: str  # changes whenever the manifest may have
@@ -25,9 +25,9 @@ class Published(Part):
     is_lost: bool = False  # the repository no longer has it, but this server has a copy
 
 
-class Scan(Part):
+class ModelScan(StoredModel):
     rollout: Rollout | None = None  # None until it has been read
-    versions: dict[int, Published] = Field(default_factory=dict)
+    versions: dict[int, ScannedVersion] = Field(default_factory=dict)
     problem: str | None = None
     state_absent_since: float | None = None
     folder_absent_since: float | None = None
@@ -40,7 +40,9 @@ class Scan(Part):
         return bool(self.problem or (has_state and self.state_absent_since is not None))
 
 
-def scan(repository: Repository, name: str, last: Scan, has_copy: Callable[[VersionId], bool], now: float) -> Scan:
+def scan(
+    repository: Repository, name: str, last: ModelScan, has_copy: Callable[[VersionId], bool], now: float
+) -> ModelScan:
     """Blocks. Where something cannot be read, `last` still holds."""
     try:
         stamps = repository.manifest_stamps(name)
@@ -58,7 +60,7 @@ def scan(repository: Repository, name: str, last: Scan, has_copy: Callable[[Vers
     is_state_gone = state_since is not None and now - state_since > GRACE_SECONDS
     rollout = stated or (Rollout() if is_state_gone or last.rollout is None else last.rollout)
     folder_since = _since(is_absent, last.folder_absent_since, now)
-    return Scan(
+    return ModelScan(
         rollout=rollout,
         versions=found
         | _lost(last, found, rollout, lambda number: has_copy(VersionId(number, last.versions[number].checksum))),
@@ -73,24 +75,24 @@ def _since(holds: bool, since: float | None, now: float) -> float | None:
     return (now if since is None else since) if holds else None
 
 
-def _described(repository: Repository, name: str, number: int, stamp: str, last: Scan) -> Published:
+def _described(repository: Repository, name: str, number: int, stamp: str, last: ModelScan) -> ScannedVersion:
     known = last.versions.get(number)
     if known and known.stamp == stamp and not known.is_lost:
         return known
     try:
         manifest = repository.manifest(name, number)
     except BundleError as error:
-        return Published(stamp=stamp, error=str(error))
+        return ScannedVersion(stamp=stamp, error=str(error))
     except OSError as error:  # with no stamp, it is read again next time
-        return Published(stamp="", error=str(error))
-    return Published(
+        return ScannedVersion(stamp="", error=str(error))
+    return ScannedVersion(
         stamp=stamp, checksum=manifest.checksum, held=manifest.held, entities=list(manifest.features.entities)
     )
 
 
 def _lost(
-    last: Scan, found: dict[int, Published], rollout: Rollout, has_copy: Callable[[int], bool]
-) -> dict[int, Published]:
+    last: ModelScan, found: dict[int, ScannedVersion], rollout: Rollout, has_copy: Callable[[int], bool]
+) -> dict[int, ScannedVersion]:
     """A version whose files went away serves on, until a rollback, or until its number or a lower one is published."""
     if last.rollout and not rollout.withdrawn <= last.rollout.withdrawn:
         return {}

@@ -11,12 +11,12 @@ from typing import Any
 
 from clickscore.bundle.bundle import Bundle
 from clickscore.errors import StoreDown
-from clickscore.runtime.session import Hardware
-from clickscore_service.features.assembler import Lookup
-from clickscore_service.features.drift import Drift
-from clickscore_service.inference.engine import Engine
-from clickscore_service.lifecycle.idle import Gaps
-from clickscore_service.lifecycle.local_cache import LocalCopy
+from clickscore.runtime.session import RuntimeOptions
+from clickscore_service.features.assembler import FeatureAssembler
+from clickscore_service.features.drift import DriftCounter
+from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.lifecycle.idle import IdleWaiter
+from clickscore_service.lifecycle.local_cache import LocalBundle
 from clickscore_service.lifecycle.prefill import prefill
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
@@ -27,43 +27,43 @@ _one_capturing_load = Lock()  # else one load's sessions would put off the captu
 @dataclass(frozen=True)
 class Resources:
     store: FeatureStore
-    hardware: Hardware
+    runtime: RuntimeOptions
     cache: CacheSettings
     model_thread: Executor
-    gaps: Gaps
+    gaps: IdleWaiter
 
 
-def _open(folder: Path, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
+def _open(folder: Path, resources: Resources) -> tuple[Bundle, InferenceEngine, CacheSettings]:
     """Also the settings of the records' cache, which shares its bytes with the towers."""
-    if not resources.hardware.cuda_graphs:
-        return _warmed(Bundle(folder, resources.hardware), resources)
+    if not resources.runtime.cuda_graphs:
+        return _warmed(Bundle(folder, resources.runtime), resources)
     # A CUDA graph belongs to the thread that captured it, so each run takes its turn there among the requests.
     with _one_capturing_load:
-        bundle = Bundle(folder, resources.hardware, lambda run: resources.model_thread.submit(run).result())
+        bundle = Bundle(folder, resources.runtime, lambda run: resources.model_thread.submit(run).result())
         return _warmed(bundle, resources)
 
 
-def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, Engine, CacheSettings]:
-    tower_bytes = resources.cache.bytes // 2 if bundle.halves else 0
-    engine = Engine(bundle, resources.hardware, tower_bytes)
+def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, InferenceEngine, CacheSettings]:
+    tower_bytes = resources.cache.bytes // 2 if bundle.tower_split else 0
+    engine = InferenceEngine(bundle, resources.runtime, tower_bytes)
     return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)
 
 
-class LoadedVersion:
+class Servable:
     """A request keeps its reference from encoding to reply; the graphs are freed when the last one goes."""
 
-    def __init__(self, name: str, version: int, copy: LocalCopy, resources: Resources) -> None:
+    def __init__(self, name: str, version: int, copy: LocalBundle, resources: Resources) -> None:
         """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
         self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
         with ExitStack() as loading:
             bundle, self.engine, cache = _open(loading.enter_context(copy.use()), resources)
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
-            self.lookup = Lookup(bundle.encoder, resources.store, cache)
-            self.drift = Drift(name, version, bundle.encoder)
+            self.lookup = FeatureAssembler(bundle.encoder, resources.store, cache)
+            self.drift = DriftCounter(name, version, bundle.encoder)
             self.release_files = loading.pop_all().close
 
-    async def fill_caches(self, served: "LoadedVersion | None", most_seconds: float) -> None:
+    async def fill_caches(self, served: "Servable | None", most_seconds: float) -> None:
         await self.lookup.fetcher.watch()
         if served:
             with suppress(StoreDown, TimeoutError):

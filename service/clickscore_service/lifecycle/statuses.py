@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from clickscore.registry.policy import Roles, VersionId, wanted
 from clickscore.registry.rollout import Rollout
 from clickscore.registry.status import VersionStatus, status_of
-from clickscore_service.lifecycle.scan import Scan
+from clickscore_service.lifecycle.scan import ModelScan
 
 
-def _reasons(scan: Scan, refusals: Mapping[VersionId, str]) -> dict[int, str]:
+def _reasons(scan: ModelScan, refusals: Mapping[VersionId, str]) -> dict[int, str]:
     unreadable = {number: each.error for number, each in scan.versions.items() if each.error}
     return {version.number: reason for version, reason in refusals.items()} | unreadable
 
 
-def statuses(scan: Scan, loaded: Roles[VersionId], refusals: Mapping[VersionId, str]) -> list[VersionStatus]:
+def statuses(scan: ModelScan, loaded: Roles[VersionId], refusals: Mapping[VersionId, str]) -> list[VersionStatus]:
     """A canary or a shadow shows as one only once it is loaded."""
     rollout, reasons = scan.rollout or Rollout(), _reasons(scan, refusals)
     rollout = rollout.model_copy(update={role: None for role in ("canary", "shadow") if not getattr(loaded, role)})
@@ -25,7 +25,7 @@ def statuses(scan: Scan, loaded: Roles[VersionId], refusals: Mapping[VersionId, 
     return [status_of(number, rollout, served, holds.get(number, []), reasons.get(number)) for number in numbers]
 
 
-def difference_from_wanted(scan: Scan, loaded: Roles[VersionId], refusals: Mapping[VersionId, str]) -> str | None:
+def difference_from_wanted(scan: ModelScan, loaded: Roles[VersionId], refusals: Mapping[VersionId, str]) -> str | None:
     """The first role whose version is not the one that the repository asks for."""
     rollout, reasons = scan.rollout or Rollout(), _reasons(scan, refusals)
     stored = {number: each for number, each in scan.versions.items() if not each.is_lost}

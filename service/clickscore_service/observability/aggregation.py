@@ -86,7 +86,7 @@ def report() -> Report:
     }
 
 
-class Totals:
+class MetricTotals:
     """Counters and histograms over all workers, dead ones too; gauges over the living."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class Aggregator:
     def __init__(self) -> None:
         self._calls, self.address = socket.socketpair(type=socket.SOCK_DGRAM)
         self._calls.settimeout(_SECONDS_BETWEEN_REPORTS)
-        self._totals = Totals()
+        self._totals = MetricTotals()
         self._idle: set[Connection] = set()
         self._asked: set[Connection] = set()
         Thread(target=self._run, name="metrics", daemon=True).start()

@@ -3,7 +3,7 @@
 from clickscore.errors import InputError
 from clickscore_service.settings import StoreSettings
 from clickscore_service.stores.base import FeatureStore
-from clickscore_service.stores.memory import EmbeddedStore
+from clickscore_service.stores.memory import MemoryStore
 from clickscore_service.stores.redis.address import RedisAddress
 from clickscore_service.stores.redis.store import RedisStore
 
@@ -14,4 +14,4 @@ def open_store(settings: StoreSettings) -> FeatureStore:
         raise InputError("give --redis or --table, not both")
     if settings.redis:
         return RedisStore(RedisAddress(settings.redis, settings.prefix), settings.redis_timeout_ms)
-    return EmbeddedStore(settings.tables) if settings.tables else FeatureStore()
+    return MemoryStore(settings.tables) if settings.tables else FeatureStore()

@@ -13,7 +13,7 @@ from msgspec import DecodeError, msgpack
 T = TypeVar("T")
 
 
-class Snapshot:
+class SharedTable:
     """A file with no name, which the parent process makes and each worker inherits. On Linux it is in memory."""
 
     def __init__(self, inherited: Any = None) -> None:
@@ -25,8 +25,8 @@ class Snapshot:
             with TemporaryFile() as file:
                 self._descriptor = os.dup(file.fileno())
 
-    def __reduce__(self) -> tuple[type["Snapshot"], tuple[object]]:
-        return Snapshot, (DupFd(self._descriptor),)
+    def __reduce__(self) -> tuple[type["SharedTable"], tuple[object]]:
+        return SharedTable, (DupFd(self._descriptor),)
 
     def get(self, kind: type[T], build: Callable[[], T]) -> T:
         """The stored value, or else what `build` gives. Call it from one thread of a process at a time."""

@@ -7,28 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.cpus import usable_cpus
-from clickscore.encoding.encoder import stacked
+from clickscore.encoding.encoder import concat_batches
 from clickscore.schema import SIDES
 from clickscore_training.compare.latency import median_ms
 from clickscore_training.compare.results import SLATE
 from clickscore_training.config import Experiment
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.metrics import Floats
 from clickscore_training.evaluation.predict import read_batches
-from clickscore_training.models.gbdt import GBDT
+from clickscore_training.models.gbdt import GBDTConfig
 
 _LIST_COLUMNS = 3  # trees cannot sum a list, so they get its first members
 
 
-def _matrix(stage: Stage) -> tuple[NDArray[np.float32], list[int]]:
+def _matrix(stage: TrainSet) -> tuple[NDArray[np.float32], list[int]]:
     """Bucket numbers are ordered; the other columns are categories."""
-    lists = {block.name: _LIST_COLUMNS for block in stage.encoder.blocks() if block.is_list}
+    lists = {block.name: _LIST_COLUMNS for block in stage.encoder.input_specs() if block.is_list}
     cut = [{name: ids[:, : lists.get(name)].copy() for name, ids in batch.items()} for batch in read_batches(stage)]
-    inputs, categories = stacked(cut), []
+    inputs, categories = concat_batches(cut), []
     columns: list[NDArray[np.float32]] = []
-    for block in stage.encoder.blocks(SIDES):
+    for block in stage.encoder.input_specs(SIDES):
         ids = np.pad(inputs[block.name], [(0, 0), (0, _LIST_COLUMNS)])
         for at, field in enumerate(block.fields * (_LIST_COLUMNS if block.is_list else 1)):
             if field.feature.type != "number":
@@ -38,13 +38,15 @@ def _matrix(stage: Stage) -> tuple[NDArray[np.float32], list[int]]:
 
 
 def fit_trees(
-    experiment: Experiment, settings: GBDT, dataset: Dataset
+    experiment: Experiment, settings: GBDTConfig, dataset: Dataset
 ) -> tuple[dict[Split, Floats], Callable[[], float]]:
     """The held-out rows' logits, and a way to time a slate."""
     import lightgbm  # it takes a second to import, and only this model needs it
 
     shards = dataset.shards
-    stage = Stage(dataset.encoder, [shards["train"]], experiment.training, np.zeros(dataset.encoder.table_rows, bool))
+    stage = TrainSet(
+        dataset.encoder, [shards["train"]], experiment.training, np.zeros(dataset.encoder.num_embeddings, bool)
+    )
     matrices = {split: _matrix(stage.view_of(shard)) for split, shard in shards.items()}
     train, valid = (
         lightgbm.Dataset(rows, labels.clicks, weight=labels.weights / stage.mean_weight, categorical_feature=categories)

@@ -8,10 +8,10 @@ from time import thread_time
 
 import numpy as np
 
-from clickscore.runtime.session import Graph, Hardware
+from clickscore.runtime.session import RuntimeOptions, Session
 from clickscore_training.compare.results import SLATE
 from clickscore_training.data.preprocess import Dataset
-from clickscore_training.export.graphs import Served, save, trace
+from clickscore_training.export.graphs import ServingModule, save, trace
 from clickscore_training.layers.folding import frozen
 from clickscore_training.models.base import ClickModel
 
@@ -33,9 +33,10 @@ def slate_ms(model: ClickModel, dataset: Dataset) -> float:
     valid = dataset.shards["valid"]
     rows = valid.inputs(np.arange(SLATE) % len(valid))
     inputs = {
-        block.name: rows[block.name][: 1 if block.side == "context" else SLATE] for block in dataset.encoder.blocks()
+        block.name: rows[block.name][: 1 if block.side == "context" else SLATE]
+        for block in dataset.encoder.input_specs()
     }
     with TemporaryDirectory() as folder, frozen(model.cpu()):
-        save({"slate.onnx": trace(Served(model), dataset.encoder, one_context=True)}, Path(folder))
-        graph = Graph(Path(folder) / "slate.onnx", Hardware())
+        save({"slate.onnx": trace(ServingModule(model), dataset.encoder, one_context=True)}, Path(folder))
+        graph = Session(Path(folder) / "slate.onnx", RuntimeOptions())
         return median_ms(lambda: graph.logits(inputs))

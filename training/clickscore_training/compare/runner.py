@@ -21,26 +21,28 @@ from clickscore_training.compare.gbdt import fit_trees
 from clickscore_training.compare.latency import slate_ms
 from clickscore_training.compare.results import Comparison, Result, Spread, auc_error, paired_p_value, per_user_auc
 from clickscore_training.config import Experiment
-from clickscore_training.data.click_log import Log
-from clickscore_training.data.preprocess import Dataset, prepare
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.preprocess import Dataset, preprocess
 from clickscore_training.data.split import Split
 from clickscore_training.evaluation.metrics import Floats, Outcomes
-from clickscore_training.models.gbdt import GBDT
+from clickscore_training.models.gbdt import GBDTConfig
 from clickscore_training.trainer.ancestors import fair_teacher, find_teacher, teacher_logits
 from clickscore_training.trainer.device import set_up
-from clickscore_training.trainer.distributed import Team
-from clickscore_training.trainer.trainer import Guidance, Learner
-from clickscore_training.trainer.workdir import default_work_root, digest, workspace
+from clickscore_training.trainer.distributed import DistributedContext
+from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
+from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
 
 
-class Arena:
+class ComparisonRunner:
     """Encodes the log once for all contestants that would encode it alike."""
 
-    def __init__(self, folder: Path, repository: Repository, team: Team, scratch: Path, user: str | None) -> None:
+    def __init__(
+        self, folder: Path, repository: Repository, team: DistributedContext, scratch: Path, user: str | None
+    ) -> None:
         self._folder, self._repository, self._team, self._scratch, self._user = folder, repository, team, scratch, user
-        self._prepared: dict[str, tuple[Log, Dataset, Hashes | None]] = {}
+        self._prepared: dict[str, tuple[ClickLog, Dataset, Hashes | None]] = {}
 
-    def prepared(self, experiment: Experiment) -> tuple[Log, Dataset, Hashes | None]:
+    def prepared(self, experiment: Experiment) -> tuple[ClickLog, Dataset, Hashes | None]:
         training = experiment.training
         key = digest(
             experiment.features.model_dump(),
@@ -50,11 +52,11 @@ class Arena:
             training.buckets,
         )
         if key not in self._prepared:
-            log = Log(experiment, self._folder)
+            log = ClickLog(experiment, self._folder)
             if self._user and self._user not in experiment.features.column_sides:
                 known = experiment.features.column_sides
                 raise InputError(f"--user: '{self._user}' is not a feature or a key{did_you_mean(self._user, known)}")
-            dataset = prepare(_changed(experiment, refit=False), log, self._scratch / key, {})
+            dataset = preprocess(_changed(experiment, refit=False), log, self._scratch / key, {})
             keys = [
                 name for name in experiment.features.request_columns(["context"]) if name in experiment.features.keys
             ]
@@ -71,7 +73,9 @@ class Arena:
         }
         with TemporaryDirectory(dir=self._scratch) as scratch:
             teacher = fair_teacher(find_teacher(experiment, self._repository, self._team), log)
-            guidance = Guidance(None, teacher_logits(teacher, dataset, log, self._folder, Path(scratch), self._team))
+            guidance = WarmStartAndTeacher(
+                None, teacher_logits(teacher, dataset, log, self._folder, Path(scratch), self._team)
+            )
         runs = []
         for seed in range(experiment.training.seed, experiment.training.seed + seeds):
             logits, time_slate = self._train(_changed(experiment, seed=seed), dataset, guidance)
@@ -91,12 +95,12 @@ class Arena:
         return Result(name, settings, auc, loss, of_users, ratio, valid_auc, valid_loss, time_slate())
 
     def _train(
-        self, experiment: Experiment, dataset: Dataset, guidance: Guidance
+        self, experiment: Experiment, dataset: Dataset, guidance: WarmStartAndTeacher
     ) -> tuple[dict[Split, Floats], Callable[[], float]]:
-        if isinstance(experiment.model, GBDT):
+        if isinstance(experiment.model, GBDTConfig):
             return fit_trees(experiment, experiment.model, dataset)
         with TemporaryDirectory(dir=self._scratch) as checkpoints, redirect_stderr(StringIO()):
-            learned = Learner(experiment, dataset, guidance, self._team, Path(checkpoints)).learn()
+            learned = Trainer(experiment, dataset, guidance, self._team, Path(checkpoints)).learn()
         return learned.logits, partial(slate_ms, learned.model, dataset)
 
 
@@ -121,8 +125,8 @@ def compare(
     first = next(iter(contestants.values()))
     for experiment in contestants.values():
         experiment.check_size()
-    with workspace(work or default_work_root(), f"compare-{first.name}") as space:
-        arena = Arena(folder, repository, Team(set_up(device)), space.scratch, user)
+    with open_workdir(work or default_work_root(), f"compare-{first.name}") as space:
+        arena = ComparisonRunner(folder, repository, DistributedContext(set_up(device)), space.scratch, user)
         dataset = arena.prepared(first)[1]
         results = [arena.result(name, experiment, seeds) for name, experiment in contestants.items()]
         labels = dataset.shards[_reported(dataset)].labels

@@ -9,9 +9,7 @@ from clickscore.errors import InputError
 from clickscore_training.config import Experiment, parse_yaml, read_experiment
 
 
-def contestants(
-    config: Path, overrides: Sequence[str], models: str | None, grid: Sequence[str]
-) -> dict[str, Experiment]:
+def variants(config: Path, overrides: Sequence[str], models: str | None, grid: Sequence[str]) -> dict[str, Experiment]:
     """A named model has its defaults, unless it is the file's own type. `--set` and `--grid` then apply to all."""
     own_type = read_experiment(config).model.type
     types = list(dict.fromkeys(name.strip() for name in (models or own_type).split(",")))

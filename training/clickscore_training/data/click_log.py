@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from clickscore.errors import BadValue, InputError, quoted
 from clickscore.schema import Schema
-from clickscore.tables.joins import Joined, Joiner, in_some_file
-from clickscore.tables.reader import Source, TableFile, open_table
+from clickscore.tables.joins import JoinedChunk, Joiner, in_some_file
+from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.scalars import canonical_text, number
 from clickscore.values.times import Times, read_times
 from clickscore_training.config import Experiment, located
 from clickscore_training.data.learned_rows import Column
 from clickscore_training.data.shards import Labels
-from clickscore_training.data.split import Split, lottery, select
+from clickscore_training.data.split import Split, row_hash_uniform, select
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
@@ -29,12 +29,12 @@ _LABELS |= dict.fromkeys(["0", "false", "f", "no", "n"], 0.0)
 @dataclass(frozen=True)
 class Impressions:
     split: Split
-    chunk: Joined
+    chunk: JoinedChunk
     labels: Labels
     draws: NDArray[np.float64]  # uniform, and fixed for each row
 
 
-class Log:
+class ClickLog:
     """Opening it checks that every column is there."""
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
@@ -46,7 +46,7 @@ class Log:
         self.selection = select(self.data, self.time_format, self.files)
         self._held_out: dict[Split, NDArray[np.bool_]] = {}  # of the rows that `selection` holds out; default: all
 
-    def _open(self, schema: Schema, tables: Mapping[str, Source]) -> None:
+    def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
         expected = [*self._own_columns, *schema.column_sides]
         self.files: dict[Split, list[TableFile]] = {
             split: open_table(located(patterns, self._folder), expected, self.data.columns)
@@ -85,7 +85,7 @@ class Log:
                 if Path(file.address).resolve() in trained_on:
                     raise InputError(f"{file.address} is in both data.train and data.{split}")
 
-    def joined_for(self, schema: Schema, tables: Mapping[str, Source]) -> "Log":
+    def joined_for(self, schema: Schema, tables: Mapping[str, TableSource]) -> "ClickLog":
         """The same rows, with another model's features."""
         other = copy(self)
         timed = self._schema if self._schema.time else schema
@@ -94,7 +94,7 @@ class Log:
         other.files = {split: [file for file in own if file.address in known] for split, own in other.files.items()}
         return other
 
-    def holding_out(self, split: Split, rows: NDArray[np.bool_]) -> "Log":
+    def holding_out(self, split: Split, rows: NDArray[np.bool_]) -> "ClickLog":
         """With only these of a split's rows in it. The others train if they are of `data.train`, and else go unused."""
         other, kept = copy(self), self._held_out.get(split, np.ones(len(rows), bool)).copy()
         kept[kept] = rows
@@ -126,7 +126,7 @@ class Log:
                 continue
             ordinal = 0
             for chunk in (chunk for file in files for chunk in self.joiner.chunks(file, columns)):
-                draws, ordinal = lottery(np.arange(ordinal, ordinal + len(chunk))), ordinal + len(chunk)
+                draws, ordinal = row_hash_uniform(np.arange(ordinal, ordinal + len(chunk))), ordinal + len(chunk)
                 time = self.data.time
                 times = read_times(chunk, time, self.time_format) if time else np.zeros(len(chunk), np.int64)
                 assigned = self.selection.assign(source, times, draws)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.values.chunks import Chunk
 from clickscore.values.hashing import NO_ROW, Hashes, positions, read_hashes, text_hash
 from clickscore.values.scalars import canonical_text, read_numbers
@@ -33,7 +33,7 @@ def mixed(values: NDArray[np.uint64]) -> Hashes:
     return values
 
 
-def row_hashes(chunk: Chunk, columns: Iterable[Column], readings: Mapping[str, Reading]) -> Hashes:
+def row_hashes(chunk: Chunk, columns: Iterable[Column], readings: Mapping[str, ParsedColumn]) -> Hashes:
     """Of the log's own columns but not the label, which may arrive late. `readings` spare reading a column again."""
     total = np.zeros(len(chunk), np.uint64)
     for name, kind, time_format in columns:
@@ -141,7 +141,7 @@ class RowSampler:
         self._columns, self._train, self._valid = tuple(columns), EMPTY_SAMPLE, np.empty(0, np.uint64)
         self._counts = np.empty(0)  # of the sampled training rows
 
-    def add(self, chunk: Chunk, readings: Mapping[str, Reading], is_valid: bool) -> None:
+    def add(self, chunk: Chunk, readings: Mapping[str, ParsedColumn], is_valid: bool) -> None:
         hashes = row_hashes(chunk, self._columns, readings)
         if is_valid:
             self._valid = np.concatenate([self._valid, hashes])

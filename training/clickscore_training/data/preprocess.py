@@ -6,26 +6,26 @@ from pathlib import Path
 
 import numpy as np
 
-from clickscore.cpus import one_ahead
+from clickscore.cpus import prefetch
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field
-from clickscore.encoding.parsing import Reading, read_features
+from clickscore.encoding.parsing import ParsedColumn, parse_features
 from clickscore.errors import InputError
 from clickscore.progress import progress, say
 from clickscore.schema import SIDES
-from clickscore.tables.joins import Matches
+from clickscore.tables.joins import JoinStats
 from clickscore.tables.reader import skipped_rows
 from clickscore.values.chunks import Chunk
 from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
-from clickscore_training.data.click_log import Impressions, Log
+from clickscore_training.data.click_log import ClickLog, Impressions
 from clickscore_training.data.click_stats.by_key import ClicksByKey
 from clickscore_training.data.learned_rows import RowSampler
 from clickscore_training.data.list_members import ListCheck
 from clickscore_training.data.shards import Shard
-from clickscore_training.data.spill import Part, Spill
+from clickscore_training.data.spill import Spill, SpilledChunk
 from clickscore_training.data.split import Split
-from clickscore_training.data.vocabulary import Statistics
+from clickscore_training.data.vocabulary import VocabularyBuilder
 
 _SAMPLE_ROWS = 20_000
 _LEAST_MATCHED_SHARE = 0.05
@@ -37,28 +37,28 @@ class Dataset:
     shards: dict[Split, Shard]
     final_splits: tuple[Split, ...]  # what the published model learns from
     sample: Chunk  # some raw training rows
-    matches: Matches
+    matches: JoinStats
     clicks_by_key: ClicksByKey
     row_sampler: RowSampler
 
 
-def prepare(
-    experiment: Experiment, log: Log, folder: Path, inherited: Mapping[str, Field], check_joins: bool = True
+def preprocess(
+    experiment: Experiment, log: ClickLog, folder: Path, inherited: Mapping[str, Field], check_joins: bool = True
 ) -> Dataset:
     refits = experiment.training.refit and log.selection.valid_from is not None
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
-    statistics, matches = Statistics(experiment.features, experiment.training), Matches()
+    statistics, matches = VocabularyBuilder(experiment.features, experiment.training), JoinStats()
     clicks_by_key, spill = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
     splits: list[Split] = ["train", *log.held_out_splits]
     sample, clicks, counted, row_sampler = None, 0, 0, RowSampler(log.identifying_columns)
     lists = ListCheck(experiment.features)
 
-    def with_readings(rows: Impressions) -> tuple[Impressions, dict[str, Reading]]:
-        return rows, read_features(rows.chunk, experiment.features, experiment.features.features)
+    def with_readings(rows: Impressions) -> tuple[Impressions, dict[str, ParsedColumn]]:
+        return rows, parse_features(rows.chunk, experiment.features, experiment.features.features)
 
     with progress("reading") as advance:
-        for rows, readings in one_ahead(map(with_readings, one_ahead(log.read(splits)))):
-            spill.add(Part(rows.split, readings, rows.labels))
+        for rows, readings in prefetch(map(with_readings, prefetch(log.read(splits)))):
+            spill.add(SpilledChunk(rows.split, readings, rows.labels))
             clicks_by_key.add(rows, readings)
             if rows.split != "test":
                 row_sampler.add(rows.chunk, readings, is_valid=rows.split == "valid")
@@ -83,11 +83,11 @@ def prepare(
     encoder = statistics.encoder(inherited)
     del statistics  # it holds every rare value too
     for name, feature in experiment.bias.items():
-        if encoder.fields[name].rows(feature.default)[0] < encoder.fields[name].first_known:
+        if encoder.fields[name].encode(feature.default)[0] < encoder.fields[name].first_known:
             raise InputError(f"bias '{name}' is served at {feature.default!r}, which the log (almost) never has")
     shards = {split: Shard(folder / split, encoder) for split in splits}
     with progress("encoding", spill.rows) as advance:
-        for part, inputs in one_ahead((part, encoder.encode_readings(part.readings, SIDES)) for part in spill.drain()):
+        for part, inputs in prefetch((part, encoder.encode_parsed(part.readings, SIDES)) for part in spill.drain()):
             shards[part.split].append(inputs, part.labels)
             advance(len(part.labels.clicks))
     for split, shard in shards.items():
@@ -100,7 +100,7 @@ def prepare(
     return Dataset(encoder, shards, final_splits, sample, matches, clicks_by_key, row_sampler)
 
 
-def _check_joins(matches: Matches) -> None:
+def _check_joins(matches: JoinStats) -> None:
     for entity, share in matches.shares().items():
         if share < _LEAST_MATCHED_SHARE:
             raise InputError(

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_128
 
-from clickscore.encoding.encoder import Columns, Encoder, Inputs, batch_of
-from clickscore.encoding.ragged import Ragged, Rows
+from clickscore.encoding.encoder import Columns, Encoder, Inputs, take_batch
+from clickscore.encoding.ragged import IdArray, Ragged
 from clickscore.schema import SIDES
 from clickscore.values.chunks import Indices
 from clickscore.values.times import Times
@@ -26,7 +26,7 @@ def labels_digest(labels: Iterable[NDArray[Any]]) -> str:
     return xxh3_128(b"".join(xxh3_128(np.ascontiguousarray(column).data).digest() for column in labels)).hexdigest()
 
 
-class Totals:
+class ShardTotals:
     """Sums over a shard's rows; each array holds the non-clicks' and then the clicks'."""
 
     def __init__(self) -> None:
@@ -45,11 +45,11 @@ class Shard:
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._blocks = folder, encoder.blocks(SIDES)
+        self._folder, self._blocks = folder, encoder.input_specs(SIDES)
         self._members = {block.name: 0 for block in self._blocks if block.is_list}
         self._rows, self._content = 0, dict[str, xxh3_128]()
-        self.counts = np.zeros(encoder.table_rows, np.int64)  # how often each row of the embedding table is used
-        self.totals = Totals()
+        self.counts = np.zeros(encoder.num_embeddings, np.int64)  # how often each row of the embedding table is used
+        self.totals = ShardTotals()
 
     def __len__(self) -> int:
         return self._rows
@@ -83,7 +83,7 @@ class Shard:
 
     @cached_property
     def _columns(self) -> Columns:
-        def column(name: str) -> Rows | Ragged:
+        def column(name: str) -> IdArray | Ragged:
             if name not in self._members:
                 return self._map(name, np.int32).reshape(self._rows, -1)
             return Ragged(self._map(name, np.int32), *self._map(f"{name}.spans", np.int64).reshape(-1, 2).T)
@@ -91,7 +91,7 @@ class Shard:
         return {block.name: column(block.name) for block in self._blocks}
 
     def inputs(self, rows: Indices) -> Inputs:
-        return batch_of(self._columns, rows)
+        return take_batch(self._columns, rows)
 
     def unmap(self) -> None:
         """Pages that were read count as the process's memory until their map is dropped."""

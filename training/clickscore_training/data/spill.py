@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore_training.data.shards import Labels
 from clickscore_training.data.split import Split
 
 
 @dataclass(frozen=True)
-class Part:
+class SpilledChunk:
     split: Split
-    readings: dict[str, Reading]
+    readings: dict[str, ParsedColumn]
     labels: Labels
 
 
@@ -24,18 +24,18 @@ class Spill:
         self._folder, self._parts = folder, list[tuple[Split, list[str]]]()
         self.rows = 0
 
-    def add(self, part: Part) -> None:
+    def add(self, part: SpilledChunk) -> None:
         with (self._folder / str(len(self._parts))).open("wb") as file:
             for array in (array for group in [part.labels, *part.readings.values()] for array in group):
                 np.save(file, array)
         self._parts.append((part.split, list(part.readings)))
         self.rows += len(part.labels.clicks)
 
-    def drain(self) -> Iterator[Part]:
+    def drain(self) -> Iterator[SpilledChunk]:
         """In the order added. Each part's file is deleted as it is read."""
         for number, (split, names) in enumerate(self._parts):
             with (path := self._folder / str(number)).open("rb") as file:
                 labels = Labels(*(np.load(file) for _ in Labels._fields))
-                readings = {name: Reading(*(np.load(file) for _ in Reading._fields)) for name in names}
+                readings = {name: ParsedColumn(*(np.load(file) for _ in ParsedColumn._fields)) for name in names}
             path.unlink()
-            yield Part(split, readings, labels)
+            yield SpilledChunk(split, readings, labels)

@@ -12,7 +12,7 @@ from clickscore.errors import InputError
 from clickscore.tables.reader import TableFile
 from clickscore.values.dates import undecided_dates
 from clickscore.values.times import SECOND, Times, read_times
-from clickscore_training.config import Data
+from clickscore_training.config import DataConfig
 from clickscore_training.data.learned_rows import mixed
 
 Split = Literal["train", "valid", "test"]
@@ -22,7 +22,7 @@ _NEVER = int(np.iinfo(np.int64).max)
 _TIMES_KEPT_PER_CHUNK = 4096
 
 
-def lottery(ordinals: NDArray[np.int64]) -> NDArray[np.float64]:
+def row_hash_uniform(ordinals: NDArray[np.int64]) -> NDArray[np.float64]:
     """A fixed draw from [0, 1) for each row's position in the log (SplitMix64), whatever the file's format."""
     return (
         mixed((ordinals.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(11)
@@ -30,7 +30,7 @@ def lottery(ordinals: NDArray[np.int64]) -> NDArray[np.float64]:
 
 
 @dataclass(frozen=True)
-class Selection:
+class SplitRule:
     """Bounds are inclusive."""
 
     cuts_valid: bool
@@ -49,14 +49,14 @@ class Selection:
         return {"train": used & ~is_valid, "valid": used & is_valid}
 
 
-def select(data: Data, time_format: str | None, files: Mapping[Split, Sequence[TableFile]]) -> Selection:
+def select(data: DataConfig, time_format: str | None, files: Mapping[Split, Sequence[TableFile]]) -> SplitRule:
     """`label_delay` counts back from the log's last row, and `window` from where that leaves it."""
     cuts_valid = "valid" not in files
     if not data.time or not (cuts_valid or data.window or data.label_delay):
-        return Selection(cuts_valid)
+        return SplitRule(cuts_valid)
     times, counts = _time_sketch(files["train"], data.time, time_format)
     if not len(times):
-        return Selection(cuts_valid)
+        return SplitRule(cuts_valid)
     delay = round(seconds(data.label_delay or "0s") * SECOND)
     until = int(times[-1]) - delay
     start = until - round(seconds(data.window) * SECOND) + 1 if data.window else -_NEVER
@@ -71,7 +71,7 @@ def select(data: Data, time_format: str | None, files: Mapping[Split, Sequence[T
         if data.window:  # a short window in a long log needs a sketch of its own
             times, counts = _time_sketch(files["train"], data.time, time_format, start, until)
         valid_from = _latest_share_from(times[times <= until], counts[times <= until], data.time)
-    return Selection(cuts_valid, start, until, held_out_until, valid_from)
+    return SplitRule(cuts_valid, start, until, held_out_until, valid_from)
 
 
 def _time_sketch(

@@ -6,26 +6,26 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.encoder import Encoder, Inputs, stacked
+from clickscore.encoding.encoder import Encoder, Inputs, concat_batches
 from clickscore.values.chunks import Indices
-from clickscore_training.config import Training
+from clickscore_training.config import TrainingConfig
 from clickscore_training.data.shards import Shard
 
 _BLOCK_ROWS, _BLOCKS_SHUFFLED_TOGETHER = 1024, 2048
 
 
-class Stage:
+class TrainSet:
     """The encoder may know values that only the validation rows have. To this stage they are unseen."""
 
     def __init__(
-        self, encoder: Encoder, shards: Sequence[Shard], training: Training, inherited: NDArray[np.bool_]
+        self, encoder: Encoder, shards: Sequence[Shard], training: TrainingConfig, inherited: NDArray[np.bool_]
     ) -> None:
         self.encoder, self._shards, self._kept_share = encoder, shards, training.negative_rate
         self._starts = np.cumsum([0, *map(len, shards)])
         self.inherited = inherited
         self.teacher_logits: NDArray[np.float64] | None = None
         self.counts = sum((shard.counts for shard in shards[1:]), shards[0].counts)
-        self.stands_for = np.arange(encoder.table_rows, dtype=np.int32)
+        self.stands_for = np.arange(encoder.num_embeddings, dtype=np.int32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
             too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
@@ -38,7 +38,7 @@ class Stage:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def view_of(self, shard: Shard) -> "Stage":
+    def view_of(self, shard: Shard) -> "TrainSet":
         """Other rows, as this stage's vocabulary sees them."""
         view = copy(self)
         view._shards, view._starts = [shard], np.array([0, len(shard)])
@@ -76,7 +76,7 @@ class Stage:
 
     def inputs(self, rows: Indices) -> Inputs:
         """`rows` rise, and count through the shards in turn."""
-        inputs = stacked([shard.inputs(own) for shard, own in self._by_shard(rows)])
+        inputs = concat_batches([shard.inputs(own) for shard, own in self._by_shard(rows)])
         return {name: self.stands_for[ids] for name, ids in inputs.items()}
 
     def labels(self, rows: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:

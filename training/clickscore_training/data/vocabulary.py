@@ -5,18 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.cpus import in_parallel
+from clickscore.cpus import parallel_map
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import CategoryField, Field, NumberField, in_buckets
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Schema
 from clickscore.values.hashing import NO_HASH, Hashes
-from clickscore_training.config import Training
+from clickscore_training.config import TrainingConfig
 
 _SAMPLED_ROWS = 200_000
 
 
-class Tally:
+class ValueCounts:
     """Counts by hash, in 16 bytes for each distinct value."""
 
     def __init__(self) -> None:
@@ -46,28 +46,28 @@ class Tally:
         return np.array(hashes[kept], np.uint64)
 
 
-class Statistics:
-    def __init__(self, schema: Schema, training: Training) -> None:
+class VocabularyBuilder:
+    def __init__(self, schema: Schema, training: TrainingConfig) -> None:
         self._schema, self._training = schema, training
         self._owners = {
             name: feature.shares or name
             for name, feature in schema.features.items()
             if feature.type in ("category", "list")
         }
-        self._tallies = {owner: Tally() for owner in self._owners.values()}
+        self._tallies = {owner: ValueCounts() for owner in self._owners.values()}
         self._samples = {name: np.empty(0) for name, feature in schema.features.items() if feature.type == "number"}
         self._draws = np.empty(0)
 
-    def count(self, readings: Mapping[str, Reading]) -> None:
+    def count(self, readings: Mapping[str, ParsedColumn]) -> None:
         def count_for(owner: str) -> None:
             for reading in [readings[name] for name, own in self._owners.items() if own == owner]:
                 counts = np.bincount(reading.codes)
                 hashes = in_buckets(reading.values, self._schema.features[owner].hash_buckets)
                 self._tallies[owner].add(hashes, counts.repeat(reading.lengths) if len(reading.lengths) else counts)
 
-        in_parallel(count_for, self._tallies)
+        parallel_map(count_for, self._tallies)
 
-    def sample(self, readings: Mapping[str, Reading], draws: NDArray[np.float64]) -> None:
+    def sample(self, readings: Mapping[str, ParsedColumn], draws: NDArray[np.float64]) -> None:
         """Keep the numbers of the rows with the highest draws, however the log is cut into chunks."""
         joins = draws > (self._draws.min() if len(self._draws) == _SAMPLED_ROWS else -1)
         draws = np.concatenate([self._draws, draws[joins]])

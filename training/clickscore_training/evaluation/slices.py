@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 
 from clickscore.bundle.manifest import Coverage
 from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 
 
 @dataclass(frozen=True)
-class Gaps:
+class ColdStartSlices:
     groups: dict[str, NDArray[np.bool_]]
     coverage: dict[str, Coverage]
 
 
-def find_gaps(stage: Stage) -> Gaps:
+def cold_start_slices(stage: TrainSet) -> ColdStartSlices:
     """`new_keys`: an entity's key, or with no entities any category, is unseen. `no_record`: an entity is absent."""
     schema = stage.encoder.schema
     keys = [name for name in schema.features if name in schema.keys] or [*schema.context, *schema.candidate]
@@ -27,7 +27,7 @@ def find_gaps(stage: Stage) -> Gaps:
         rows = np.arange(start, min(start + SCAN_ROWS, len(stage)))
         inputs, missing = stage.inputs(rows), {}
         coverage.add(inputs)
-        for block in stage.encoder.blocks():
+        for block in stage.encoder.input_specs():
             for column, field in enumerate(block.fields):
                 ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]
                 missing[field.name] = ids[:, 0] == field.missing
@@ -35,4 +35,4 @@ def find_gaps(stage: Stage) -> Gaps:
                     groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)
         for names in filter(None, records):
             groups["no_record"][rows] |= np.all([missing[name] for name in names], axis=0)
-    return Gaps(groups, {name: Coverage(**shares) for name, shares in coverage.shares().items()})
+    return ColdStartSlices(groups, {name: Coverage(**shares) for name, shares in coverage.shares().items()})

@@ -9,25 +9,25 @@ from clickscore.bundle.manifest import PARAMETERS_FILE, REPORT_FILE, FileEntry, 
 from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
-from clickscore.runtime.batch_limits import CPU_CELLS, Batching
-from clickscore.runtime.session import Hardware
+from clickscore.runtime.batch_limits import CPU_CELLS, BatchLimits
+from clickscore.runtime.session import RuntimeOptions
 from clickscore.values.chunks import Chunk
 from clickscore_training.export.golden import invented_requests, real_requests
-from clickscore_training.export.graphs import Served, export
+from clickscore_training.export.graphs import ServingModule, export
 from clickscore_training.export.provenance import Provenance, save_weights
-from clickscore_training.export.quantize import Reduction, add_reduced_graphs
+from clickscore_training.export.quantize import Quantization, add_quantized_graphs
 from clickscore_training.models.base import ClickModel
 
 _NEGLIGIBLE = 1e-8  # products of smaller weights are denormal numbers, which are slow on many CPUs
 
 
-def pack(
+def write_bundle(
     model: ClickModel,
     encoder: Encoder,
     sample: Chunk,
     folder: Path,
     report: str,
-    reduction: Reduction | None = None,
+    reduction: Quantization | None = None,
     provenance: Provenance | None = None,
     **facts: Any,
 ) -> None:
@@ -37,12 +37,12 @@ def pack(
     for weight in model.cpu().parameters():
         weight.data.masked_fill_(weight.data.abs() < _NEGLIGIBLE, 0)
     folder.mkdir()
-    served, batching = Served(model.eval()), Batching(encoder, model.settings.model_dump(), CPU_CELLS)
+    served, batching = ServingModule(model.eval()), BatchLimits(encoder, model.settings.model_dump(), CPU_CELLS)
     encoder.save(folder)
     graphs = export(model, encoder, folder)
     reduced_graphs: dict[str, str] = {}
     if reduction:
-        reduced_graphs, figures = add_reduced_graphs(folder, graphs, reduction)
+        reduced_graphs, figures = add_quantized_graphs(folder, graphs, reduction)
         tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
         facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
     save_weights(model.state_dict(), folder / PARAMETERS_FILE)
@@ -56,7 +56,7 @@ def pack(
     ).write(folder)
     try:
         for exact in (True, False) if reduced_graphs else (True,):
-            Bundle(folder, Hardware(threads=usable_cpus(), exact=exact)).check(
+            Bundle(folder, RuntimeOptions(threads=usable_cpus(), exact=exact)).check(
                 real_requests(served, batching, encoder, sample)
             )
     except BundleError as error:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from clickscore.bundle.bundle import Golden
+from clickscore.bundle.bundle import GoldenRequest
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field, NumberField
-from clickscore.runtime.batch_limits import Batching
+from clickscore.runtime.batch_limits import BatchLimits
 from clickscore.tables.dtypes import series_of
 from clickscore.values.chunks import Chunk
 from clickscore.values.grammar import CURRENT
 from clickscore_training.evaluation.predict import tensors
-from clickscore_training.export.graphs import Served
+from clickscore_training.export.graphs import ServingModule
 
 Row = dict[str, Any]
 
@@ -25,7 +25,7 @@ _LEAST_COUNT, _LEAST_CONTEXT_SHARE = 5, 0.01
 _IDENTIFIES = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
 
 
-def real_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
+def real_requests(served: ServingModule, batching: BatchLimits, encoder: Encoder, sample: Chunk) -> list[GoldenRequest]:
     random = np.random.default_rng(0)
 
     def rows(names: Sequence[str], count: int) -> list[Row]:
@@ -40,7 +40,9 @@ def real_requests(served: Served, batching: Batching, encoder: Encoder, sample: 
     ]
 
 
-def invented_requests(served: Served, batching: Batching, encoder: Encoder, sample: Chunk) -> list[Golden]:
+def invented_requests(
+    served: ServingModule, batching: BatchLimits, encoder: Encoder, sample: Chunk
+) -> list[GoldenRequest]:
     """Each field is drawn on its own from its frequent values, so a bundle gives away no row and no user."""
     random, schema = np.random.default_rng(0), encoder.schema
     choices: dict[str, list[Any]] = {}
@@ -84,7 +86,9 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share:
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
 
 
-def _answered(served: Served, batching: Batching, encoder: Encoder, context: Row, candidates: list[Row]) -> Golden:
+def _answered(
+    served: ServingModule, batching: BatchLimits, encoder: Encoder, context: Row, candidates: list[Row]
+) -> GoldenRequest:
     """PyTorch is given the rows as training gives them: encoded in bulk, with a context for each."""
     rows = [context | candidate for candidate in candidates]
     columns = {name: series_of([row[name] for row in rows]) for name in rows[0]}
@@ -93,4 +97,4 @@ def _answered(served: Served, batching: Batching, encoder: Encoder, context: Row
     with torch.no_grad():
         for chosen, batch in batching.split(inputs, len(rows)):
             logits[chosen] = served(tensors(batch, torch.device("cpu")))[0].numpy()
-    return Golden(context=context, candidates=candidates, logits=logits.tolist())
+    return GoldenRequest(context=context, candidates=candidates, logits=logits.tolist())

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_digest
 
 from clickscore.encoding.encoder import Encoder
 from clickscore_training.export.tower_split import cut
-from clickscore_training.layers.embedding import Ids
+from clickscore_training.layers.embedding import IdTensors
 from clickscore_training.layers.folding import frozen
 from clickscore_training.layers.towers import towers_pay, with_towers
 from clickscore_training.models.base import ClickModel
@@ -24,7 +24,7 @@ _LARGEST_INLINE_BYTES = 1024
 _ALIGNMENT = 64
 
 
-class Served(nn.Module):
+class ServingModule(nn.Module):
     """A model as it is served: with bias fields at their defaults."""
 
     intercept: Tensor
@@ -35,7 +35,7 @@ class Served(nn.Module):
         self.register_buffer("intercept", model.served_intercept().detach())
         self.eval()
 
-    def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:
         logits = self.body(ids) + self.intercept
         return logits, logits.sigmoid()
 
@@ -43,10 +43,10 @@ class Served(nn.Module):
 def export(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
     """Returns each role's file."""
     with frozen(model), torch.no_grad():
-        graphs = {role: trace(Served(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
+        graphs = {role: trace(ServingModule(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
         if model.settings.may_have_towers and towers_pay(model.body):
             with with_towers(model):
-                graphs |= cut(trace(Served(model), encoder, one_context=True), encoder)
+                graphs |= cut(trace(ServingModule(model), encoder, one_context=True), encoder)
         files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}
         save({files[role]: graph for role, graph in graphs.items()}, folder)
     return files
@@ -55,7 +55,7 @@ def export(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
 def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     # An example size of 0 or 1 would be fixed in the graph, whatever is declared free.
     example, free = {}, {}
-    for block in encoder.blocks():
+    for block in encoder.input_specs():
         shared = one_context and block.side == "context"
         example[block.name] = torch.ones(
             1 if shared else 5, 3 if block.is_list else len(block.fields), dtype=torch.int32

@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from clickscore.bundle.manifest import LEARNED_ROWS_FILE, VALIDATED_FILE, Manifest
-from clickscore.encoding.ragged import Rows
+from clickscore.encoding.ragged import IdArray
 from clickscore.schema import ANY_EPOCH
 from clickscore.values.times import from_datetime
 from clickscore_training.data.learned_rows import LearnedRows, Unsampled, Until
@@ -22,7 +22,7 @@ class BeforeRefit:
 
     weights: dict[str, Tensor]
     learned_rows: LearnedRows
-    stands_for: Rows  # for each table row: itself, or `unseen` if only the validation rows taught it
+    stands_for: IdArray  # for each table row: itself, or `unseen` if only the validation rows taught it
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from xxhash import xxh3_128_digest
 from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Inputs
 from clickscore.progress import say
-from clickscore.runtime.session import Graph, Hardware, probabilities
+from clickscore.runtime.session import RuntimeOptions, Session, probabilities
 from clickscore_training.evaluation.metrics import Outcomes
 from clickscore_training.evaluation.predict import EncodedRows, split_batch
 from clickscore_training.export.graphs import save
@@ -32,7 +32,7 @@ _MOST_PADDED_CELLS = 1 << 16  # in a batch; fewer take less memory and more runs
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Quantization:
     precision: Precision
     calibration: EncodedRows
     valid: EncodedRows
@@ -46,8 +46,8 @@ class _Layer:
     digest: bytes
 
 
-def add_reduced_graphs(
-    folder: Path, graphs: dict[str, str], reduction: Reduction
+def add_quantized_graphs(
+    folder: Path, graphs: dict[str, str], reduction: Quantization
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """The added graphs by role, which are none if they fail the check, and the check's figures."""
     precision, before = reduction.precision, set(folder.iterdir())
@@ -86,7 +86,7 @@ def _dense_layers(model: ir.Model) -> Iterator[_Layer]:
                 yield _Layer(node, weights, xxh3_128_digest(weights.data))
 
 
-def _batches(source: EncodedRows, graph: Graph, rows: NDArray[np.int64]) -> Iterator[Inputs]:
+def _batches(source: EncodedRows, graph: Session, rows: NDArray[np.int64]) -> Iterator[Inputs]:
     names = [each.name for each in graph.session.get_inputs()]
     lists = [each.name for each in graph.session.get_inputs() if not isinstance(each.shape[1], int)]
 
@@ -110,7 +110,7 @@ def _input_ranges(rows_graph: Path, rows: EncodedRows) -> dict[bytes, Matrix]:
     watched = {layer.digest: value for layer in _dense_layers(model) if (value := layer.node.inputs[0])}
     model.graph.outputs.extend(dict.fromkeys(watched.values()))
     ir.save(model, probe := rows_graph.with_name("calibration.onnx"))
-    graph, ranges = Graph(probe, Hardware(threads=usable_cpus())), dict[bytes, Matrix]()
+    graph, ranges = Session(probe, RuntimeOptions(threads=usable_cpus())), dict[bytes, Matrix]()
     probe.unlink()
     for inputs in _batches(rows, graph, _spread(rows, _CALIBRATION_ROWS)) if watched else ():
         for digest, values in zip(
@@ -149,12 +149,12 @@ def _replace(graph: ir.Graph, layer: _Layer, ranges: Matrix | None) -> None:
     graph.remove(node, safe=True)
 
 
-def _compare(exact: Path, reduced: Path, reduction: Reduction) -> dict[str, Any]:
+def _compare(exact: Path, reduced: Path, reduction: Quantization) -> dict[str, Any]:
     rows = _spread(reduction.valid, _CHECKED_ROWS)
     outcomes = reduction.outcomes.where(np.isin(np.arange(len(reduction.valid)), rows))
     before, after = (
         np.concatenate([graph.logits(inputs) for inputs in _batches(reduction.valid, graph, rows)], dtype=np.float64)
-        for graph in (Graph(path, Hardware(threads=usable_cpus())) for path in (exact, reduced))
+        for graph in (Session(path, RuntimeOptions(threads=usable_cpus())) for path in (exact, reduced))
     )
     clicks = [outcomes.estimate(probabilities(logits)).mean for logits in (before, after)]
     return {

@@ -9,7 +9,7 @@ from clickscore_training.layers.towers import LEAST_SAVING, MARK
 def cut(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     """The two graphs by role, or none if too much of what is marked depends on the context."""
     graph = model.graph
-    candidate = {block.name for block in encoder.blocks(["candidate"])}
+    candidate = {block.name for block in encoder.input_specs(["candidate"])}
     inputs = [value for value in graph.inputs if value.name in candidate]
     of_context, kept = set(graph.inputs) - set(inputs), list[ir.Value]()
     saving = 0

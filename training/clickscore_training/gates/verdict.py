@@ -6,19 +6,19 @@ import numpy as np
 
 from clickscore.errors import InputError
 from clickscore.progress import say
-from clickscore_training.data.click_log import Log
+from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.evaluation.metrics import Estimate
 from clickscore_training.evaluation.predict import predict
-from clickscore_training.export.restore import Restored
+from clickscore_training.export.restore import RestoredModel
 from clickscore_training.gates import checks
 from clickscore_training.gates.leakage import leaked_columns
 from clickscore_training.trainer.held_out import unlearned_rows
-from clickscore_training.trainer.trainer import Learned
+from clickscore_training.trainer.trainer import TrainResult
 
 
 def hold_reasons(
-    learned: Learned, dataset: Dataset, log: Log, served: Restored | None, folder: Path, scratch: Path
+    learned: TrainResult, dataset: Dataset, log: ClickLog, served: RestoredModel | None, folder: Path, scratch: Path
 ) -> list[str]:
     schema, valid, logits = dataset.encoder.schema, learned.valid, learned.logits["valid"]
     dataset.clicks_by_key.add_unused(log)
@@ -47,7 +47,9 @@ def hold_reasons(
     return reasons
 
 
-def _worse_than_served(served: Restored, learned: Learned, log: Log, folder: Path, scratch: Path) -> list[str]:
+def _worse_than_served(
+    served: RestoredModel, learned: TrainResult, log: ClickLog, folder: Path, scratch: Path
+) -> list[str]:
     """A version that was refitted on today's validation rows is measured by its weights from before that."""
     baseline, unlearned = served, unlearned_rows(log, served, "valid")
     if unlearned and (earlier := served.before_refit()):

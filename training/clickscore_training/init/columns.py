@@ -19,7 +19,7 @@ from clickscore.values.scalars import NULL_WORDS, PLAIN_NUMBER, cell_text, key_t
 from clickscore.values.times import NO_TIME, SECOND, Times, packed_formats, read_times, time_of
 from clickscore_training.data.list_members import why_not_names
 from clickscore_training.init import hints
-from clickscore_training.init.samples import Sample, are_few, odd_cells, or_none
+from clickscore_training.init.samples import TableSample, are_few, odd_cells, or_none
 
 _FEW_VALUES = 16
 _SEPARATORS = "|^;, "
@@ -28,10 +28,10 @@ _MEMBER = re.compile(r"[\w .:&'/+-]*")
 _YEARS_1990_TO_2100 = 631_152_000 * SECOND, 4_102_444_800 * SECOND
 
 
-class Column:
+class ColumnProfile:
     """A few odd cells do not change what it is: reading the whole log names them afterwards."""
 
-    def __init__(self, sample: Sample, name: str, time_format: str | None = None) -> None:
+    def __init__(self, sample: TableSample, name: str, time_format: str | None = None) -> None:
         self.time_format, self._is_partial = time_format, name in sample.partial
         self.name, self._chunk, self._is_numeric = name, sample.chunk, name in sample.numeric
         texts, codes = self._chunk.convert(name, lambda value: (cell_text(value) or "").strip())

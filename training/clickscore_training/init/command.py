@@ -15,14 +15,14 @@ from clickscore.schema import Side, check_time_options
 from clickscore.storage import is_remote
 from clickscore.tables.reader import TableFile, open_table
 from clickscore.values.hashing import text_hash
-from clickscore.values.names import Names
+from clickscore.values.names import NameIndex
 from clickscore.values.scalars import number
 from clickscore_training.data.click_log import read_clicks
 from clickscore_training.init import hints
-from clickscore_training.init.columns import Column
-from clickscore_training.init.draft import Draft, Line
+from clickscore_training.init.columns import ColumnProfile
+from clickscore_training.init.draft import Draft, DraftLine
 from clickscore_training.init.dry_run import try_out
-from clickscore_training.init.joins import Join, Table, find_join
+from clickscore_training.init.joins import Join, TableProfile, find_join
 from clickscore_training.init.label_leakage import why_it_leaks
 from clickscore_training.init.samples import or_none, sample_of
 from clickscore_training.init.summary import summary
@@ -81,7 +81,7 @@ def write_draft(
 def _enable(draft: Draft, names: Sequence[str]) -> None:
     lines = {line.name: line for line in draft.lines} | {line.column: line for line in draft.lines}
     for name in names:
-        if (found := Names(lines).find(name)) is None:
+        if (found := NameIndex(lines).find(name)) is None:
             raise InputError(f"--enable: there is no column {quoted(name)} to enable{did_you_mean(name, lines, 0)}")
         line = lines[found]
         line.doubt = line.doubt if line.is_undecided or not line.left_out else line.left_out
@@ -105,8 +105,8 @@ def _relative(path: str, out: Path) -> str:
 def _draft_criteo(draft: Draft) -> None:
     """Criteo does not say which columns describe the ad, so any may differ between candidates."""
     draft.data["columns"] = [draft.data["label"], *_CRITEO_NUMBERS, *_CRITEO_CATEGORIES]
-    draft.lines += [Line(name, "candidate", {"type": "number"}) for name in _CRITEO_NUMBERS]
-    draft.lines += [Line(name, "candidate", {"type": "category"}) for name in _CRITEO_CATEGORIES]
+    draft.lines += [DraftLine(name, "candidate", {"type": "number"}) for name in _CRITEO_NUMBERS]
+    draft.lines += [DraftLine(name, "candidate", {"type": "category"}) for name in _CRITEO_CATEGORIES]
 
 
 def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, str], out: Path, stated: Stated) -> None:
@@ -116,7 +116,7 @@ def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, st
     if clicks.all() or not clicks.any():
         raise InputError(f"'{label}' has one class only: {clicks.sum():,} clicks in {len(clicks):,} rows")
     columns = {
-        name.strip(): Column(sample, name, stated.time_format if name == time else None)
+        name.strip(): ColumnProfile(sample, name, stated.time_format if name == time else None)
         for name in sample.chunk.columns
         if name != label
     }
@@ -126,37 +126,37 @@ def _draft_columns(draft: Draft, files: list[TableFile], tables: Mapping[str, st
     key_sides, offered = _draft_tables(draft, columns, tables, out, stated.table_columns)
     for name, column in columns.items():
         if name in key_sides:
-            draft.lines.insert(0, Line(name, key_sides[name], {"type": "category"}))
+            draft.lines.insert(0, DraftLine(name, key_sides[name], {"type": "category"}))
         else:
             draft.lines.append(_log_line(name, column, clicks, has_tables=bool(tables)))
-    draft.lines += [Line(name, "candidate", {"type": "category"}, why) for name, why in sample.unreadable.items()]
+    draft.lines += [DraftLine(name, "candidate", {"type": "category"}, why) for name, why in sample.unreadable.items()]
     _draft_maps(draft, columns | offered)
 
 
-def _fitness_as_time(column: Column) -> tuple[bool, bool, int]:
+def _fitness_as_time(column: ColumnProfile) -> tuple[bool, bool, int]:
     """A log is most often in the order of its time; a user's sign-up date is not it, however fine."""
     return not hints.suggests(column.name, hints.OF_A_PERSON | hints.OUTCOME), column.is_rising, column.distinct
 
 
-def _log_line(name: str, column: Column, clicks: np.ndarray, has_tables: bool) -> Line:
+def _log_line(name: str, column: ColumnProfile, clicks: np.ndarray, has_tables: bool) -> DraftLine:
     is_context = hints.suggests(name, hints.CONTEXT) and not hints.suggests(name, hints.CANDIDATE)
     side: Side = "context" if is_context or column.map_entries else "candidate"
     if column.is_time:
         why = why_it_leaks(column, clicks)
         usual = "a time: enable it for hour of day and weekday"
-        return Line(name, "context", {"type": "timestamp", "zone": "UTC"}, why or usual, is_undecided=not why)
+        return DraftLine(name, "context", {"type": "timestamp", "zone": "UTC"}, why or usual, is_undecided=not why)
     if pattern := column.likely_time_format():
         why = f"may be a time; if so, add --time {shlex.quote(name)} --time-format {pattern}"
-        return Line(name, "context", {"type": "timestamp", "format": pattern}, why, is_undecided=True)
+        return DraftLine(name, "context", {"type": "timestamp", "format": pattern}, why, is_undecided=True)
     if why := column.why_useless() or why_it_leaks(column, clicks):
-        return Line(name, side, column.feature, why)
+        return DraftLine(name, side, column.feature, why)
     if hints.suggests(name, hints.POSITION) and column.distinct <= 200 and column.feature["type"] != "list":
         why = "looks like the ad's position, which is not known when it is scored"
-        return Line(name, "bias", {"type": "category", "default": column.first_position()}, why)
-    return Line(name, side, column.feature, _IF_KNOWN if has_tables else None, is_undecided=has_tables)
+        return DraftLine(name, "bias", {"type": "category", "default": column.first_position()}, why)
+    return DraftLine(name, side, column.feature, _IF_KNOWN if has_tables else None, is_undecided=has_tables)
 
 
-def _draft_maps(draft: Draft, columns: Mapping[str, Column]) -> None:
+def _draft_maps(draft: Draft, columns: Mapping[str, ColumnProfile]) -> None:
     """A map on the user's side whose keys are a candidate column's values becomes a user x ad feature."""
     ads = [line.name for line in draft.enabled("candidate") if line.feature["type"] == "category"]
     for line in draft.lines:
@@ -172,11 +172,11 @@ def _draft_maps(draft: Draft, columns: Mapping[str, Column]) -> None:
 
 
 def _draft_tables(
-    draft: Draft, log: Mapping[str, Column], paths: Mapping[str, str], out: Path, names: Mapping[str, list[str]]
-) -> tuple[dict[str, Side], dict[str, Column]]:
+    draft: Draft, log: Mapping[str, ColumnProfile], paths: Mapping[str, str], out: Path, names: Mapping[str, list[str]]
+) -> tuple[dict[str, Side], dict[str, ColumnProfile]]:
     """Returns the side of each key column in the log, and the tables' columns as ENTITY.COLUMN."""
-    tables = [Table(entity, path, list(log), names.get(entity)) for entity, path in paths.items()]
-    log_names = Names(log)
+    tables = [TableProfile(entity, path, list(log), names.get(entity)) for entity, path in paths.items()]
+    log_names = NameIndex(log)
     direct = [table for table in tables if any(log_names.find(name) for name in [*table.columns, f"{table.entity}_id"])]
     joins: dict[str, Join] = {}
     for table in sorted(tables, key=lambda table: table not in direct):
@@ -194,7 +194,9 @@ def _draft_tables(
     for table in tables:
         join = joins[table.entity]
         side = sides[join.key if join.key in log else joins[join.key.partition(".")[0]].key]
-        is_renamed = Names([join.table_key]).find(join.key if join.key in log else join.key.partition(".")[2]) is None
+        is_renamed = (
+            NameIndex([join.table_key]).find(join.key if join.key in log else join.key.partition(".")[2]) is None
+        )
         entity = {
             "key": join.key,
             "table": _relative(paths[table.entity], out),
@@ -205,16 +207,16 @@ def _draft_tables(
         draft.entities[table.entity] = {setting: value for setting, value in entity.items() if value}
         later = dict.fromkeys(table.closed_later(join), "known only later: it changes when the key's next row arrives")
         for name, why in table.sample.unreadable.items():
-            draft.lines.append(Line(f"{table.entity}.{name}", side, {"type": "category"}, why))
+            draft.lines.append(DraftLine(f"{table.entity}.{name}", side, {"type": "category"}, why))
         for name, column in table.columns.items():
             if name not in (join.table_key, join.time):
                 unused = later.get(name) or column.why_useless()
                 unused = unused or ("a date" if column.is_time and column.distinct > 100 else None)
-                draft.lines.append(Line(f"{table.entity}.{name}", side, column.feature, unused))
+                draft.lines.append(DraftLine(f"{table.entity}.{name}", side, column.feature, unused))
     return sides, {f"{table.entity}.{name}": column for table in tables for name, column in table.columns.items()}
 
 
-def _key_sides(entities_by_key: Mapping[str, list[str]], log: Mapping[str, Column]) -> dict[str, Side]:
+def _key_sides(entities_by_key: Mapping[str, list[str]], log: Mapping[str, ColumnProfile]) -> dict[str, Side]:
     """By name; where names say nothing, the key with the fewest values is the ad's."""
     sides: dict[str, Side] = {}
     for key, entities in entities_by_key.items():

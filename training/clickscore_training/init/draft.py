@@ -9,7 +9,7 @@ from clickscore.schema import Side
 
 
 @dataclass
-class Line:
+class DraftLine:
     name: str
     side: Side
     feature: dict[str, Any]
@@ -33,11 +33,11 @@ class Draft:
     name: str
     data: dict[str, Any]
     entities: dict[str, dict[str, Any]] = field(default_factory=dict)
-    lines: list[Line] = field(default_factory=list)
+    lines: list[DraftLine] = field(default_factory=list)
     log_rows: int = 1
     bad_cells: list[str] = field(default_factory=list)  # in columns that are enabled
 
-    def enabled(self, side: Side) -> list[Line]:
+    def enabled(self, side: Side) -> list[DraftLine]:
         return [line for line in self.lines if line.side == side and not line.left_out]
 
     def used_entities(self) -> dict[str, dict[str, Any]]:

@@ -3,10 +3,10 @@
 from copy import deepcopy
 from pathlib import Path
 
-from clickscore.encoding.parsing import read_features
+from clickscore.encoding.parsing import parse_features
 from clickscore.errors import BadColumn
 from clickscore_training.config import Experiment, parse_yaml
-from clickscore_training.data.click_log import SPLITS, Log
+from clickscore_training.data.click_log import SPLITS, ClickLog
 from clickscore_training.data.click_stats.by_key import ClicksByKey
 from clickscore_training.gates.leakage import leaked_columns
 from clickscore_training.init.draft import Draft
@@ -40,10 +40,10 @@ def try_out(draft: Draft, out: Path) -> None:
 
 def _read(trial: Draft, out: Path) -> tuple[list[str], Gains]:
     experiment = Experiment.parse(parse_yaml(trial.text(), str(out)), "the proposed file")
-    schema, log = experiment.features, Log(experiment, out.parent)
+    schema, log = experiment.features, ClickLog(experiment, out.parent)
     tally, gains = ClicksByKey(schema, log.joiner, negative_rate=1), Gains(schema, trial.log_rows)
     for rows in log.read(SPLITS):
-        readings = read_features(rows.chunk, schema, schema.features)
+        readings = parse_features(rows.chunk, schema, schema.features)
         tally.add(rows, readings)
         gains.add(rows, readings)
     return leaked_columns(schema, tally), gains

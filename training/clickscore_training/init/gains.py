@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.runtime.session import probabilities
 from clickscore.schema import Schema
 from clickscore.values.times import SECOND
@@ -27,7 +27,7 @@ class Gains:
         self._clicks: list[NDArray[np.bool_]] = []
         self._order: list[Floats] = []
 
-    def add(self, rows: Impressions, readings: Mapping[str, Reading]) -> None:
+    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn]) -> None:
         kept = rows.draws < self._share
         self._clicks.append(rows.labels.clicks[kept])
         self._order.append((rows.labels.times if self._schema.time else rows.draws)[kept].astype(np.float64))

@@ -12,11 +12,11 @@ from clickscore.tables.key_index import KeyIndex, RepeatedKey
 from clickscore.tables.reader import open_table
 from clickscore.values.names import folded
 from clickscore_training.init import hints
-from clickscore_training.init.columns import Column
+from clickscore_training.init.columns import ColumnProfile
 from clickscore_training.init.samples import are_few, sample_of
 
 
-class Table:
+class TableProfile:
     def __init__(self, entity: str, path: str, log_names: list[str], columns: list[str] | None) -> None:
         if not re.fullmatch(ENTITY_NAME, entity):
             raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
@@ -25,7 +25,7 @@ class Table:
             open_table(path, [*log_names, "id", f"{entity}_id"], columns, every_column=True),
         )
         self.sample = sample_of(self.files)
-        self.columns = {name.strip(): Column(self.sample, name) for name in self.sample.chunk.columns}
+        self.columns = {name.strip(): ColumnProfile(self.sample, name) for name in self.sample.chunk.columns}
 
     def closed_later(self, join: "Join") -> list[str]:
         """A history's columns that change when a row is replaced, such as valid_to: they tell what came after it."""
@@ -33,7 +33,7 @@ class Table:
             return []
         is_latest = join.index.is_latest()[self.sample.positions]
 
-        def marks_latest(column: Column) -> bool:
+        def marks_latest(column: ColumnProfile) -> bool:
             mark = np.bincount(column.codes[is_latest], minlength=1).argmax()
             return (~is_latest).sum() >= 3 and are_few(
                 int(((column.codes == mark) != is_latest).sum()), int((~is_latest).sum())
@@ -52,7 +52,9 @@ class Join:
     index: KeyIndex
 
 
-def find_join(table: Table, log: Mapping[str, Column], others: Mapping[str, Column], log_has_time: bool) -> Join:
+def find_join(
+    table: TableProfile, log: Mapping[str, ColumnProfile], others: Mapping[str, ColumnProfile], log_has_time: bool
+) -> Join:
     """`others` are the columns of tables that join the log directly, as ENTITY.COLUMN."""
     options = []
     for is_direct, sources in ((True, log), (False, others)):
@@ -99,7 +101,7 @@ def find_join(table: Table, log: Mapping[str, Column], others: Mapping[str, Colu
     return Join(key, table_key, time, index)
 
 
-def _index(table: Table, key: str, log_has_time: bool) -> tuple[KeyIndex, str | None]:
+def _index(table: TableProfile, key: str, log_has_time: bool) -> tuple[KeyIndex, str | None]:
     files = table.files
     try:
         return KeyIndex(files, key, None), None

@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 from clickscore_training.init import hints
-from clickscore_training.init.columns import Column
+from clickscore_training.init.columns import ColumnProfile
 
 _TOO_GOOD_AUC = 0.9  # whole models of real clicks reach about 0.8
 _FEW_GROUPS, _LEAST_ROWS, _NEARLY_ALWAYS = 25, 20, 0.97
 
 
-def why_it_leaks(column: Column, clicks: NDArray[np.bool_]) -> str | None:
+def why_it_leaks(column: ColumnProfile, clicks: NDArray[np.bool_]) -> str | None:
     groups, half = column.groups(), np.arange(len(clicks)) % 2 == 0
     if _LEAST_ROWS <= clicks[~half].sum() <= (~half).sum() - _LEAST_ROWS:
         seen, clicked = (np.bincount(groups[half], weights, groups.max() + 1) for weights in (None, clicks[half]))

@@ -16,14 +16,14 @@ from clickscore.tables.reader import TableFile
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.names import folded
 from clickscore.values.scalars import number, read_numbers
-from clickscore_training.data.split import lottery
+from clickscore_training.data.split import row_hash_uniform
 
 _SAMPLED_ROWS, _SAMPLED_CELLS = 200_000, 20_000_000
 _FIRST_CELLS = 100  # tried before a whole column is, since a refusal is slow
 
 
 @dataclass(frozen=True)
-class Sample:
+class TableSample:
     chunk: Chunk
     rows: int  # in the whole table
     positions: Indices  # of its rows in the whole table
@@ -63,7 +63,7 @@ def odd_cells(chunk: Chunk, name: str, rule: Callable[[Any], Any]) -> int:
     return int(filled.floats(name, is_refused).sum())
 
 
-def sample_of(files: Sequence[TableFile]) -> Sample:
+def sample_of(files: Sequence[TableFile]) -> TableSample:
     spellings = {folded(name): name for file in files[::-1] for name in file.names.all}
     names = list(dict.fromkeys([*files[0].names.all, *spellings.values()]))
     names, unreadable = [name for name in names if name.strip()], dict[str, str]()
@@ -74,7 +74,7 @@ def sample_of(files: Sequence[TableFile]) -> Sample:
             unreadable[error.column] = error.cause
 
 
-def _sample(files: Sequence[TableFile], names: list[str], unreadable: dict[str, str]) -> Sample:
+def _sample(files: Sequence[TableFile], names: list[str], unreadable: dict[str, str]) -> TableSample:
     size, rows = min(_SAMPLED_ROWS, _SAMPLED_CELLS // max(len(names), 1)), 0
     kept, positions = Chunk({}, files[0].address, np.empty(0, np.int64)), np.empty(0, np.int64)
     filled, odd = Counter[str](), Counter[str]()
@@ -86,7 +86,7 @@ def _sample(files: Sequence[TableFile], names: list[str], unreadable: dict[str, 
             positions = np.concatenate([positions, np.arange(rows, rows + len(chunk))])
             parts = [kept, chunk] if rows else [chunk]
             columns = {name: concatenated([part.columns[name] for part in parts]) for name in names}
-            chosen = np.sort(np.argsort(lottery(positions))[-size:])
+            chosen = np.sort(np.argsort(row_hash_uniform(positions))[-size:])
             kept = Chunk(columns, chunk.source, np.concatenate([part.row_numbers for part in parts])).take(chosen)
             positions, rows = positions[chosen], rows + len(chunk)
             advance(len(chunk))
@@ -94,7 +94,7 @@ def _sample(files: Sequence[TableFile], names: list[str], unreadable: dict[str, 
         raise InputError(f"{files[0].address} has no rows")
     numeric = {name for name in names if are_few(odd[name], filled[name])}
     partial = {name for name in names if not all(file.find(name) for file in files)}
-    return Sample(kept, rows, positions, numeric, partial, unreadable)
+    return TableSample(kept, rows, positions, numeric, partial, unreadable)
 
 
 def _chunks(files: Sequence[TableFile], names: list[str]) -> Iterator[Chunk]:

@@ -10,17 +10,17 @@ from clickscore.schema import Schema
 
 
 @dataclass(frozen=True)
-class Shape:
+class FieldShape:
     context: int
     candidate: int
     dim: int
 
     @classmethod
-    def of(cls, encoder: Encoder, dim: int) -> "Shape":
+    def of(cls, encoder: Encoder, dim: int) -> "FieldShape":
         return cls.of_schema(encoder.schema, dim)
 
     @classmethod
-    def of_schema(cls, schema: Schema, dim: int) -> "Shape":
+    def of_schema(cls, schema: Schema, dim: int) -> "FieldShape":
         return cls(len(schema.context), len(schema.candidate), dim)
 
     @property
@@ -41,7 +41,7 @@ class Shape:
         return self.context * self.dim, self.candidate * self.dim
 
 
-class Network(nn.Module):
+class InteractionNetwork(nn.Module):
     """An interaction network."""
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from clickscore.encoding.ragged import PADDING
 from clickscore.errors import TooLarge, quoted
 from clickscore.runtime.batch_limits import MAX_COMBINATIONS
 from clickscore_training.layers.base import total
-from clickscore_training.layers.embedding import Ids, Weights, list_lengths
+from clickscore_training.layers.embedding import EmbeddingBase, IdTensors, list_lengths
 from clickscore_training.layers.footprint import Footprint
 
 _VALUES_PER_CROSS, _ACTIVATIONS_PER_CROSS = 250, 8  # its place in the groups and the graphs; its int64 codes in a row
@@ -34,18 +34,18 @@ def _prime_from(least: int) -> int:
 
 def _codes(encoder: Encoder, prime: int) -> Tensor:
     """For each table row, a number from 1 to prime - 1 that stays the same when the vocabulary grows."""
-    codes = np.zeros(encoder.table_rows, np.uint64)
+    codes = np.zeros(encoder.num_embeddings, np.uint64)
     for name, field in encoder.fields.items():
         known = field.hashes if isinstance(field, CategoryField) else np.arange(field.end - field.first_known)
         salt = np.uint64(xxh3_64_intdigest(name.encode()))
         mixed = (np.array([-1, -2]).astype(np.uint64), known.astype(np.uint64))
         own = (np.concatenate(mixed) ^ salt) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(20)
-        codes[field.table_rows] = 1 + own % np.uint64(prime - 1)
+        codes[field.ids] = 1 + own % np.uint64(prime - 1)
     codes[PADDING] = 0
     return torch.from_numpy(codes.astype(np.int64))
 
 
-class Crosses(Weights):
+class Crosses(EmbeddingBase):
     """A combination's row is the product of its values' codes modulo a prime, so padding gives row 0.
 
     Lists' combinations are summed in float64: in float32, a million terms give each order of summing its own result.
@@ -58,8 +58,8 @@ class Crosses(Weights):
         super().__init__(prime, dim=1, spread=0)
         self.register_buffer("codes", _codes(encoder, prime), persistent=False)
         self.count = len(crosses)
-        self._list_names = {block.name: block.fields[0].name for block in encoder.blocks() if block.is_list}
-        places = {field.name: (block, at) for block in encoder.blocks() for at, field in enumerate(block.fields)}
+        self._list_names = {block.name: block.fields[0].name for block in encoder.input_specs() if block.is_list}
+        places = {field.name: (block, at) for block in encoder.input_specs() for at, field in enumerate(block.fields)}
         # Crosses of the same blocks are worked out together, and those within the context once for a slate.
         self._groups: dict[Blocks, list[list[int]]] = {}
         for cross in crosses:
@@ -78,7 +78,7 @@ class Crosses(Weights):
                 looked_up += len(columns) * float(np.prod(own, axis=0).sum())
         return looked_up * self.member_bytes()
 
-    def forward(self, ids: Ids) -> Tensor:  # type: ignore[override]
+    def forward(self, ids: IdTensors) -> Tensor:  # type: ignore[override]
         """-> (1 or B,)."""
         logits = []
         for blocks, columns in self._groups.items():
@@ -90,7 +90,7 @@ class Crosses(Weights):
         """Of each cross's field at the given place: (1 or B, crosses)."""
         return self.codes[block.long()][:, [cross[at] for cross in columns]]
 
-    def _padded(self, ids: Ids, blocks: Blocks, columns: list[list[int]]) -> Tensor:
+    def _padded(self, ids: IdTensors, blocks: Blocks, columns: list[list[int]]) -> Tensor:
         """With sizes that follow from the inputs' sizes, as a graph needs."""
         rows = None  # (1 or B, crosses, combinations of list members)
         for at, (name, is_list) in enumerate(blocks):
@@ -101,7 +101,7 @@ class Crosses(Weights):
         weights = self.rows(rows)
         return (weights.double() if _has_list(blocks) else weights).sum(dim=(1, 2, 3)).to(weights.dtype)
 
-    def _ragged(self, ids: Ids, blocks: Blocks, columns: list[list[int]]) -> Tensor:
+    def _ragged(self, ids: IdTensors, blocks: Blocks, columns: list[list[int]]) -> Tensor:
         """Of the real members' combinations alone."""
         count = max(len(ids[name]) for name, _ in blocks)
         lists = [name for name, is_list in blocks if is_list]

@@ -14,11 +14,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Shape, joined
-from clickscore_training.layers.embedding import SPREAD
+from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.embedding import INIT_STD
 from clickscore_training.layers.folding import Folded, Folding
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.layers.matmul import batched_product, product
+from clickscore_training.layers.matmul import batched_matmul, matmul
 from clickscore_training.layers.mlp import SplitLinear
 
 
@@ -79,7 +79,7 @@ class PooledConvolution(Folding):
         with torch.autocast(inputs.device.type, enabled=False):
             band, inputs = band.to(self.kernel.dtype), inputs.to(self.kernel.dtype)
             centred = inputs - (centre := inputs.mean(dim=0))
-            covariance = product(centred.T, centred) / len(inputs)
+            covariance = matmul(centred.T, centred) / len(inputs)
             means = torch.einsum("i,iom->om", centre, band)
             variances = ((covariance @ band.flatten(1)).view_as(band) * band).sum(dim=0)
             measured = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
@@ -96,9 +96,9 @@ class PooledConvolution(Folding):
             weights = self.folded("band")
         of_shared, of_varying = [], []
         for member in range(self.pool):
-            own = batched_product(varying, weights[f"varying {member}"])
+            own = batched_matmul(varying, weights[f"varying {member}"])
             if self._shared_inputs:
-                reached = batched_product(shared, weights[f"shared {member}"])
+                reached = batched_matmul(shared, weights[f"shared {member}"])
                 of_shared.append(reached[..., : self._shared_outputs])
                 own = own + reached[..., self._shared_outputs :]
             of_varying.append(own)
@@ -116,7 +116,7 @@ class Mixing(nn.Module):
     def __init__(self, widths: tuple[int, int], outputs: int) -> None:
         super().__init__()
         self.dense, self.norm = SplitLinear(widths, outputs, bias=False), nn.BatchNorm1d(outputs)
-        nn.init.constant_(self.norm.weight, SPREAD)  # at unit size, new fields would drown the raw ones
+        nn.init.constant_(self.norm.weight, INIT_STD)  # at unit size, new fields would drown the raw ones
 
     def forward(self, shared: Tensor | None, varying: Tensor) -> Tensor:
         return _tanh(self.norm(self.dense(shared, varying)))
@@ -133,7 +133,7 @@ def _heights(fields: int, rounds: Sequence[Round]) -> list[int]:
 
 
 class FeatureGeneration(nn.Module):
-    def __init__(self, shape: Shape, rounds: Sequence[Round], recombines: bool = True) -> None:
+    def __init__(self, shape: FieldShape, rounds: Sequence[Round], recombines: bool = True) -> None:
         super().__init__()
         self.convolutions, self.recombinations = nn.ModuleList(), nn.ModuleList()
         self.new_fields, shared, height, before = 0, shape.context, shape.fields, 1
@@ -142,12 +142,12 @@ class FeatureGeneration(nn.Module):
             self.convolutions.append(convolution := PooledConvolution(shared, height, before, maps, each))
             shared, height, before = convolution.shared, convolution.height, maps
             if recombines:
-                widths = Shape(shared * maps, (height - shared) * maps, shape.dim).flat
+                widths = FieldShape(shared * maps, (height - shared) * maps, shape.dim).flat
                 self.recombinations.append(Mixing(widths, each.new_maps * height * shape.dim))
             self.new_fields += each.new_maps * height
 
     @staticmethod
-    def footprint(shape: Shape, rounds: Sequence[Round], recombines: bool) -> Footprint:
+    def footprint(shape: FieldShape, rounds: Sequence[Round], recombines: bool) -> Footprint:
         footprint, before = Footprint(), 1
         for each, (height, pooled) in zip(rounds, pairwise(_heights(shape.fields, rounds)), strict=True):
             maps = each.channels if recombines else each.new_maps
@@ -175,7 +175,7 @@ class FeatureGeneration(nn.Module):
 class DenseGeneration(nn.Module):
     """The paper's ablation: as many new fields, each round's from one dense layer."""
 
-    def __init__(self, shape: Shape, rounds: Sequence[Round]) -> None:
+    def __init__(self, shape: FieldShape, rounds: Sequence[Round]) -> None:
         super().__init__()
         self.layers, self.new_fields = nn.ModuleList(), 0
         widths = shape.flat
@@ -184,7 +184,7 @@ class DenseGeneration(nn.Module):
             self.new_fields, widths = self.new_fields + count, (0, count * shape.dim)
 
     @staticmethod
-    def footprint(shape: Shape, rounds: Sequence[Round]) -> Footprint:
+    def footprint(shape: FieldShape, rounds: Sequence[Round]) -> Footprint:
         return Footprint.of_dense(shape.width, *(count * shape.dim for count in new_fields(shape.fields, rounds)))
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x8
 _LEAST_MULTIPLICATIONS = 1 << 20  # below this the call costs more than it saves
 
 
-def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
     """left @ right + plus, for two matrices."""
     if (
         _HAS_ONEDNN
@@ -24,14 +24,14 @@ def product(left: Tensor, right: Tensor, plus: Tensor | None = None) -> Tensor:
         and left.dtype == right.dtype == torch.float32
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
     ):
-        result: Tensor = _Product.apply(left, right)  # type: ignore[no-untyped-call]
+        result: Tensor = _Matmul.apply(left, right)  # type: ignore[no-untyped-call]
         return result if plus is None else result.add_(plus)
     return left @ right if plus is None else torch.addmm(plus, left, right)
 
 
-def batched_product(values: Tensor, weights: Tensor) -> Tensor:
+def batched_matmul(values: Tensor, weights: Tensor) -> Tensor:
     """(B, D, n) and (n, m) -> (B, D, m)."""
-    return product(values.flatten(0, 1), weights).view(-1, values.shape[1], weights.shape[1])
+    return matmul(values.flatten(0, 1), weights).view(-1, values.shape[1], weights.shape[1])
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(saved: Any, left: Tensor, right: Tensor) -> Tensor:
         saved.save_for_backward(left, right)

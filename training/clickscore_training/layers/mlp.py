@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.matmul import product
+from clickscore_training.layers.matmul import matmul
 from clickscore_training.layers.towers import Tower
 
 _NORM_SCALE = 0.1  # from the usual 1, the network memorises rare ids within its first epoch
@@ -21,7 +21,7 @@ class Dense(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """(B, inputs) -> (B, outputs)."""
-        return product(values, self.weight.T, self.bias)
+        return matmul(values, self.weight.T, self.bias)
 
 
 class SplitLinear(nn.Module):
@@ -37,11 +37,11 @@ class SplitLinear(nn.Module):
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         """(1 or B, ...) and (B, ...), each flattened -> (B, outputs). A context of no width is not read."""
-        shared = self.bias if self.context is None else product(context.flatten(1), self.context.T, self.bias)
+        shared = self.bias if self.context is None else matmul(context.flatten(1), self.context.T, self.bias)
         if self.tower.is_on:
-            own: Tensor = self.tower(product(candidate.flatten(1), self.candidate.T))
+            own: Tensor = self.tower(matmul(candidate.flatten(1), self.candidate.T))
             return own if shared is None else own + shared
-        return product(candidate.flatten(1), self.candidate.T, shared)
+        return matmul(candidate.flatten(1), self.candidate.T, shared)
 
 
 class MLP(nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Shape, field_sum, joined
+from clickscore_training.layers.base import FieldShape, field_sum, joined
 from clickscore_training.layers.footprint import Footprint
 
 _VALUES_PER_PAIR_INDEX = 12  # in int64, with what it is worked out from
@@ -15,7 +15,7 @@ class InnerProducts(nn.Module):
     within: Tensor
     across: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: FieldShape) -> None:
         super().__init__()
         later, earlier = torch.tril_indices(shape.fields, shape.fields, -1)
         shared = later < shape.context
@@ -24,7 +24,7 @@ class InnerProducts(nn.Module):
         self.widths = len(self.within), len(self.across)
 
     @staticmethod
-    def footprint(shape: Shape) -> Footprint:
+    def footprint(shape: FieldShape) -> Footprint:
         return Footprint(buffers=_VALUES_PER_PAIR_INDEX * shape.pairs, activations=2 * shape.fields**2)
 
     def forward(self, context: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ class Pairs(nn.Module):
 
     members: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: FieldShape) -> None:
         super().__init__()
         self.register_buffer("members", torch.tril_indices(shape.fields, shape.fields, -1).flip(0), persistent=False)
         within = shape.context * (shape.context - 1) // 2
@@ -58,7 +58,7 @@ class Pairs(nn.Module):
         self._within = within
 
     @staticmethod
-    def footprint(shape: Shape) -> Footprint:
+    def footprint(shape: FieldShape) -> Footprint:
         return Footprint(buffers=_VALUES_PER_PAIR_INDEX * shape.pairs, activations=8 * shape.pairs * shape.dim)
 
     def forward(self, context: Tensor, candidate: Tensor) -> list[tuple[Tensor, Tensor]]:

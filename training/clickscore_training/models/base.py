@@ -7,12 +7,12 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from clickscore.config import Settings, Share
+from clickscore.config import BaseConfig, Share
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import InputError
 from clickscore.schema import Schema
-from clickscore_training.layers.base import Shape, total
-from clickscore_training.layers.embedding import FirstOrder, Ids, Table, Weights
+from clickscore_training.layers.base import FieldShape, total
+from clickscore_training.layers.embedding import EmbeddingBase, FieldEmbedding, FirstOrder, IdTensors
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP
 from clickscore_training.models.memory import MAX_MEMORY_GB, check_memory
@@ -22,7 +22,7 @@ SomeWidths = Annotated[Widths, Field(min_length=1)]
 Dim = Annotated[int, Field(ge=1, le=1024)]
 
 
-class ModelSettings(Settings):
+class ModelConfig(BaseConfig):
     least_fields: ClassVar[int] = 1
     # Whether embeddings can carry a value's own effect. If not, the first-order weights need more freedom.
     embeds_effects: ClassVar[bool] = False
@@ -46,7 +46,7 @@ class ModelSettings(Settings):
         """Raises TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
         check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_settings)
 
-    def pretraining(self) -> "ModelSettings | None":
+    def pretraining(self) -> "ModelConfig | None":
         """A model to train first, and to hand to `start_from`."""
         return None
 
@@ -54,16 +54,16 @@ class ModelSettings(Settings):
         raise NotImplementedError
 
 
-class NetworkSettings(ModelSettings):
+class NetworkConfig(ModelConfig):
     """A model that is an interaction network on one embedding table. Any can be FGCNN's classifier."""
 
     dim: Dim = 10
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         """A Network, or any module with its `forward`."""
         raise NotImplementedError
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         """The default suits a network with few weights that holds a few copies of its input."""
         return Footprint(activations=4 * shape.width)
 
@@ -71,24 +71,24 @@ class NetworkSettings(ModelSettings):
         return super().footprint(schema)
 
     def footprint(self, schema: Schema) -> Footprint:
-        shape = Shape.of_schema(schema, self.dim)
-        return Table.footprint(shape) + self.network_footprint(shape) + self.wide_footprint(schema)
+        shape = FieldShape.of_schema(schema, self.dim)
+        return FieldEmbedding.footprint(shape) + self.network_footprint(shape) + self.wide_footprint(schema)
 
     def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         """Modules on the ids themselves, whose logits are added."""
         return {}
 
     def body(self, encoder: Encoder) -> nn.Module:
-        deep = Embedded(Table(encoder, self.dim), self.network(Shape.of(encoder, self.dim)))
+        deep = Embedded(FieldEmbedding(encoder, self.dim), self.network(FieldShape.of(encoder, self.dim)))
         return Sum(deep=deep, **self.wide_parts(encoder))
 
 
-class WithFirstOrder(NetworkSettings):
+class FirstOrderConfig(NetworkConfig):
     def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         return {"first_order": FirstOrder(encoder)}
 
 
-class DeepSettings(NetworkSettings):
+class DeepConfig(NetworkConfig):
     embeds_effects = True
     size_settings = "dim or mlp"
 
@@ -96,7 +96,7 @@ class DeepSettings(NetworkSettings):
     dropout: Share = 0.0
     batch_norm: bool = False
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return self.mlp_footprint(shape.width)
 
     def mlp_footprint(self, inputs: int) -> Footprint:
@@ -117,7 +117,7 @@ class Embedded(nn.Module):
         super().__init__()
         self.fields, self.network = fields, network
 
-    def forward(self, ids: Ids) -> Tensor:
+    def forward(self, ids: IdTensors) -> Tensor:
         logits: Tensor = self.network(*self.fields(ids))
         return logits
 
@@ -135,30 +135,30 @@ class Sum(nn.ModuleDict):
 class ClickModel(nn.Module):
     """Gives the logit of a click among all impressions, however the log was sampled."""
 
-    def __init__(self, settings: ModelSettings, encoder: Encoder) -> None:
+    def __init__(self, settings: ModelConfig, encoder: Encoder) -> None:
         super().__init__()
-        if Shape.of(encoder, 1).fields < settings.least_fields:
+        if FieldShape.of(encoder, 1).fields < settings.least_fields:
             raise InputError(f"{settings.type} crosses features, so it needs at least {settings.least_fields}")
         self.settings, self.body = settings, settings.body(encoder)
         self._row_bytes = settings.footprint(encoder.schema).row_bytes
         self.intercept = nn.Parameter(torch.zeros(1))
         self.bias = FirstOrder(encoder, ("bias",)).requires_grad_(False) if encoder.schema.bias else None
-        self._bias_defaults = [encoder.fields[name].rows(own.default)[0] for name, own in encoder.schema.bias.items()]
+        self._bias_defaults = [encoder.fields[name].encode(own.default)[0] for name, own in encoder.schema.bias.items()]
 
-    def forward(self, ids: Ids) -> Tensor:
+    def forward(self, ids: IdTensors) -> Tensor:
         """(B,) logits, with the bias fields at their defaults."""
         logits: Tensor = self.body(ids) + self.served_intercept()
         return logits
 
     def batch_bytes(self, inputs: Inputs) -> float:
         """About how much memory a training step on these rows takes, beyond the weights'."""
-        tables = [layer for layer in self.body.modules() if isinstance(layer, Weights)]
+        tables = [layer for layer in self.body.modules() if isinstance(layer, EmbeddingBase)]
         return len(next(iter(inputs.values()))) * self._row_bytes + sum(each.list_bytes(inputs) for each in tables)
 
     def served_intercept(self) -> Tensor:
         return self.intercept + self._default_bias()
 
-    def logged_bias(self, ids: Ids) -> Tensor | int:
+    def logged_bias(self, ids: IdTensors) -> Tensor | int:
         """What to add to `forward` for the bias fields as they were logged."""
         return 0 if self.bias is None else self.bias(ids) - self._default_bias()
 

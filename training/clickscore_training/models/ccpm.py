@@ -6,18 +6,18 @@ from itertools import pairwise
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Network, Shape, joined
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, joined
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense
-from clickscore_training.models.base import NetworkSettings, SomeWidths
+from clickscore_training.models.base import NetworkConfig, SomeWidths
 
 _KEPT_AT_THE_END = 3
 
 
-class Convolutions(Network):
+class Convolutions(InteractionNetwork):
     """Kept values are in order of size, so that a near tie cannot make the score jump."""
 
-    def __init__(self, shape: Shape, channels: Sequence[int], kernel: int) -> None:
+    def __init__(self, shape: FieldShape, channels: Sequence[int], kernel: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Conv2d(before, maps, (kernel, 1)) for before, maps in pairwise([1, *channels]))
         depth, least = len(channels), min(_KEPT_AT_THE_END, shape.fields)
@@ -36,14 +36,14 @@ class Convolutions(Network):
         return logits
 
 
-class CCPM(NetworkSettings):
+class CCPMConfig(NetworkConfig):
     size_settings = "dim or channels"
 
     channels: SomeWidths = (8, 8)
     kernel: PositiveInt = 5
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return Convolutions(shape, self.channels, self.kernel)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return Footprint(activations=6 * shape.width * sum(self.channels))

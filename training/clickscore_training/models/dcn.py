@@ -4,19 +4,19 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Network, Shape, joined
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, joined
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
-from clickscore_training.models.base import DeepSettings, Sum
+from clickscore_training.models.base import DeepConfig, Sum
 
 
-class VectorCrosses(Network):
+class VectorCrosses(InteractionNetwork):
     """x_{l+1} = x_0 <x_l, w_l> + b_l + x_l, and a linear output.
 
     Each x_l is a multiple of x_0 plus the sum of the biases so far, so a row needs only its products with the w_l.
     """
 
-    def __init__(self, shape: Shape, layers: int) -> None:
+    def __init__(self, shape: FieldShape, layers: int) -> None:
         super().__init__()
         self.vectors = SplitLinear(shape.flat, layers + 1, bias=False)  # each w_l, then the output's weights
         self.biases = nn.Parameter(torch.zeros(layers, sum(shape.flat)))
@@ -34,17 +34,17 @@ class VectorCrosses(Network):
         return logits
 
 
-class DCN(DeepSettings):
+class DCNConfig(DeepConfig):
     cross_layers: PositiveInt = 3
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return Sum(crosses=VectorCrosses(shape, self.cross_layers), mlp=self.build_mlp(shape.flat))
 
 
-class MatrixCrosses(Network):
+class MatrixCrosses(InteractionNetwork):
     """x_{l+1} = x_0 * (W_l x_l + b_l) + x_l, with W_l full or of low rank, and then `top`."""
 
-    def __init__(self, shape: Shape, layers: int, rank: int | None, top: nn.Module) -> None:
+    def __init__(self, shape: FieldShape, layers: int, rank: int | None, top: nn.Module) -> None:
         super().__init__()
         width = sum(shape.flat)
         self.first = SplitLinear(shape.flat, rank or width, bias=not rank)
@@ -60,20 +60,20 @@ class MatrixCrosses(Network):
         return logits.flatten()
 
 
-class DCNv2(DeepSettings):
+class DCNv2Config(DeepConfig):
     size_settings = "dim or rank"
 
     cross_layers: PositiveInt = 2
     rank: PositiveInt | None = None
     stacked: bool = False  # the MLP on top of the crosses, not beside them
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         crossed = 0, sum(shape.flat)
         if self.stacked:
             return MatrixCrosses(shape, self.cross_layers, self.rank, self.build_mlp(crossed))
         crosses = MatrixCrosses(shape, self.cross_layers, self.rank, SplitLinear(crossed, 1, bias=False))
         return Sum(crosses=crosses, mlp=self.build_mlp(shape.flat))
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         layer = [self.rank, shape.width] if self.rank else [shape.width]
         return Footprint.of_dense(shape.width, *layer * self.cross_layers) + self.mlp_footprint(shape.width)

@@ -12,51 +12,53 @@ from torch import Tensor, nn
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Schema
-from clickscore_training.layers.base import Network, Shape, joined
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, joined
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.embedding import Table
+from clickscore_training.layers.embedding import FieldEmbedding
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
 from clickscore_training.models.base import (
-    DeepSettings,
+    DeepConfig,
     Embedded,
-    ModelSettings,
-    NetworkSettings,
+    FirstOrderConfig,
+    ModelConfig,
+    NetworkConfig,
     SomeWidths,
     Sum,
-    WithFirstOrder,
 )
-from clickscore_training.models.fm import FM
+from clickscore_training.models.fm import FMConfig
 from clickscore_training.models.linear import Buckets
 
 
-class DNN(DeepSettings):
-    def network(self, shape: Shape) -> nn.Module:
+class DNNConfig(DeepConfig):
+    def network(self, shape: FieldShape) -> nn.Module:
         return self.build_mlp(shape.flat)
 
 
-class FNN(DeepSettings):
+class FNNConfig(DeepConfig):
     """A value's vector starts as its weight and its vector in a trained FM."""
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return self.build_mlp(shape.flat, activation=nn.Tanh)
 
     def body(self, encoder: Encoder) -> nn.Module:
-        return Sum(deep=Embedded(Table(encoder, 1 + self.dim), self.network(Shape.of(encoder, 1 + self.dim))))
+        return Sum(
+            deep=Embedded(FieldEmbedding(encoder, 1 + self.dim), self.network(FieldShape.of(encoder, 1 + self.dim)))
+        )
 
     def footprint(self, schema: Schema) -> Footprint:
-        return super().footprint(schema) + self.mlp_footprint(Shape.of_schema(schema, 1).width)
+        return super().footprint(schema) + self.mlp_footprint(FieldShape.of_schema(schema, 1).width)
 
-    def pretraining(self) -> ModelSettings:
-        return FM(type="fm", dim=self.dim)
+    def pretraining(self) -> ModelConfig:
+        return FMConfig(type="fm", dim=self.dim)
 
     def start_from(self, body: Any, pretrained: Any) -> None:
         start = torch.cat([pretrained["first_order"].weight, pretrained["deep"].fields.weight], dim=1)
         body["deep"].fields.weight.data.copy_(start)
 
 
-class ResidualBlocks(Network):
-    def __init__(self, shape: Shape, hidden: Sequence[int]) -> None:
+class ResidualBlocks(InteractionNetwork):
+    def __init__(self, shape: FieldShape, hidden: Sequence[int]) -> None:
         super().__init__()
         width = sum(shape.flat)
         self.first = SplitLinear(shape.flat, hidden[0])
@@ -73,23 +75,23 @@ class ResidualBlocks(Network):
         return logits
 
 
-class DeepCrossing(NetworkSettings):
+class DeepCrossingConfig(NetworkConfig):
     size_settings = "dim or blocks"
 
     blocks: SomeWidths = (128, 64)
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return ResidualBlocks(shape, self.blocks)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return Footprint.of_dense(shape.width, *(width for size in self.blocks for width in (size, shape.width)))
 
 
-class WideDeep(DeepSettings, WithFirstOrder):
+class WideDeepConfig(DeepConfig, FirstOrderConfig):
     crosses: tuple[Annotated[tuple[str, ...], Field(min_length=2, max_length=4)], ...] = ()
     hash_buckets: Buckets = 1 << 18
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return self.build_mlp(shape.flat)
 
     def wide_footprint(self, schema: Schema) -> Footprint:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
-from clickscore_training.layers.base import Shape, joined
-from clickscore_training.layers.embedding import Ids, Table
+from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.embedding import FieldEmbedding, IdTensors
 from clickscore_training.layers.fgcnn import DenseGeneration, FeatureGeneration, Round, new_fields
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.models.base import Dim, Embedded, ModelSettings, NetworkSettings, SomeWidths, Sum
+from clickscore_training.models.base import Dim, Embedded, ModelConfig, NetworkConfig, SomeWidths, Sum
 from clickscore_training.models.registry import NETWORKS, settings_of
 
 PerRound = PositiveInt | SomeWidths
@@ -25,22 +25,22 @@ class AugmentedFields(nn.Module):
 
     order: Tensor | None
 
-    def __init__(self, encoder: Encoder, settings: "FGCNN") -> None:
+    def __init__(self, encoder: Encoder, settings: "FGCNNConfig") -> None:
         super().__init__()
-        raw = Shape.of(encoder, settings.dim)
-        read = raw if settings.field_order is None else Shape(0, raw.fields, raw.dim)
+        raw = FieldShape.of(encoder, settings.dim)
+        read = raw if settings.field_order is None else FieldShape(0, raw.fields, raw.dim)
         self.generation = (
             FeatureGeneration(read, settings.rounds(), settings.recombination)
             if settings.generator == "cnn"
             else DenseGeneration(read, settings.rounds())
         )
-        self.for_generation, self._keeps_raw = Table(encoder, settings.dim), settings.raw_fields
-        self.raw = Table(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
+        self.for_generation, self._keeps_raw = FieldEmbedding(encoder, settings.dim), settings.raw_fields
+        self.raw = FieldEmbedding(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
         shuffler = None if settings.field_order is None else torch.Generator().manual_seed(settings.field_order)
         self.register_buffer("order", torch.randperm(raw.fields, generator=shuffler) if shuffler else None)
         self.shape = settings.augmented(raw)
 
-    def forward(self, ids: Ids) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:
         """New fields depend on the candidate, so they join its side."""
         sides = self.for_generation(ids)
         shuffled = sides if self.order is None else (sides[0][:1, :0], joined(*sides).index_select(1, self.order))
@@ -51,7 +51,7 @@ class AugmentedFields(nn.Module):
         return context, torch.cat([candidate, generated], dim=1)
 
 
-class FGCNN(ModelSettings):
+class FGCNNConfig(ModelConfig):
     embeds_effects = True
     may_have_towers = False  # every new field depends on the context
     size_settings = "dim, channels or mlp"
@@ -61,7 +61,7 @@ class FGCNN(ModelSettings):
     kernel: PerRound = 7
     pool: PerRound = 2
     new_maps: PerRound = 1
-    classifier: SerializeAsAny[NetworkSettings]
+    classifier: SerializeAsAny[NetworkConfig]
     # The paper's ablations and studies.
     raw_fields: bool = True
     new_fields: bool = True
@@ -102,15 +102,15 @@ class FGCNN(ModelSettings):
     def rounds(self) -> list[Round]:
         return list(map(Round, self.channels, *map(self._each_round, (self.kernel, self.pool, self.new_maps))))
 
-    def augmented(self, raw: Shape) -> Shape:
+    def augmented(self, raw: FieldShape) -> FieldShape:
         """The fields that the classifier reads."""
-        kept = raw if self.raw_fields else Shape(0, 0, raw.dim)
-        return Shape(kept.context, kept.candidate + sum(new_fields(raw.fields, self.rounds())), raw.dim)
+        kept = raw if self.raw_fields else FieldShape(0, 0, raw.dim)
+        return FieldShape(kept.context, kept.candidate + sum(new_fields(raw.fields, self.rounds())), raw.dim)
 
     def footprint(self, schema: Schema) -> Footprint:
         if not self.new_fields:
             return self.classifier.footprint(schema)
-        raw = Shape.of_schema(schema, self.dim)
+        raw = FieldShape.of_schema(schema, self.dim)
         generation = (
             FeatureGeneration.footprint(raw, self.rounds(), self.recombination)
             if self.generator == "cnn"
@@ -118,7 +118,7 @@ class FGCNN(ModelSettings):
         )
         fields = self.augmented(raw)
         classifier = self.classifier.network_footprint(fields) + self.classifier.wide_footprint(schema)
-        return Table.footprint(raw) + generation + Table.footprint(fields) + classifier
+        return FieldEmbedding.footprint(raw) + generation + FieldEmbedding.footprint(fields) + classifier
 
     def body(self, encoder: Encoder) -> nn.Module:
         if not self.new_fields:

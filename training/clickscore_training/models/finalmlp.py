@@ -6,16 +6,16 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Network, Shape
+from clickscore_training.layers.base import FieldShape, InteractionNetwork
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP, Dense
-from clickscore_training.models.base import DeepSettings, SomeWidths
+from clickscore_training.models.base import DeepConfig, SomeWidths
 
 
 class GatedStream(nn.Module):
     """An MLP on x_0 * 2 sigmoid(g(one side))."""
 
-    def __init__(self, shape: Shape, gated_by: int, gate: int, mlp: MLP) -> None:
+    def __init__(self, shape: FieldShape, gated_by: int, gate: int, mlp: MLP) -> None:
         super().__init__()
         self._gated_by, self._widths, self.mlp = gated_by, shape.flat, mlp
         self.gate = nn.Sequential(
@@ -29,10 +29,10 @@ class GatedStream(nn.Module):
         return output
 
 
-class TwoStreams(Network):
+class TwoStreams(InteractionNetwork):
     """The first stream's gate reads the context, so it runs once for a slate; the second's reads the candidate."""
 
-    def __init__(self, shape: Shape, settings: "FinalMLP") -> None:
+    def __init__(self, shape: FieldShape, settings: "FinalMLPConfig") -> None:
         super().__init__()
         widths = settings.mlp[-1], settings.second_mlp[-1]
         self.streams = nn.ModuleList(
@@ -51,7 +51,7 @@ class TwoStreams(Network):
         return logits
 
 
-class FinalMLP(DeepSettings):
+class FinalMLPConfig(DeepConfig):
     second_mlp: SomeWidths = (128,)
     gate: PositiveInt = 64
     heads: PositiveInt = 4
@@ -62,10 +62,10 @@ class FinalMLP(DeepSettings):
             raise ValueError(f"the last widths of mlp and second_mlp must be multiples of heads ({self.heads})")
         return self
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return TwoStreams(shape, self)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         first, second = (
             Footprint.of_dense(read or shape.width, self.gate, shape.width, *hidden)
             for read, hidden in zip(shape.flat, (self.mlp, self.second_mlp), strict=True)

@@ -8,37 +8,37 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
-from clickscore_training.layers.base import Network, Shape, joined, total
-from clickscore_training.layers.embedding import FirstOrder, Table
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, joined, total
+from clickscore_training.layers.embedding import FieldEmbedding, FirstOrder
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import SplitLinear
 from clickscore_training.layers.pairwise import InnerProducts, Pairs, pair_sum
-from clickscore_training.models.base import DeepSettings, Dim, Embedded, ModelSettings, Sum, WithFirstOrder
+from clickscore_training.models.base import DeepConfig, Dim, Embedded, FirstOrderConfig, ModelConfig, Sum
 
 _LEAST_ROWS_OF_A_FIELD = 4  # missing, unseen and two values
 
 
-class PairTerm(Network):
+class PairTerm(InteractionNetwork):
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         return pair_sum(context, candidate).sum(dim=1)
 
 
-class FM(WithFirstOrder):
-    def network(self, shape: Shape) -> nn.Module:
+class FMConfig(FirstOrderConfig):
+    def network(self, shape: FieldShape) -> nn.Module:
         return PairTerm()
 
 
-class DeepFM(DeepSettings, WithFirstOrder):
-    def network(self, shape: Shape) -> nn.Module:
+class DeepFMConfig(DeepConfig, FirstOrderConfig):
+    def network(self, shape: FieldShape) -> nn.Module:
         return Sum(pairs=PairTerm(), mlp=self.build_mlp(shape.flat))
 
 
-class FieldAwarePairs(Network):
+class FieldAwarePairs(InteractionNetwork):
     """A field's vector is F vectors end to end, one for its products with each field."""
 
     chosen: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: FieldShape) -> None:
         super().__init__()
         self._shape = shape
         self.register_buffer("chosen", torch.ones(shape.fields, shape.fields).triu(1)[..., None], persistent=False)
@@ -54,25 +54,25 @@ class FieldAwarePairs(Network):
         return total([term.flatten(1).sum(dim=1) for term in terms])
 
 
-class FFM(ModelSettings):
+class FFMConfig(ModelConfig):
     least_fields = 2
 
     dim: Dim = 4
 
     def body(self, encoder: Encoder) -> nn.Module:
-        shape = Shape.of(encoder, self.dim)
-        deep = Embedded(Table(encoder, shape.fields * self.dim), FieldAwarePairs(shape))
+        shape = FieldShape.of(encoder, self.dim)
+        deep = Embedded(FieldEmbedding(encoder, shape.fields * self.dim), FieldAwarePairs(shape))
         return Sum(deep=deep, first_order=FirstOrder(encoder))
 
     def footprint(self, schema: Schema) -> Footprint:
         """A table row grows with the fields, so the least table counts too."""
-        shape = Shape.of_schema(schema, self.dim)
+        shape = FieldShape.of_schema(schema, self.dim)
         vectors = shape.fields * shape.width
         return Footprint(_LEAST_ROWS_OF_A_FIELD * vectors, shape.fields**2, activations=5 * vectors)
 
 
-class WeightedPairs(Network):
-    def __init__(self, shape: Shape) -> None:
+class WeightedPairs(InteractionNetwork):
+    def __init__(self, shape: FieldShape) -> None:
         super().__init__()
         self.products = InnerProducts(shape)
         self.weights = SplitLinear(self.products.widths, 1, bias=False)
@@ -83,18 +83,18 @@ class WeightedPairs(Network):
         return logits
 
 
-class FwFM(WithFirstOrder):
+class FwFMConfig(FirstOrderConfig):
     least_fields, embeds_effects = 2, True
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return WeightedPairs(shape)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return InnerProducts.footprint(shape) + Footprint.of_dense(shape.pairs, 1)
 
 
-class AttendedPairs(Network):
-    def __init__(self, shape: Shape, width: int) -> None:
+class AttendedPairs(InteractionNetwork):
+    def __init__(self, shape: FieldShape, width: int) -> None:
         super().__init__()
         self.pairs = Pairs(shape)
         self.attention = nn.Sequential(nn.Linear(shape.dim, width), nn.ReLU(), nn.Linear(width, 1, bias=False))
@@ -108,19 +108,19 @@ class AttendedPairs(Network):
         return (scores.softmax(dim=1) * values).sum(dim=1)
 
 
-class AFM(WithFirstOrder):
+class AFMConfig(FirstOrderConfig):
     least_fields, size_settings = 2, "dim or attention"
 
     attention: PositiveInt = 8
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return AttendedPairs(shape, self.attention)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return Pairs.footprint(shape) + Footprint(activations=shape.pairs * (shape.dim + 3 * self.attention))
 
 
-class PooledPairs(Network):
+class PooledPairs(InteractionNetwork):
     def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
         self.mlp = mlp
@@ -130,11 +130,11 @@ class PooledPairs(Network):
         return logits
 
 
-class NFM(DeepSettings, WithFirstOrder):
+class NFMConfig(DeepConfig, FirstOrderConfig):
     least_fields, embeds_effects = 2, False
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return PooledPairs(self.build_mlp((0, shape.dim)))
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return self.mlp_footprint(shape.dim) + Footprint(activations=2 * shape.width)

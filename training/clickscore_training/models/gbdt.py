@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from clickscore_training.models.base import ModelSettings
+from clickscore_training.models.base import ModelConfig
 
 
-class GBDT(ModelSettings):
+class GBDTConfig(ModelConfig):
     trees: PositiveInt = 2000
     leaves: Annotated[int, Field(ge=2)] = 63
     rate: PositiveFloat = 0.05

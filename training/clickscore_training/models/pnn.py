@@ -4,16 +4,16 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Network, Shape, field_sum
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, field_sum
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.pairwise import InnerProducts, Pairs
-from clickscore_training.models.base import DeepSettings
+from clickscore_training.models.base import DeepConfig
 
 
 class OuterProduct(nn.Module):
     """s s^T, where s is the sum of the fields, stands for all pairs' outer products."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: FieldShape) -> None:
         super().__init__()
         self.widths = 0, shape.dim**2
 
@@ -25,7 +25,7 @@ class OuterProduct(nn.Module):
 class PairNetworks(nn.Module):
     """A small network of its own for each pair, on [e_a | e_b | e_a * e_b]."""
 
-    def __init__(self, shape: Shape, hidden: int, outputs: int) -> None:
+    def __init__(self, shape: FieldShape, hidden: int, outputs: int) -> None:
         super().__init__()
         self.pairs = Pairs(shape)
         count, within = self.pairs.count, InnerProducts(shape).widths[0]
@@ -43,9 +43,9 @@ class PairNetworks(nn.Module):
         return outputs[-2], outputs[-1]
 
 
-class ProductNetwork(Network):
+class ProductNetwork(InteractionNetwork):
     def __init__(
-        self, shape: Shape, products: InnerProducts | OuterProduct | PairNetworks, settings: DeepSettings
+        self, shape: FieldShape, products: InnerProducts | OuterProduct | PairNetworks, settings: DeepConfig
     ) -> None:
         super().__init__()
         self.products = products
@@ -60,32 +60,32 @@ class ProductNetwork(Network):
         return logits
 
 
-class IPNN(DeepSettings):
-    def network(self, shape: Shape) -> nn.Module:
+class IPNNConfig(DeepConfig):
+    def network(self, shape: FieldShape) -> nn.Module:
         return ProductNetwork(shape, InnerProducts(shape), self)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return InnerProducts.footprint(shape) + self.mlp_footprint(shape.width + shape.pairs)
 
 
-class OPNN(DeepSettings):
-    def network(self, shape: Shape) -> nn.Module:
+class OPNNConfig(DeepConfig):
+    def network(self, shape: FieldShape) -> nn.Module:
         return ProductNetwork(shape, OuterProduct(shape), self)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         return self.mlp_footprint(shape.width + shape.dim**2)
 
 
-class PIN(DeepSettings):
+class PINConfig(DeepConfig):
     least_fields = 2
 
     pair_hidden: PositiveInt = 8
     pair_outputs: PositiveInt = 1
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         return ProductNetwork(shape, PairNetworks(shape, self.pair_hidden, self.pair_outputs), self)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         one = Footprint.of_dense(3 * shape.dim, self.pair_hidden, self.pair_outputs)
         networks = Footprint(shape.pairs * one.weights, activations=shape.pairs * one.activations)
         return Pairs.footprint(shape) + networks + self.mlp_footprint(shape.width + shape.pairs * self.pair_outputs)

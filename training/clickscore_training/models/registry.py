@@ -4,35 +4,35 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from clickscore.errors import did_you_mean, quoted
-from clickscore_training.models.base import ModelSettings, NetworkSettings
-from clickscore_training.models.ccpm import CCPM
-from clickscore_training.models.dcn import DCN, DCNv2
-from clickscore_training.models.dnn import DNN, FNN, DeepCrossing, WideDeep
-from clickscore_training.models.finalmlp import FinalMLP
-from clickscore_training.models.fm import AFM, FM, NFM, DeepFM, FwFM
-from clickscore_training.models.pnn import IPNN, OPNN, PIN
-from clickscore_training.models.xdeepfm import XDeepFM
+from clickscore_training.models.base import ModelConfig, NetworkConfig
+from clickscore_training.models.ccpm import CCPMConfig
+from clickscore_training.models.dcn import DCNConfig, DCNv2Config
+from clickscore_training.models.dnn import DeepCrossingConfig, DNNConfig, FNNConfig, WideDeepConfig
+from clickscore_training.models.finalmlp import FinalMLPConfig
+from clickscore_training.models.fm import AFMConfig, DeepFMConfig, FMConfig, FwFMConfig, NFMConfig
+from clickscore_training.models.pnn import IPNNConfig, OPNNConfig, PINConfig
+from clickscore_training.models.xdeepfm import XDeepFMConfig
 
-T = TypeVar("T", bound=ModelSettings)
+T = TypeVar("T", bound=ModelConfig)
 
-NETWORKS: dict[str, type[NetworkSettings]] = {
-    "fm": FM,
-    "fwfm": FwFM,
-    "afm": AFM,
-    "nfm": NFM,
-    "ccpm": CCPM,
-    "dnn": DNN,
-    "deep_crossing": DeepCrossing,
-    "fnn": FNN,
-    "ipnn": IPNN,
-    "opnn": OPNN,
-    "pin": PIN,
-    "wide_deep": WideDeep,
-    "deepfm": DeepFM,
-    "dcn": DCN,
-    "dcnv2": DCNv2,
-    "finalmlp": FinalMLP,
-    "xdeepfm": XDeepFM,
+NETWORKS: dict[str, type[NetworkConfig]] = {
+    "fm": FMConfig,
+    "fwfm": FwFMConfig,
+    "afm": AFMConfig,
+    "nfm": NFMConfig,
+    "ccpm": CCPMConfig,
+    "dnn": DNNConfig,
+    "deep_crossing": DeepCrossingConfig,
+    "fnn": FNNConfig,
+    "ipnn": IPNNConfig,
+    "opnn": OPNNConfig,
+    "pin": PINConfig,
+    "wide_deep": WideDeepConfig,
+    "deepfm": DeepFMConfig,
+    "dcn": DCNConfig,
+    "dcnv2": DCNv2Config,
+    "finalmlp": FinalMLPConfig,
+    "xdeepfm": XDeepFMConfig,
 }
 
 

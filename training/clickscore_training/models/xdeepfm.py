@@ -6,17 +6,17 @@ from pydantic import model_validator
 from torch import nn
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_training.layers.base import Shape
+from clickscore_training.layers.base import FieldShape
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
 from clickscore_training.layers.embedding import FirstOrder
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.models.base import DeepSettings, Sum, Widths
+from clickscore_training.models.base import DeepConfig, Sum, Widths
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 
 
-class XDeepFM(DeepSettings):
+class XDeepFMConfig(DeepConfig):
     """An empty `cin` or `mlp` leaves that part out."""
 
     size_settings = "cin, dim or mlp"
@@ -32,7 +32,7 @@ class XDeepFM(DeepSettings):
             raise ValueError("xdeepfm needs at least one of first_order, cin and mlp")
         return self
 
-    def network(self, shape: Shape) -> nn.Module:
+    def network(self, shape: FieldShape) -> nn.Module:
         parts: dict[str, nn.Module] = {}
         if self.cin and self.cin_activation:
             parts["cin"] = ActivatedCIN(shape, self.cin, _ACTIVATIONS[self.cin_activation]())
@@ -42,7 +42,7 @@ class XDeepFM(DeepSettings):
             parts["mlp"] = self.build_mlp(shape.flat)
         return Sum(**parts)
 
-    def network_footprint(self, shape: Shape) -> Footprint:
+    def network_footprint(self, shape: FieldShape) -> Footprint:
         cin = CINCosts(shape, self.cin, bool(self.cin_activation)).footprint if self.cin else Footprint()
         return cin + self.mlp_footprint(shape.width)
 

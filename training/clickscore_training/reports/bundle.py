@@ -10,13 +10,13 @@ from clickscore.runtime.session import probabilities
 from clickscore_training.config import Experiment
 from clickscore_training.reports.layout import BLUE, GREY, ORANGE, Section, figure, page, plot
 from clickscore_training.trainer.loop import History
-from clickscore_training.trainer.trainer import Learned
+from clickscore_training.trainer.trainer import TrainResult
 
 _GROUPS = {"new_keys": "with a new key", "no_record": "with an entity that has no record"}
 _CALIBRATION_BINS = 10
 
 
-def bundle_page(experiment: Experiment, learned: Learned, failed_gates: list[str]) -> str:
+def bundle_page(experiment: Experiment, learned: TrainResult, failed_gates: list[str]) -> str:
     coverage = [[name, f"{own.missing:.1%}", f"{own.unseen:.1%}"] for name, own in learned.coverage.items()]
     refit = " The published weights then learned from the validation rows too." if learned.metrics["refitted"] else ""
     sections = [
@@ -41,7 +41,7 @@ def bundle_page(experiment: Experiment, learned: Learned, failed_gates: list[str
     return page(experiment.name, lead, sections, [f"Held when published: {reason}" for reason in failed_gates])
 
 
-def _figures(learned: Learned) -> list[list[str]]:
+def _figures(learned: TrainResult) -> list[list[str]]:
     table = [["rows", "count", "clicks", "AUC", "log loss", "predicted / observed"]]
     for split in learned.logits:
         whole = learned.metrics[split]
@@ -68,7 +68,7 @@ def _curves(history: History, *panels: Axes) -> None:
         axes.set(title=title, xlabel="epoch")
 
 
-def _calibration(learned: Learned, axes: Axes) -> None:
+def _calibration(learned: TrainResult, axes: Axes) -> None:
     scores, points = probabilities(learned.logits["valid"]), []
     groups = np.searchsorted(np.quantile(scores, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), scores)
     for group in np.unique(groups):

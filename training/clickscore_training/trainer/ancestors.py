@@ -8,20 +8,22 @@ from clickscore.progress import say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore_training.config import Experiment
-from clickscore_training.data.click_log import Log
+from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
 from clickscore_training.evaluation.metrics import Floats
 from clickscore_training.evaluation.predict import predict
-from clickscore_training.export.restore import Restored, restore
-from clickscore_training.trainer.distributed import Team
+from clickscore_training.export.restore import RestoredModel, restore
+from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.held_out import unlearned_rows
 from clickscore_training.trainer.warm_start import same_fields
 
 _TEACHER_REMEDY = "add later rows, or train the teacher again with the same training and validation rows"
 
 
-def warm_start(experiment: Experiment, served: Restored | None, log: Log) -> tuple[Restored | None, Log]:
+def warm_start(
+    experiment: Experiment, served: RestoredModel | None, log: ClickLog
+) -> tuple[RestoredModel | None, ClickLog]:
     """The version to start from, and the log with only those rows held out that it has not learned."""
     if not experiment.training.warm_start:
         return None, log
@@ -40,16 +42,16 @@ def warm_start(experiment: Experiment, served: Restored | None, log: Log) -> tup
     return None, log
 
 
-def find_teacher(experiment: Experiment, repository: Repository, team: Team) -> Restored | None:
+def find_teacher(experiment: Experiment, repository: Repository, team: DistributedContext) -> RestoredModel | None:
     if not experiment.training.teacher:
         return None
     name, _, version = experiment.training.teacher.partition("@")
     return restore(
-        repository, name, team.from_leader(Catalog(repository, name).choose(int(version) if version else None))
+        repository, name, team.broadcast(Catalog(repository, name).choose(int(version) if version else None))
     )
 
 
-def _teacher_weights(teacher: Restored) -> Iterator[Restored]:
+def _teacher_weights(teacher: RestoredModel) -> Iterator[RestoredModel]:
     """The published weights, and then those from before a refit, to which the teacher's validation rows are new."""
     yield teacher
     if earlier := teacher.before_refit():
@@ -57,7 +59,7 @@ def _teacher_weights(teacher: Restored) -> Iterator[Restored]:
         yield earlier
 
 
-def usable_teacher(teacher: Restored | None, log: Log) -> tuple[Restored | None, Log]:
+def usable_teacher(teacher: RestoredModel | None, log: ClickLog) -> tuple[RestoredModel | None, ClickLog]:
     """A teacher passes on what it learned of the validation rows, so those cannot judge its student."""
     if teacher is None:
         return None, log
@@ -71,7 +73,7 @@ def usable_teacher(teacher: Restored | None, log: Log) -> tuple[Restored | None,
     return None, log
 
 
-def fair_teacher(teacher: Restored | None, log: Log) -> Restored | None:
+def fair_teacher(teacher: RestoredModel | None, log: ClickLog) -> RestoredModel | None:
     """For a comparison, in which every model must be judged on the same rows."""
     if teacher is None:
         return None
@@ -83,7 +85,7 @@ def fair_teacher(teacher: Restored | None, log: Log) -> Restored | None:
     )
 
 
-def _unlearned_by(ancestor: Restored, log: Log) -> Log | None:
+def _unlearned_by(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
     """None if too few validation rows would be left."""
     for split in log.held_out_splits:
         if unlearned := unlearned_rows(log, ancestor, split):
@@ -96,7 +98,12 @@ def _unlearned_by(ancestor: Restored, log: Log) -> Log | None:
 
 
 def teacher_logits(
-    teacher: Restored | None, dataset: Dataset, log: Log, folder: Path, scratch: Path, team: Team
+    teacher: RestoredModel | None,
+    dataset: Dataset,
+    log: ClickLog,
+    folder: Path,
+    scratch: Path,
+    team: DistributedContext,
 ) -> dict[Split, Floats] | None:
     if teacher is None:
         return None

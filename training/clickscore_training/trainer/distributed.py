@@ -25,13 +25,13 @@ _TIMEOUT = timedelta(hours=6)  # some may be encoding long after others; a hung 
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """The leader alone saves, reports and publishes."""
         return self.rank == 0
 
@@ -46,7 +46,7 @@ class Team:
         group = distributed.new_group(backend="gloo", timeout=_TIMEOUT) if is_sparse else None
         return DistributedDataParallel(model, broadcast_buffers=False, process_group=group)
 
-    def from_leader(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         shared = [value]
         if self.size > 1:
             distributed.broadcast_object_list(shared)
@@ -65,16 +65,16 @@ def accumulating(synchronised: nn.Module) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def assembled(device: torch.device) -> Iterator[Team]:
+def process_group(device: torch.device) -> Iterator[DistributedContext]:
     if not distributed.is_torchelastic_launched() or os.environ.get("WORLD_SIZE") == "1":
-        yield Team(device)
+        yield DistributedContext(device)
         return
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     distributed.init_process_group(_BACKENDS[device.type], timeout=_TIMEOUT)
     with ExitStack() as stack:
         stack.callback(distributed.destroy_process_group)
-        team = Team(device, distributed.get_rank(), distributed.get_world_size())
-        if not team.leads:
+        team = DistributedContext(device, distributed.get_rank(), distributed.get_world_size())
+        if not team.is_rank_zero:
             stack.enter_context(redirect_stderr(StringIO()))
         yield team

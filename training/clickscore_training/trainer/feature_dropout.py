@@ -4,23 +4,23 @@ import math
 
 import numpy as np
 
-from clickscore.encoding.encoder import Inputs, stacked
+from clickscore.encoding.encoder import Inputs, concat_batches
 from clickscore.encoding.fields import Field
-from clickscore.encoding.ragged import PADDING, Rows
+from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.values.chunks import Indices
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 
 Changes = list[tuple[Field, int]]  # fields, and the table row that each is set to
 
 _RARE_COUNT, _RARE_BOOST = 20, 5
 
 
-class Hiding:
-    def __init__(self, stage: Stage, share: float) -> None:
+class FeatureDropout:
+    def __init__(self, stage: TrainSet, share: float) -> None:
         encoder = stage.encoder
-        self._share, self._blocks, self._schema = share, encoder.blocks(), encoder.schema
+        self._share, self._blocks, self._schema = share, encoder.input_specs(), encoder.schema
         # A new ad is more like a little-shown ad than like the average impression's, so rare values hide more.
-        self._chance = np.zeros(encoder.table_rows, np.float32)
+        self._chance = np.zeros(encoder.num_embeddings, np.float32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
             rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
@@ -38,7 +38,7 @@ class Hiding:
         self._hides = {each.name: np.array([f.name not in self._keys for f in each.fields]) for each in self._blocks}
         self._absences: list[Changes] = []
         for entities in self._absent_together():
-            blanks = [(f, f.rows(f.feature.default)[0]) for f in fields if entities & self._behind(f.name)]
+            blanks = [(f, f.encode(f.feature.default)[0]) for f in fields if entities & self._behind(f.name)]
             key = self._keys.get(self._schema.entities[min(entities)].key)
             self._absences += [blanks, [*blanks, (key, key.unseen)] if key else blanks]
 
@@ -75,7 +75,7 @@ class Hiding:
             for field, row in changes:
                 self._set(copies, field, slice(start, start + len(rows)), row)
             start += len(rows)
-        return stacked([inputs, copies]), originals
+        return concat_batches([inputs, copies]), originals
 
     def _hide_values(self, inputs: Inputs, random: np.random.Generator) -> None:
         for block in self._blocks:
@@ -92,7 +92,7 @@ class Hiding:
                 rows, members = np.divmod(places[emptied], ids.shape[1])
                 self._set(inputs, block.fields[0], rows[members == 0], block.fields[0].missing)
 
-    def _cells(self, inputs: Inputs, field: Field) -> Rows:
+    def _cells(self, inputs: Inputs, field: Field) -> IdArray:
         block, columns = self._places[field.name]
         return inputs[block][:, columns]
 

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from clickscore.errors import InputError
 from clickscore.values.times import Times
-from clickscore_training.data.click_log import Log
+from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.learned_rows import RowSample, Unsampled, Until, row_hashes
 from clickscore_training.data.shards import Labels, labels_digest
 from clickscore_training.data.split import Split
-from clickscore_training.export.restore import Restored
+from clickscore_training.export.restore import RestoredModel
 
 Mask = NDArray[np.bool_]
 
@@ -31,7 +31,7 @@ class Unlearned:
         return bool(self.rows.all() or np.bincount(self.clicks[self.rows], minlength=2).min() >= _MIN_OF_EACH_CLASS)
 
 
-def unlearned_rows(log: Log, version: Restored, split: Split) -> Unlearned | None:
+def unlearned_rows(log: ClickLog, version: RestoredModel, split: Split) -> Unlearned | None:
     """None if neither the version nor an ancestor learned from any row of the split."""
     try:
         return _unlearned_rows(log, version, split, by_samples=True)
@@ -39,7 +39,7 @@ def unlearned_rows(log: Log, version: Restored, split: Split) -> Unlearned | Non
         return _unlearned_rows(log, version, split, by_samples=False)
 
 
-def _unlearned_rows(log: Log, version: Restored, split: Split, by_samples: bool) -> Unlearned | None:
+def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samples: bool) -> Unlearned | None:
     learned, valid_from = version.provenance.learned_rows, log.selection.valid_from if split == "valid" else None
 
     def is_after(until: Until | None, times: Times) -> Mask:

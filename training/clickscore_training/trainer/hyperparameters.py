@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from clickscore_training.config import Training
-from clickscore_training.models.base import ModelSettings
+from clickscore_training.config import TrainingConfig
+from clickscore_training.models.base import ModelConfig
 
 _STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 200, 64, 4096
 # Precisions of Gaussian priors on the weights. Beside a mean loss, each is a penalty that falls as 1 / rows.
@@ -12,8 +12,8 @@ _EMBEDDING_PRIOR, _FIRST_ORDER_PRIOR, _LONE_FIRST_ORDER_PRIOR = 120, 10, 3
 
 
 @dataclass(frozen=True)
-class Recipe:
-    training: Training
+class Hyperparameters:
+    training: TrainingConfig
     rows: int
     upstream_negative_rate: float
 
@@ -26,7 +26,7 @@ class Recipe:
     def embedding_l2(self) -> float:
         return self._l2(_EMBEDDING_PRIOR)
 
-    def first_order_l2(self, model: ModelSettings) -> float:
+    def first_order_l2(self, model: ModelConfig) -> float:
         return self._l2(_FIRST_ORDER_PRIOR if model.embeds_effects else _LONE_FIRST_ORDER_PRIOR)
 
     def _l2(self, prior: float) -> float:

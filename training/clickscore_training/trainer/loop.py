@@ -18,13 +18,13 @@ from clickscore.errors import InputError
 from clickscore.memory import reusing_freed_memory
 from clickscore.progress import progress, say
 from clickscore.values.chunks import Indices
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.predict import micro_batches, tensors
 from clickscore_training.models.base import ClickModel
 from clickscore_training.trainer.device import flushing_denormals, seed_dropout
-from clickscore_training.trainer.distributed import Team, accumulating
-from clickscore_training.trainer.feature_dropout import Hiding
-from clickscore_training.trainer.hyperparameters import Recipe
+from clickscore_training.trainer.distributed import DistributedContext, accumulating
+from clickscore_training.trainer.feature_dropout import FeatureDropout
+from clickscore_training.trainer.hyperparameters import Hyperparameters
 from clickscore_training.trainer.optimizer import Optimizer
 from clickscore_training.trainer.position_bias import BiasTerms
 
@@ -52,13 +52,15 @@ class History:
         return self.rows / self.seconds
 
 
-class Fit:
+class TrainLoop:
     """Leaves the best weights in `model`. An interrupted fit resumes from `checkpoint`, to the same result."""
 
-    def __init__(self, model: ClickModel, stage: Stage, recipe: Recipe, team: Team, checkpoint: Path) -> None:
+    def __init__(
+        self, model: ClickModel, stage: TrainSet, recipe: Hyperparameters, team: DistributedContext, checkpoint: Path
+    ) -> None:
         self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
         self._team, self._device, self._seed = team, team.device, recipe.training.seed
-        self._hiding = Hiding(stage, recipe.training.hide)
+        self._hiding = FeatureDropout(stage, recipe.training.hide)
         self._bias = BiasTerms(stage, recipe.upstream_shift, self._seed) if model.bias else None
         if self._bias:
             self._bias.start(model)
@@ -66,8 +68,8 @@ class Fit:
         self._synchronised, self._history = team.synchronised(model), History()
         self._best: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
-        saved = torch.load(checkpoint, "cpu", weights_only=True) if team.leads and checkpoint.exists() else None
-        if state := team.from_leader(saved):
+        saved = torch.load(checkpoint, "cpu", weights_only=True) if team.is_rank_zero and checkpoint.exists() else None
+        if state := team.broadcast(saved):
             self._resume(state)
 
     @reusing_freed_memory()
@@ -76,7 +78,7 @@ class Fit:
         history, training = self._history, self._recipe.training
         while len(history.epochs) < training.epochs and history.failures < training.patience:
             measured = self._epoch()
-            measured |= self._team.from_leader(validate(self._optimizer.average) if self._team.leads else {})
+            measured |= self._team.broadcast(validate(self._optimizer.average) if self._team.is_rank_zero else {})
             loss, share = measured["log_loss"] or 0, history.rate_shares[-1]
             gained = loss < history.best_loss * (1 - _LEAST_GAIN)
             history.failures = 0 if gained else history.failures + 1
@@ -182,7 +184,7 @@ class Fit:
         return self._history
 
     def _save(self) -> None:
-        if not self._team.leads:
+        if not self._team.is_rank_zero:
             return
         state = {
             "optimizer": self._optimizer.state_dict(),

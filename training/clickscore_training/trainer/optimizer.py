@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.data.train_set import Stage
-from clickscore_training.layers.embedding import Weights
+from clickscore_training.data.train_set import TrainSet
+from clickscore_training.layers.embedding import EmbeddingBase
 from clickscore_training.models.base import ClickModel
-from clickscore_training.models.linear import LR
+from clickscore_training.models.linear import LRConfig
 from clickscore_training.trainer.ftrl import FTRL
-from clickscore_training.trainer.hyperparameters import Recipe
+from clickscore_training.trainer.hyperparameters import Hyperparameters
 from clickscore_training.trainer.penalties import TablePenalty
 
 _MAX_GRADIENT_NORM = 10.0
@@ -24,9 +24,9 @@ _AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 2000
 class Optimizer:
     """Steps `model`; what is validated and published is `average`."""
 
-    def __init__(self, model: ClickModel, recipe: Recipe, stage: Stage) -> None:
+    def __init__(self, model: ClickModel, recipe: Hyperparameters, stage: TrainSet) -> None:
         settings, training = model.settings, recipe.training
-        tables = [layer for layer in model.body.modules() if isinstance(layer, Weights)]
+        tables = [layer for layer in model.body.modules() if isinstance(layer, EmbeddingBase)]
         looked_up = [table.weight for table in tables]
         dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(looked_up)]
         self._penalties = [TablePenalty(table, settings, recipe, stage) for table in tables]
@@ -34,7 +34,7 @@ class Optimizer:
             weight for name, weight in model.body.named_parameters() if _is_matrix(name, weight, dense)
         ]
         self._parts: list[torch.optim.Optimizer] = [torch.optim.Adam([{"params": dense, "pace": 1}], fused=True)]
-        if isinstance(settings, LR) and settings.optimizer == "ftrl":
+        if isinstance(settings, LRConfig) and settings.optimizer == "ftrl":
             l1, l2 = settings.l1 * stage.rows, (settings.l2 + recipe.first_order_l2(settings)) * stage.rows
             self._parts.append(FTRL([{"params": looked_up, "pace": _FTRL_PACE}], l1, l2, recipe.batch_size))
             self._penalties, is_averaged = [], False

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.layers.embedding import FirstOrder, Weights
-from clickscore_training.models.base import ModelSettings
-from clickscore_training.trainer.hyperparameters import Recipe
+from clickscore_training.layers.embedding import EmbeddingBase, FirstOrder
+from clickscore_training.models.base import ModelConfig
+from clickscore_training.trainer.hyperparameters import Hyperparameters
 
 _HALVING_COUNT = 100
 _CROSSES_PER_FIRST_ORDER = 5
@@ -21,7 +21,7 @@ class TablePenalty:
     After a warm start it pulls toward the starting weights, so values that today's log lacks are not forgotten.
     """
 
-    def __init__(self, table: Weights, settings: ModelSettings, recipe: Recipe, stage: Stage) -> None:
+    def __init__(self, table: EmbeddingBase, settings: ModelConfig, recipe: Hyperparameters, stage: TrainSet) -> None:
         self._settings, first_order_l2 = settings, recipe.first_order_l2(settings)
         self._weight, self._adds_to_logit = table.weight, isinstance(table, FirstOrder | Crosses)
         if isinstance(table, Crosses):

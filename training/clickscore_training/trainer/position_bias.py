@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from clickscore.runtime.session import probabilities
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.predict import predict, read_batches
 from clickscore_training.models.base import ClickModel
 
@@ -20,14 +20,14 @@ _PRIOR_CLICKS = 2.0  # keeps a term where it is if the rows say little about it
 
 
 class BiasTerms:
-    def __init__(self, stage: Stage, upstream_shift: float, seed: int) -> None:
+    def __init__(self, stage: TrainSet, upstream_shift: float, seed: int) -> None:
         self._stage = stage
         self._rows, non_click_rate = stage.sample(_MOST_CLICKS, _MOST_NON_CLICKS, np.random.default_rng(seed))
         self._shift = upstream_shift - np.log(non_click_rate)
         self._clicks, weights = stage.labels(self._rows)
         self._weights = weights / stage.mean_weight
         ad = stage.encoder.most_varied("candidate")
-        columns = [field.name == ad for field in stage.encoder.blocks(["candidate"])[0].fields]
+        columns = [field.name == ad for field in stage.encoder.input_specs(["candidate"])[0].fields]
         values, ads = [], []
         for inputs in read_batches(stage, self._rows):
             values.append(inputs["bias"])

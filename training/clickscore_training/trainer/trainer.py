@@ -17,22 +17,22 @@ from clickscore_training.config import Experiment
 from clickscore_training.data.learned_rows import LearnedRows, Until
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
-from clickscore_training.data.train_set import Stage
+from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.metrics import Estimate, Floats, Outcomes
 from clickscore_training.evaluation.predict import predict
-from clickscore_training.evaluation.slices import find_gaps
+from clickscore_training.evaluation.slices import cold_start_slices
 from clickscore_training.export.provenance import BeforeRefit, Provenance
-from clickscore_training.export.quantize import Reduction
-from clickscore_training.export.restore import Restored
-from clickscore_training.models.base import ClickModel, ModelSettings
-from clickscore_training.trainer.distributed import Team
-from clickscore_training.trainer.hyperparameters import Recipe
-from clickscore_training.trainer.loop import Fit, History
+from clickscore_training.export.quantize import Quantization
+from clickscore_training.export.restore import RestoredModel
+from clickscore_training.models.base import ClickModel, ModelConfig
+from clickscore_training.trainer.distributed import DistributedContext
+from clickscore_training.trainer.hyperparameters import Hyperparameters
+from clickscore_training.trainer.loop import History, TrainLoop
 from clickscore_training.trainer.warm_start import earlier_rows, take_weights
 
 
 @dataclass(frozen=True)
-class Learned:
+class TrainResult:
     """A model that has learned from the training rows alone, and how it does on the others."""
 
     model: ClickModel
@@ -45,30 +45,35 @@ class Learned:
 
 
 @dataclass(frozen=True)
-class Guidance:
+class WarmStartAndTeacher:
     """What earlier models add to the log."""
 
-    start: Restored | None = None
+    start: RestoredModel | None = None
     teacher_logits: dict[Split, Floats] | None = None
 
 
-class Learner:
+class Trainer:
     def __init__(
-        self, experiment: Experiment, dataset: Dataset, guidance: Guidance, team: Team, checkpoints: Path
+        self,
+        experiment: Experiment,
+        dataset: Dataset,
+        guidance: WarmStartAndTeacher,
+        team: DistributedContext,
+        checkpoints: Path,
     ) -> None:
         self._experiment, self._dataset, self._guidance, self._start = experiment, dataset, guidance, guidance.start
         self._team, self._checkpoints = team, checkpoints
-        self._inherited = np.zeros(dataset.encoder.table_rows, bool)
+        self._inherited = np.zeros(dataset.encoder.num_embeddings, bool)
         if self._start:
             self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, self._start.encoder)
         self._stage = self._stage_of(("train",))
-        self._recipe = Recipe(experiment.training, self._stage.rows, experiment.data.negative_rate)
+        self._recipe = Hyperparameters(experiment.training, self._stage.rows, experiment.data.negative_rate)
         self._valid = self._outcomes("valid")
         self._pretrained: ClickModel | None = None
 
-    def _stage_of(self, splits: tuple[Split, ...]) -> Stage:
+    def _stage_of(self, splits: tuple[Split, ...]) -> TrainSet:
         shards = [self._dataset.shards[split] for split in splits]
-        stage = Stage(self._dataset.encoder, shards, self._experiment.training, self._inherited)
+        stage = TrainSet(self._dataset.encoder, shards, self._experiment.training, self._inherited)
         if taught := self._guidance.teacher_logits:
             stage.teacher_logits = np.concatenate([taught[split] for split in splits])
         return stage
@@ -76,7 +81,7 @@ class Learner:
     def _outcomes(self, split: Split) -> Outcomes:
         return Outcomes.of(self._dataset.shards[split].labels, self._experiment.data.negative_rate)
 
-    def _new_model(self, settings: ModelSettings, stage: Stage) -> ClickModel:
+    def _new_model(self, settings: ModelConfig, stage: TrainSet) -> ClickModel:
         torch.manual_seed(self._experiment.training.seed)
         model = ClickModel(settings, self._dataset.encoder)
         model.intercept.data.fill_(math.log(stage.logged_odds * self._experiment.data.negative_rate))
@@ -86,12 +91,12 @@ class Learner:
             settings.start_from(model.body, self._pretrained.body)
         return model.to(self._team.device)
 
-    def _fit(self, settings: ModelSettings, checkpoint: str) -> tuple[ClickModel, History]:
+    def _fit(self, settings: ModelConfig, checkpoint: str) -> tuple[ClickModel, History]:
         model, valid = self._new_model(settings, self._stage), self._stage.view_of(self._dataset.shards["valid"])
-        fit = Fit(model, self._stage, self._recipe, self._team, self._checkpoints / checkpoint)
+        fit = TrainLoop(model, self._stage, self._recipe, self._team, self._checkpoints / checkpoint)
         return model, fit.until_no_gain(lambda latest: self._valid.measure(predict(latest, valid)))
 
-    def learn(self) -> Learned:
+    def learn(self) -> TrainResult:
         stage, shards = self._stage, self._dataset.shards
         if (first := self._experiment.model.pretraining()) and not self._start:
             say(f"training a {first.type} first, to start from")
@@ -101,7 +106,7 @@ class Learner:
         logits: dict[Split, Floats] = {
             split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"
         }
-        gaps = {split: find_gaps(stage.view_of(shards[split])) for split in logits}
+        gaps = {split: cold_start_slices(stage.view_of(shards[split])) for split in logits}
         metrics: dict[str, Any] = {"test": None}
         for split, own in logits.items():
             outcomes = self._outcomes(split)
@@ -116,9 +121,9 @@ class Learner:
             "refitted": "valid" in self._dataset.final_splits,
         }
         odds = stage.logged_odds * self._experiment.data.negative_rate
-        return Learned(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
+        return TrainResult(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
 
-    def final_model(self, learned: Learned) -> ClickModel:
+    def final_model(self, learned: TrainResult) -> ClickModel:
         """Validation rows from the end of the log are the freshest, so learn again with them, on the same schedule.
 
         Tuning on them alone would let the L2 penalty erase every value that they lack.
@@ -128,20 +133,20 @@ class Learner:
         say("learning again with the validation rows included")
         stage = self._stage_of(self._dataset.final_splits)
         model, history = self._new_model(self._experiment.model, stage), learned.history
-        Fit(model, stage, self._recipe, self._team, self._checkpoints / "refit.pt").replay(
+        TrainLoop(model, stage, self._recipe, self._team, self._checkpoints / "refit.pt").replay(
             history.rate_shares[: history.best_epoch]
         )
         self._recalibrate(model, stage)
         return model
 
-    def reduction(self) -> Reduction | None:
+    def reduction(self) -> Quantization | None:
         precision = self._experiment.serving.precision
         if precision == "float32":
             return None
         stage = self._stage_of(self._dataset.final_splits)
-        return Reduction(precision, stage, stage.view_of(self._dataset.shards["valid"]), self._valid)
+        return Quantization(precision, stage, stage.view_of(self._dataset.shards["valid"]), self._valid)
 
-    def provenance(self, learned: Learned, ancestors: Sequence[Restored]) -> Provenance:
+    def provenance(self, learned: TrainResult, ancestors: Sequence[RestoredModel]) -> Provenance:
         def rows_of(splits: tuple[Split, ...]) -> LearnedRows:
             inherited = [ancestor.provenance.learned_rows for ancestor in ancestors]
             schema, last = self._experiment.features, self._last_time(splits)
@@ -161,7 +166,7 @@ class Learner:
         last = max(self._dataset.shards[split].totals.last_time for split in splits)
         return last if self._experiment.data.time else None
 
-    def _recalibrate(self, model: ClickModel, stage: Stage) -> None:
+    def _recalibrate(self, model: ClickModel, stage: TrainSet) -> None:
         if self._experiment.training.recalibrate:
             logits = predict(model, stage.view_of(self._dataset.shards["valid"]))
             model.intercept.data += self._valid.calibrating_shift(logits)

@@ -8,7 +8,7 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.ragged import PADDING
 from clickscore.schema import SIDES, Schema
 from clickscore.values.hashing import positions
-from clickscore_training.layers.embedding import Table
+from clickscore_training.layers.embedding import FieldEmbedding
 from clickscore_training.models.base import ClickModel
 
 
@@ -25,10 +25,10 @@ def same_fields(one: Schema, other: Schema) -> bool:
 
 def earlier_rows(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
     """For each table row: the row that the earlier encoder gave its value, and whether it knew that value."""
-    rows, inherited = np.full(encoder.table_rows, PADDING, np.int32), np.ones(encoder.table_rows, bool)
+    rows, inherited = np.full(encoder.num_embeddings, PADDING, np.int32), np.ones(encoder.num_embeddings, bool)
     for name, field in encoder.fields.items():
         if name not in encoder.vocabularies and not field.feature.shares:
-            rows[field.table_rows] = earlier.fields[name].table_rows
+            rows[field.ids] = earlier.fields[name].ids
         rows[[field.missing, field.unseen]] = earlier.fields[name].missing, earlier.fields[name].unseen
     for name, field in encoder.vocabularies.items():
         known, before = slice(field.first_known, field.end), earlier.vocabularies[name]
@@ -41,6 +41,6 @@ def take_weights(model: ClickModel, earlier: ClickModel, rows: NDArray[np.int32]
     """A new value starts from the `unseen` row, which is how it was scored until now."""
     weights = earlier.state_dict()
     for name, layer in earlier.named_modules():
-        if isinstance(layer, Table):
+        if isinstance(layer, FieldEmbedding):
             weights[f"{name}.weight"] = layer.weight.detach()[torch.from_numpy(rows)]
     model.load_state_dict(weights)

@@ -20,7 +20,7 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-class Workspace:
+class WorkDir:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.scratch = folder / "scratch"
@@ -35,7 +35,7 @@ class Workspace:
 
 
 @contextmanager
-def workspace(root: Path, job: str) -> Iterator[Workspace]:
+def open_workdir(root: Path, job: str) -> Iterator[WorkDir]:
     """The same job gets the same folder, unless another process is in it."""
     for attempt in count():
         folder = root / f"{job}-{attempt}"
@@ -45,7 +45,7 @@ def workspace(root: Path, job: str) -> Iterator[Workspace]:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 continue
-            space = Workspace(folder)
+            space = WorkDir(folder)
             shutil.rmtree(space.scratch, ignore_errors=True)
             space.scratch.mkdir()
             try:

@@ -14,7 +14,7 @@ _CHUNK_CELLS = 2**23  # bounds a chunk of a wide table; smaller chunks cost more
 _CHUNKS_PER_SLICE = 16  # of Parquet; more take more memory, and fewer decode a large row group more often
 
 
-class Format(ABC):
+class FormatReader(ABC):
     names: list[str]
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ def chunk_rows(columns: int) -> int:
     return max(1, min(CHUNK_ROWS, _CHUNK_CELLS // max(columns, 1)))
 
 
-class Parquet(Format):
+class ParquetReader(FormatReader):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)

@@ -9,9 +9,9 @@ import polars as pl
 
 from clickscore.errors import BadValue, InputError, quoted
 from clickscore.tables.formats import base
-from clickscore.tables.formats.base import ROW, Format
+from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.headers import DOUBLE_COLON, LINES_SEARCHED, SEPARATORS, find_header
-from clickscore.tables.formats.quotes import Rows, plainly_quoted
+from clickscore.tables.formats.quotes import QuotedRowParser, plainly_quoted
 from clickscore.tables.formats.text import TextFile, split_lines
 from clickscore.values.scalars import PLAIN_NUMBER
 
@@ -22,7 +22,7 @@ _CELLS_AS_OBJECTS = 2**20
 _ROWS_TO_SHOW_DECIMALS, _ROWS_TO_SHOW_LENGTH, _LAST_ROWS = 3, 20, 1000
 
 
-class Delimited(Format):
+class DelimitedReader(FormatReader):
     def __init__(self, text: TextFile, expected: Collection[str], columns: Sequence[str] | None) -> None:
         super().__init__()
         self._text = text
@@ -79,7 +79,7 @@ class Delimited(Format):
     def _cells(self) -> Iterator[pl.DataFrame]:
         """Polars reads a block in which each line is plainly one row. It misreads other quotes, and names no row."""
         blocks, count = self._blocks(), self._header.lines
-        rows = Rows(self._separator, len(self.names), map(_lines, blocks))
+        rows = QuotedRowParser(self._separator, len(self.names), map(_lines, blocks))
         for block in blocks:
             if (cells := self._plain_cells(block)) is not None:
                 count += len(cells)
@@ -100,7 +100,7 @@ class Delimited(Format):
             return cells if len(cells) == block.count(b"\n") else None
         return None
 
-    def _odd_cells(self, rows: Rows, first_row: int) -> pl.DataFrame:
+    def _odd_cells(self, rows: QuotedRowParser, first_row: int) -> pl.DataFrame:
         width, read = len(self.names), list[list[str | None]]()
         try:
             while rows.lines and len(read) * width < _CELLS_AS_OBJECTS:

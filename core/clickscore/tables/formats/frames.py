@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from clickscore.tables.dtypes import TRAILING_ZEROS, series_of
-from clickscore.tables.formats.base import ROW, Format, chunk_rows
+from clickscore.tables.formats.base import ROW, FormatReader, chunk_rows
 
 
-class Frame(Format):
+class FrameReader(FormatReader):
     def __init__(self, frame: Any) -> None:
         super().__init__()
         self._frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame

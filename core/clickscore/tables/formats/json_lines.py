@@ -13,9 +13,9 @@ from pydantic_core import from_json
 
 from clickscore.errors import InputError
 from clickscore.tables.dtypes import series_of
-from clickscore.tables.formats.base import ROW, Format
+from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.text import TextFile, split_lines
-from clickscore.values.names import Names, folded
+from clickscore.values.names import NameIndex, folded
 
 BLOCK_BYTES = 2**23  # as Python's objects, a block takes about ten times this
 _LINES_READ_FOR_NAMES = 100
@@ -27,7 +27,7 @@ def looks_like_json(head: bytes) -> bool:
     return bool(re.match(rb'\s*(\[\s*)?\{\s*("(?:[^"\\]|\\.)*"\s*:|\})', head))
 
 
-class JsonLines(Format):
+class JsonLinesReader(FormatReader):
     """`names` are those of the first lines, and the `expected` ones wherever they first appear; with None, all."""
 
     def __init__(self, text: TextFile, expected: Collection[str] | None) -> None:
@@ -40,8 +40,8 @@ class JsonLines(Format):
                     self.names = list(dict.fromkeys(self.names + self._names_in(lines, first)))
 
     def _absent(self, expected: Collection[str]) -> list[str]:
-        found = set(Names(self.names).folded)
-        return [name for name in Names(expected).folded if name not in found]
+        found = set(NameIndex(self.names).folded)
+        return [name for name in NameIndex(expected).folded if name not in found]
 
     @staticmethod
     def _may_hold(block: bytes, names: list[str]) -> bool:
@@ -81,7 +81,7 @@ class JsonLines(Format):
             rows = self._objects(lines, first)
             values = {name: list(map(dict.get, rows.values(), repeat(name))) for name in names}
             if incomplete := [name for name in names if None in values[name]]:
-                spellings = Names(set[str]().union(*rows.values())).folded  # some lines may write Price for price
+                spellings = NameIndex(set[str]().union(*rows.values())).folded  # some lines may write Price for price
                 for name in incomplete:
                     for other in set(spellings.get(folded(name), ())).difference(names):
                         values[name] = [

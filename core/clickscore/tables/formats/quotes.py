@@ -25,7 +25,7 @@ def plainly_quoted(separator: str) -> str:
     return f'\\A(?:(?:{_QUOTED}|(?:[^"\\n{between}])*)(?:{between}|\\r?\\n))*\\z'
 
 
-class Rows:
+class QuotedRowParser:
     """Splits lines into cells. A quoted cell may go on into the `later` blocks of lines."""
 
     def __init__(self, separator: str, width: int, later: Iterator[list[str]]) -> None:

@@ -12,7 +12,7 @@ from io import BytesIO
 from typing import Any
 
 from clickscore.errors import InputError, TooLarge
-from clickscore.tables.files import Located
+from clickscore.tables.files import LocalFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,7 +43,7 @@ _NOT_TEXT = {
 class TextFile:
     """Compression is known by a file's first bytes, since exporters often name a part without a suffix."""
 
-    def __init__(self, file: Located) -> None:
+    def __init__(self, file: LocalFile) -> None:
         self.address, self._path = file.address, file.path
         with file.path.open("rb") as raw:
             start = raw.read(8)

@@ -14,9 +14,9 @@ from msgspec import Meta, Struct
 from clickscore.errors import InputError, quoted
 from clickscore.schema import Feature, Schema
 from clickscore.values.grammar import Grammar
-from clickscore.values.names import Names
+from clickscore.values.names import NameIndex
 from clickscore.values.scalars import canonical_text
-from clickscore_service.http.errors import Reply
+from clickscore_service.http.errors import HttpResponse
 from clickscore_service.http.kserve.tensors import MOST_VALUES, Input, Output, TensorReader, as_rows, check_exact_ids
 from clickscore_service.messages import PredictReply, PredictRequest, check_count, decoded, encode_json
 
@@ -56,7 +56,7 @@ def _decode(body: bytes) -> Message:
     return msgspec.convert(parsed, Message)
 
 
-class Inference:
+class InferRequest:
     def __init__(self, body: bytes, headers: dict[bytes, bytes]) -> None:
         declared = headers.get(_HEADER_LENGTH, b"%d" % len(body))
         if not declared.isdigit() or len(declared) > 9 or int(declared) > len(body):
@@ -71,7 +71,7 @@ class Inference:
 
     def request(self, schema: Schema, model: str, version: int | None) -> PredictRequest:
         is_strict = Grammar.of(schema).is_strict
-        given = Names(dict.fromkeys(tensor.name for tensor in self._message.inputs))
+        given = NameIndex(dict.fromkeys(tensor.name for tensor in self._message.inputs))
         columns = {given.find(column): column for column in schema.column_sides}
         sides = {name: schema.column_sides[column] for name, column in columns.items()}
         count = max((each.rows for each in self._message.inputs if sides.get(each.name) == "candidate"), default=0)
@@ -101,7 +101,7 @@ class Inference:
         timeout_ms = self._options.timeout_ms or (self._options.timeout or 0) / 1000 or None
         return PredictRequest(rows, model, context, version, timeout_ms, self._options.routing_key)
 
-    def reply(self, answer: PredictReply) -> Reply:
+    def reply(self, answer: PredictReply) -> HttpResponse:
         asked = (self._outputs[0].parameters or {}).get("binary_data") if self._outputs else None
         is_binary = self._options.binary_data_output if asked is None else asked
         binary = np.array(answer.scores, "<f8").tobytes() if is_binary else b""
@@ -121,8 +121,8 @@ class Inference:
             | ({"id": self._message.id} if self._message.id else {})
         )
         if not is_binary:
-            return Reply(200, [(b"content-type", b"application/json")], head)
-        return Reply(
+            return HttpResponse(200, [(b"content-type", b"application/json")], head)
+        return HttpResponse(
             200, [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(head))], head + binary
         )
 

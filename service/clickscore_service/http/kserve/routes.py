@@ -7,8 +7,8 @@ from fastapi import APIRouter
 
 from clickscore_service.http.kserve.messages import OUTPUT
 from clickscore_service.lifecycle.routing import loaded_version
-from clickscore_service.lifecycle.servable import LoadedVersion
-from clickscore_service.worker import Service
+from clickscore_service.lifecycle.servable import Servable
+from clickscore_service.worker import Worker
 
 
 def version_number(text: str | None) -> int | None:
@@ -16,11 +16,11 @@ def version_number(text: str | None) -> int | None:
     return None if text is None else int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
 
 
-def build_inference_routes(service: Service) -> APIRouter:
+def build_kserve_routes(service: Worker) -> APIRouter:
     router = APIRouter(prefix="/v2", include_in_schema=False)
 
-    def find(name: str, version: str | None) -> LoadedVersion:
-        return loaded_version(name, service.manager.find(name).lineup, version_number(version))
+    def find(name: str, version: str | None) -> Servable:
+        return loaded_version(name, service.manager.find(name).routing, version_number(version))
 
     @router.get("")
     async def server() -> dict[str, Any]:
@@ -54,7 +54,7 @@ def build_inference_routes(service: Service) -> APIRouter:
         ]
         return {
             "name": name,
-            "versions": list(map(str, service.manager.find(name).lineup.loaded)),
+            "versions": list(map(str, service.manager.find(name).routing.loaded)),
             "platform": "onnx_onnxv1",
             "inputs": inputs,
             "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}],

@@ -20,7 +20,7 @@ _PING_SECONDS = 0.5
 _SECONDS_BEFORE_RETRY = {"lost": 0.2, "not allowed": 30.0}
 
 
-class Tracker:
+class InvalidationListener:
     """Missed messages are not replayed, so while the connection is lost nothing is cached."""
 
     def __init__(self, topology: Topology, entity: str) -> None:

@@ -17,7 +17,7 @@ from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
 from clickscore.tables.reader import TableFile, open_table, skipped_rows
 from clickscore.values.chunks import Chunk
-from clickscore.values.names import Names
+from clickscore.values.names import NameIndex
 from clickscore.values.times import NO_TIME, read_times, time_of
 from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
 from clickscore_service.stores.redis.address import RedisAddress
@@ -103,7 +103,7 @@ def _client(address: RedisAddress) -> Any:
     return Redis.from_url(address.url, protocol=2, **timeouts)
 
 
-def _keep_columns(last_load: dict[str, Any], names: Names, entity: str) -> None:
+def _keep_columns(last_load: dict[str, Any], names: NameIndex, entity: str) -> None:
     earlier = list(map(str, last_load["columns"])) if isinstance(last_load.get("columns"), list) else []
     if dropped := [name for name in earlier if names.find(name) is None]:
         raise InputError(
@@ -145,7 +145,7 @@ def _time_in(name: str, time_format: str | None, stored: bytes | None) -> int:
     """NO_TIME, which is before all others, for a record that has none."""
     cells = _object(stored)
     try:
-        moment = time_of(cells.get(name if name in cells else Names(cells).find(name) or name), time_format)
+        moment = time_of(cells.get(name if name in cells else NameIndex(cells).find(name) or name), time_format)
     except BadValue as error:
         raise InputError(
             f"a stored record may be newer, since its '{name}' is unclear (--replace overwrites it): {error}"

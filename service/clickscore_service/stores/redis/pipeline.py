@@ -31,7 +31,7 @@ class _Exchange:
     asked_at: float
 
 
-class Pipeline(asyncio.Protocol):
+class PipelinedConnection(asyncio.Protocol):
     """Every exchange is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
 
     redis-py connects and logs in; after that the replies are read here, with no task to wake for each.

@@ -20,7 +20,7 @@ from clickscore_service.stores.record_format import cells_of
 from clickscore_service.stores.redis.address import Node
 from clickscore_service.stores.redis.pipeline import is_refusal
 from clickscore_service.stores.redis.reader import Reader
-from clickscore_service.stores.redis.sampling import ENOUGH_KEYS, Sample, emptied
+from clickscore_service.stores.redis.sampling import ENOUGH_KEYS, KeySample, emptied
 from clickscore_service.stores.redis.topologies import NO_KEY, REDIS_ERRORS, SlotRange, Topology
 
 # Shorter notices sooner, and costs Redis more.
@@ -41,7 +41,7 @@ class NotLoaded(StoreDown):
 @dataclass
 class _Survey:
     ranges: Sequence[SlotRange]
-    samples: list[Sample]
+    samples: list[KeySample]
     witnesses: dict[Node | None, bytes]
     emptied: set[Node | None]
     has_lapsed: bool
@@ -144,7 +144,7 @@ class Presence:
         self._is_outdated = False
         return self._survey
 
-    def _resume(self, samples: list[Sample]) -> None:
+    def _resume(self, samples: list[KeySample]) -> None:
         """Scans that have found nothing yet go on where the last survey's stopped."""
         if self._survey and not self._survey.witnesses:
             earlier = {sample.node: sample for sample in self._survey.samples}
@@ -152,7 +152,7 @@ class Presence:
                 if not sample.is_complete and (own := earlier.get(sample.node)):
                     sample.cursor, sample.is_complete = own.cursor, own.is_complete and not self._survey.has_lapsed
 
-    async def _scan(self, samples: list[Sample], prefix: str, most_steps: int, enough: int) -> None:
+    async def _scan(self, samples: list[KeySample], prefix: str, most_steps: int, enough: int) -> None:
         if self._reader.allows("SCAN"):
             await asyncio.gather(*(sample.scan(self._address, prefix, most_steps, enough) for sample in samples))
             for sample in samples:
@@ -177,8 +177,8 @@ class Presence:
             self._surveying.cancel()
 
 
-def _samples(ranges: Sequence[SlotRange]) -> list[Sample]:
+def _samples(ranges: Sequence[SlotRange]) -> list[KeySample]:
     slots: Counter[Node | None] = Counter()
     for first, last, node in ranges:
         slots[node] += last - first + 1
-    return [Sample(node, count) for node, count in slots.items()]
+    return [KeySample(node, count) for node, count in slots.items()]

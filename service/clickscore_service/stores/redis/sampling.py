@@ -18,7 +18,7 @@ _HASH_TAG = re.compile(rb"\{[^}]")
 
 
 @dataclass
-class Sample:
+class KeySample:
     node: Node | None
     slots: int
     cursor: int = 0
@@ -46,7 +46,7 @@ class Sample:
             await connection.disconnect(nowait=True)
 
 
-def emptied(samples: Sequence[Sample]) -> set[Node | None]:
+def emptied(samples: Sequence[KeySample]) -> set[Node | None]:
     """The shards that hold under half of their share of the keys, and fewer than chance explains.
 
     Keys are spread over the slots by a hash, unless they have hash tags. The chance is Chernoff's bound.

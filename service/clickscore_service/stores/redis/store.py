@@ -6,7 +6,7 @@ from time import monotonic
 
 from clickscore_service.stores.base import FeatureStore, Found, Lifetimes, Wanted, Watcher
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.invalidation import UNTRACKED_SECONDS, Tracker
+from clickscore_service.stores.redis.invalidation import UNTRACKED_SECONDS, InvalidationListener
 from clickscore_service.stores.redis.presence import NotLoaded, Presence
 from clickscore_service.stores.redis.reader import Reader
 from clickscore_service.stores.redis.topologies import NO_EXPIRY, NO_KEY, Probe, Values, topology_of
@@ -21,7 +21,7 @@ class RedisStore(FeatureStore):
         self._topology = topology_of(address, timeout_ms / 1000)
         self._reader = Reader(self._topology)
         self._presences: dict[str, Presence] = {}
-        self._trackers: dict[str, Tracker] = {}
+        self._trackers: dict[str, InvalidationListener] = {}
 
     def has(self, entity: str) -> bool:
         return True
@@ -100,7 +100,7 @@ class RedisStore(FeatureStore):
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
         if entity not in self._trackers:
-            self._trackers[entity] = Tracker(self._topology, entity)
+            self._trackers[entity] = InvalidationListener(self._topology, entity)
         await self._trackers[entity].add(watcher)
 
     async def close(self) -> None:

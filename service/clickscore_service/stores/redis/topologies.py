@@ -16,7 +16,7 @@ from redis.exceptions import AskError, RedisClusterException, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from clickscore_service.stores.redis.address import Node, RedisAddress
-from clickscore_service.stores.redis.pipeline import Answer, Pipeline, is_refusal
+from clickscore_service.stores.redis.pipeline import Answer, PipelinedConnection, is_refusal
 
 Values = list[bytes | None]
 Primaries = frozenset[Node | None]  # None is the node that the URL names
@@ -56,7 +56,7 @@ class Topology:
 
 class Single(Topology):
     most_in_flight = 16
-    _pipeline: Pipeline | None = None
+    _pipeline: PipelinedConnection | None = None
 
     async def primaries(self) -> Primaries:
         return frozenset([None])
@@ -75,9 +75,9 @@ class Single(Topology):
         packed, pipeline = b"".join(map(pack_command, commands)), self._open()
         pipeline.send(packed, len(commands), answer_or_retry if pipeline.is_connected else answer)
 
-    def _open(self) -> Pipeline:
+    def _open(self) -> PipelinedConnection:
         if self._pipeline is None or self._pipeline.has_ended:
-            self._pipeline = Pipeline(self._connection, self._timeout)
+            self._pipeline = PipelinedConnection(self._connection, self._timeout)
         return self._pipeline
 
     async def close(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Feature
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore.values.times import NO_TIME
@@ -17,7 +17,7 @@ from clickscore.values.times import NO_TIME
 _MAX_GROUPS, _MAX_CELLS = 50_000, 1_000_000  # more would show rarer leaks, and cost more of each chunk's time
 
 
-def amounts(reading: Reading, feature: Feature, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+def amounts(reading: ParsedColumn, feature: Feature, rows: NDArray[np.intp]) -> NDArray[np.float64]:
     """A number's value, a list's length, and else 1 where there is a value; NaN for a missing number."""
     if feature.type == "number":
         return reading.values[rows]
@@ -37,7 +37,7 @@ class ColumnTally:
         self.features, self._size = features, min(_MAX_GROUPS, _MAX_CELLS // max(len(features), 1))
         self._table, self._largest = pl.DataFrame(), np.uint64(2**64 - 1)
 
-    def add(self, groups: Hashes, clicks: NDArray[np.bool_], readings: Mapping[str, Reading]) -> None:
+    def add(self, groups: Hashes, clicks: NDArray[np.bool_], readings: Mapping[str, ParsedColumn]) -> None:
         if len(distinct := np.unique(groups[groups <= self._largest])) > self._size:
             self._largest = distinct[self._size]
         rows = np.flatnonzero(groups <= self._largest)

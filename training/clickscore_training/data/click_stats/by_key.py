@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.tables.joins import Joiner
 from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_ROW
-from clickscore_training.data.click_log import Impressions, Log
+from clickscore_training.data.click_log import ClickLog, Impressions
 from clickscore_training.data.click_stats.by_pair import ClicksByPair
 
 
@@ -33,11 +33,11 @@ class ClicksByKey:
             for _ in range(2)
         )
 
-    def add(self, rows: Impressions, readings: Mapping[str, Reading]) -> None:
+    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn]) -> None:
         self.pairs.add(rows, readings)
         self._count(self.in_use, rows.chunk.table_rows, rows.labels.clicks)
 
-    def add_unused(self, log: Log) -> None:
+    def add_unused(self, log: ClickLog) -> None:
         """A table that was computed from the whole log explains a window of it only in part."""
         with suppress(InputError):  # those rows need not be readable
             for table_rows, clicks in log.unused_matches(self.tables) if self.tables else ():

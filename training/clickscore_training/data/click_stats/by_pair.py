@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import Reading
+from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Schema
-from clickscore.tables.joins import Joined
+from clickscore.tables.joins import JoinedChunk
 from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
 from clickscore.values.scalars import canonical_text
@@ -57,7 +57,7 @@ class ClicksByPair:
         self.tallies: dict[tuple[str, str], PairTally] = {}
         self.of_log_columns: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group
 
-    def add(self, rows: Impressions, readings: Mapping[str, Reading]) -> None:
+    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn]) -> None:
         chunk = rows.chunk
 
         @cache
@@ -101,7 +101,7 @@ class ClicksByPair:
             tally.add(_paired(owners, hashes(partner)), has_record, rows.labels.clicks, partial(values, name, partner))
         self._rows += len(chunk)
 
-    def _groupings(self, chunk: Joined, readings: Mapping[str, Reading]) -> list[tuple[str, ...]]:
+    def _groupings(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, ...]]:
         """The user, the ad, both, and each row alone: by the entities' keys, or else the most varied categories."""
         categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
         varied = sorted(categories, key=lambda name: -len(readings[name].values))
@@ -112,7 +112,7 @@ class ClicksByPair:
         ]
         return list(dict.fromkeys([*((key,) for key in keys), tuple(keys), ()]))
 
-    def _comparisons(self, chunk: Joined, readings: Mapping[str, Reading]) -> list[tuple[str, str]]:
+    def _comparisons(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, str]]:
         features, keys = self._schema.features, sorted(self._schema.keys & chunk.columns.keys())
         categories = [name for name, feature in features.items() if feature.type == "category" and not feature.source]
         varied = sorted(categories, key=lambda name: -len(readings[name].values))[:_MAX_PARTNERS]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from clickscore_training.layers.base import Shape
+from clickscore_training.layers.base import FieldShape
 from clickscore_training.layers.cin.monomials import monomial_count
 from clickscore_training.layers.footprint import Footprint
 
@@ -19,7 +19,7 @@ _VALUES_PER_QUARTIC_TERM = 40  # to find the term's place, in int64
 class CINCosts:
     """Each count of values or multiplications is for one embedding coordinate of one row."""
 
-    shape: Shape
+    shape: FieldShape
     maps: Sequence[int]
     is_activated: bool = False
 

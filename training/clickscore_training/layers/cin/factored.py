@@ -11,7 +11,7 @@ from torch import Tensor
 
 from clickscore_training.layers.base import joined
 from clickscore_training.layers.folding import Folded
-from clickscore_training.layers.matmul import batched_product
+from clickscore_training.layers.matmul import batched_matmul
 
 
 def factored_weights(kernels: Sequence[Tensor], shared: int) -> Folded:
@@ -36,12 +36,12 @@ def factored_maps(
     shared, varying = context.mT, (candidate if has_shared else joined(context, candidate)).mT
     layers = [varying]
     for layer in range(depth):
-        inner = batched_product(varying, weights[f"varying {layer}"])
+        inner = batched_matmul(varying, weights[f"varying {layer}"])
         if has_shared:
-            inner = inner + batched_product(shared, weights[f"shared {layer}"])
+            inner = inner + batched_matmul(shared, weights[f"shared {layer}"])
         maps = _contracted(inner, layers[-1])
         if has_shared and not layer:
-            maps = maps + _contracted(batched_product(shared, weights["within"]), shared)
+            maps = maps + _contracted(batched_matmul(shared, weights["within"]), shared)
         layers.append(activation(maps) if activation else maps)
     return layers[1:]
 

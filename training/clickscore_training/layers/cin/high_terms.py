@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from clickscore_training.layers.cin.monomials import Monomials
 
 
-class _Form(nn.Module):
+class _PolynomialForm(nn.Module):
     """Put the variables in one group fewer than the degree, and two of any term's variables share a group.
 
     So every term has a factor among the monomials that stay within a group.
@@ -30,7 +30,7 @@ class _Form(nn.Module):
         return by_group.gather(1, (start + torch.arange(len(variables), device=terms.device)) % len(variables)).T
 
 
-class QuarticForm(_Form):
+class QuarticForm(_PolynomialForm):
     """q' C q for monomials q, as q[factors]' W q with about a third as many rows in W as in C."""
 
     def __init__(self, monomials: Monomials) -> None:
@@ -48,7 +48,7 @@ class QuarticForm(_Form):
         return empty.index_add(0, self._places.to(form.device), form.flatten()).view(-1, len(form))
 
 
-class CubicForm(_Form):
+class CubicForm(_PolynomialForm):
     """q' C x for the monomials q of x, as q[factors]' W x with about half as many rows in W as in C."""
 
     def __init__(self, monomials: Monomials) -> None:

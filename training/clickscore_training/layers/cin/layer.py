@@ -18,19 +18,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Shape, joined, total
+from clickscore_training.layers.base import FieldShape, joined, total
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.factored import factored_maps, factored_weights
 from clickscore_training.layers.cin.high_terms import QuarticForm
 from clickscore_training.layers.cin.monomials import Monomials, with_one
 from clickscore_training.layers.cin.slate import SplitForms
 from clickscore_training.layers.folding import Folded, Folding
-from clickscore_training.layers.matmul import product
+from clickscore_training.layers.matmul import matmul
 
 
 def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
     """One layer by the definition: (H', H, F), (H, N) and (F, N) -> (H', N)."""
-    return product(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
+    return matmul(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
 
 
 def _symmetric_cubic(u: Tensor, forms: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _symmetric_cubic(u: Tensor, forms: Tensor) -> Tensor:
 class Kernels(Folding):
     """A CIN's weights, and its factored form."""
 
-    def __init__(self, shape: Shape, maps: Sequence[int], activation: nn.Module | None) -> None:
+    def __init__(self, shape: FieldShape, maps: Sequence[int], activation: nn.Module | None) -> None:
         super().__init__()
         self.shape, self.depth, self.activation = shape, len(maps), activation
         self.costs = CINCosts(shape, maps, is_activated=activation is not None)
@@ -89,7 +89,7 @@ class ActivatedCIN(Kernels):
 
 
 class CIN(Kernels):
-    def __init__(self, shape: Shape, maps: Sequence[int]) -> None:
+    def __init__(self, shape: FieldShape, maps: Sequence[int]) -> None:
         super().__init__(shape, maps, activation=None)
         self.split = SplitForms(shape, self.costs.forms, self.depth == 3) if self.costs.splits else None
         if not self.is_factored:
@@ -115,7 +115,7 @@ class CIN(Kernels):
         if self.depth == 1:
             return nn.functional.pad(last, (1, 0, 1, 0))[None]
         kernel, last_two = self.kernels[-2], torch.cat([self.outputs[-2][:, None], last], dim=1)
-        forms = nn.functional.pad(product(kernel.flatten(1).T, last_two).unflatten(0, kernel.shape[1:]), (0, 0, 1, 0))
+        forms = nn.functional.pad(matmul(kernel.flatten(1).T, last_two).unflatten(0, kernel.shape[1:]), (0, 0, 1, 0))
         if self.depth > 2:
             forms[:, 0, 0] += self.outputs[-3]
         return forms
@@ -135,14 +135,14 @@ class CIN(Kernels):
         weights = self.of_all.weights(torch.cat([forms, self._left_forms()]) if self.depth >= 3 else forms)
         if self.quartic:
             right, left = weights.chunk(2)
-            weights = self.quartic.weights(product(left.T, right))
+            weights = self.quartic.weights(matmul(left.T, right))
         return {"forms": weights}
 
     def _rows(self, fields: Tensor) -> Tensor:
         x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
         u, forms = with_one(x, 0), self.folded("rows")["forms"]
         monomials = self.of_all(u.detach() if self.depth == 2 else u, 0)
-        terms, pooled = product(forms, monomials), []
+        terms, pooled = matmul(forms, monomials), []
         if self.depth == 2:
             terms = _symmetric_cubic(u, terms)
         elif self.quartic:

@@ -10,7 +10,7 @@ f0(c) + f1(c).a + f2.q, where q is the monomials of a. So the products group by 
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import Shape, total
+from clickscore_training.layers.base import FieldShape, total
 from clickscore_training.layers.cin.high_terms import CubicForm, QuarticForm
 from clickscore_training.layers.cin.monomials import Monomials, with_one
 from clickscore_training.layers.folding import Folded
@@ -32,7 +32,7 @@ class _Side(nn.Module):
 
 
 class SplitForms(nn.Module):
-    def __init__(self, shape: Shape, products: int, is_quartic: bool) -> None:
+    def __init__(self, shape: FieldShape, products: int, is_quartic: bool) -> None:
         super().__init__()
         self.shape, self._is_quartic = shape, is_quartic
         self.context, self.candidate = _Side(1 + shape.context), _Side(shape.candidate)

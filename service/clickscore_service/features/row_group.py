@@ -11,20 +11,25 @@ from clickscore.encoding.encoder import Inputs
 from clickscore.errors import BadValue, InputError
 from clickscore.values.scalars import MAX_TEXT_LENGTH
 from clickscore_service.features.encoded import PackedLists, stack
-from clickscore_service.features.layout import Layout
-from clickscore_service.features.plan import Form
+from clickscore_service.features.layout import InputLayout
+from clickscore_service.features.plan import FeaturePlan
 from clickscore_service.features.record_encoder import Record
 
 _INTEGERS, _TEXTS = {int}, {str}
 
 
-class Sheet:
+class RowGroup:
     """`rows` are objects, or values of the form's one key, whose types are `bare`. `positions` are in the request."""
 
     __slots__ = ("_bare", "_layout", "_raw", "_records", "_rows", "form", "positions")
 
     def __init__(
-        self, layout: Layout, form: Form, rows: Sequence[Any], positions: Sequence[int], bare: set[type] | None = None
+        self,
+        layout: InputLayout,
+        form: FeaturePlan,
+        rows: Sequence[Any],
+        positions: Sequence[int],
+        bare: set[type] | None = None,
     ) -> None:
         self._layout, self.form, self._rows, self.positions, self._bare = layout, form, rows, positions, bare
         self._raw: dict[str, Sequence[Any]] = {}
@@ -71,11 +76,11 @@ class Sheet:
         """For each list feature of the entity's records, each row's packed members."""
         return self._records[entity][1 : 1 + len(self._layout.records[entity].lists)]
 
-    def map_values(self, name: str, context: "Sheet") -> Iterable[Any]:
+    def map_values(self, name: str, context: "RowGroup") -> Iterable[Any]:
         source, at = self.form.from_maps[name]
         return map(context.raw(source)[0].get, self.raw(at), repeat(self._layout.schema.features[name].default))
 
-    def inputs(self, context: "Sheet", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
+    def inputs(self, context: "RowGroup", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
         """The single-valued fields' input, and the lists."""
         layout, count, rules = self._layout, len(self._rows), self._layout.coders.features
         if entity := self.form.whole_record:
@@ -95,7 +100,7 @@ class Sheet:
             ids.T[[layout.columns[name] for name in coded]] = flat.reshape(-1, count)
         return {self.form.side: ids} if ids.size else {}, {layout.list_blocks[name]: own for name, own in lists.items()}
 
-    def _coded_from_map(self, name: str, context: "Sheet", on_bad_map: Callable[[str], None]) -> list[int]:
+    def _coded_from_map(self, name: str, context: "RowGroup", on_bad_map: Callable[[str], None]) -> list[int]:
         """A bad value counts as missing, and harms no other candidate."""
         rule, values = self._layout.coders.features[name], iter(self.map_values(name, context))
         coded: list[int] = []
