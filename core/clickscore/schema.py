@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, fiel
 
 from clickscore.config import BaseConfig, seconds
 from clickscore.errors import InputError, did_you_mean, quoted
+from clickscore.sources import FromMap, FromRecord, FromRequest, Source
 
 Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
@@ -72,7 +73,7 @@ class Feature(BaseConfig):
     buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
-    source: str | None = Field(default=None, alias="from")
+    from_: str | None = Field(default=None, alias="from")
     at: str | None = None
     default: bool | int | float | str | None = None
 
@@ -83,7 +84,7 @@ class Feature(BaseConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.source is None) != (self.at is None):
+        if (self.from_ is None) != (self.at is None):
             raise ValueError("'from' and 'at' go together: the map, and the column to look up in it")
         for setting, types in _SETTINGS_OF_TYPES.items():
             if getattr(self, setting) is not None and self.type not in types:
@@ -153,11 +154,11 @@ class Schema(BaseConfig):
         owner = (self.context | self.candidate).get(feature.shares or "")
         if feature.shares and (owner is None or owner.type not in ("category", "list") or owner.shares):
             raise ValueError(f"'{name}' can share only with a category or list that has a vocabulary of its own")
-        if feature.source and (side != "candidate" or not feature.is_single or self.entity_of(name)):
+        if feature.from_ and (side != "candidate" or not feature.is_single or self.entity_of(name)):
             raise ValueError(f"'{name}': 'from' needs a candidate category or number with a name of its own")
         if side == "bias" and (feature.default is None or not feature.is_single or self.entity_of(name)):
             raise ValueError(f"bias '{name}' must be a category or number in the log, with a 'default'")
-        if feature.default is not None and side != "bias" and not feature.source:
+        if feature.default is not None and side != "bias" and not feature.from_:
             raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")
 
     def on(self, side: Side) -> dict[str, Feature]:
@@ -173,21 +174,48 @@ class Schema(BaseConfig):
         sides: dict[str, Side] = {}
 
         def place(column: str, side: Side) -> None:
+            if sides.get(column) == side:
+                return
             if sides.setdefault(column, side) != side:
                 raise ValueError(
                     f"'{column}' is needed by both {sides[column]} and {side}; "
                     "an entity, its key and its features belong on one side"
                 )
-            if entity := self.entity_of(column):
-                place(self.entities[entity].key, side)
+            match self._resolve(column):
+                case FromRecord(key=key):
+                    place(key, side)
+                case FromMap(map=map_column, key=key):
+                    place(map_column, "context")
+                    place(key, "candidate")
 
         for side in SIDES:
-            for name, feature in self.on(side).items():
+            for name in self.on(side):
                 place(name, side)
-                if feature.source and feature.at:
-                    place(feature.source, "context")
-                    place(feature.at, "candidate")
         return sides
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """Every column that the model depends on, with where its value comes from."""
+        return {column: self._resolve(column) for column in self.column_sides}
+
+    def _resolve(self, column: str) -> Source:
+        feature = self.features.get(column)
+        if feature and feature.from_ and feature.at:
+            return FromMap(feature.from_, feature.at, feature.default)
+        if entity := self.entity_of(column):
+            return FromRecord(entity, self.entities[entity].key, self.stored_name(column))
+        return FromRequest()
+
+    @cached_property
+    def map_features(self) -> dict[str, FromMap]:
+        """The user x ad features, with their sources."""
+        return {name: source for name, source in self.sources.items() if isinstance(source, FromMap)}
+
+    def entities_behind(self, column: str) -> set[str]:
+        """The entities whose records a column's value depends on, directly or through its keys and maps."""
+        source = self.sources[column]
+        direct = {source.entity} if isinstance(source, FromRecord) else set()
+        return direct.union(*map(self.entities_behind, source.needs))
 
     @cached_property
     def entity_sides(self) -> dict[str, Side]:
@@ -196,13 +224,12 @@ class Schema(BaseConfig):
     @cached_property
     def maps(self) -> frozenset[str]:
         """Columns that hold a JSON map, for user x ad features."""
-        return frozenset(feature.source for feature in self.candidate.values() if feature.source)
+        return frozenset(source.map for source in self.map_features.values())
 
     @cached_property
     def keys(self) -> frozenset[str]:
         """Columns whose value is looked up, in the store or in a map."""
-        in_maps = [feature.at for feature in self.candidate.values() if feature.at]
-        return frozenset([entity.key for entity in self.entities.values()] + in_maps)
+        return frozenset(source.key for source in self.sources.values() if not isinstance(source, FromRequest))
 
     @cached_property
     def ids(self) -> frozenset[str]:
@@ -232,9 +259,7 @@ class Schema(BaseConfig):
         return [
             column
             for column, side in self.column_sides.items()
-            if side in sides
-            and not self.entity_of(column)
-            and not (column in self.features and self.features[column].source)
+            if side in sides and isinstance(self.sources[column], FromRequest)
         ]
 
     def describe(self) -> dict[str, Any]:

@@ -220,7 +220,7 @@ class Workload:
             if name in known:
                 rows = field.ids_of_hashes(np.fromiter(map(value_hash, known[name]), np.uint64))
                 own["vocabulary"] = dict(zip(map(str, known[name]), rows.tolist(), strict=True))
-            fields.append(own | {"edges": _EDGES, "map": field.feature.source, "is_context": name in schema.context})
+            fields.append(own | {"edges": _EDGES, "map": field.feature.from_, "is_context": name in schema.context})
         (folder / "fields.json").write_text(json.dumps(fields))
         return folder
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from clickscore.errors import InputError
 from clickscore.schema import Schema
+from clickscore.sources import FromMap, FromRecord
 from clickscore.tables.dtypes import as_text, concatenated, series_of
 from clickscore.tables.key_index import KeyIndex
 from clickscore.tables.reader import TableFile, TableSource, open_table
@@ -99,7 +100,8 @@ class Joiner:
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}
         self._from_log = {
-            file.address: [source for name in self._features for source in self._sources(file, name)] for file in log
+            file.address: [column for name in self._features for column in self._log_columns(file, name)]
+            for file in log
         }
         self.tables = {
             entity: EntityTable(schema, entity, tables[entity], list(columns))
@@ -115,20 +117,21 @@ class Joiner:
             [*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else (), verbatim
         )
 
-    def _sources(self, file: TableFile, column: str) -> list[str]:
+    def _log_columns(self, file: TableFile, column: str) -> list[str]:
         """The log's columns that `column` is worked out from."""
         if file.find(column) is not None:
             return [column]
-        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
-        if feature and feature.source and feature.at:
-            return self._sources(file, feature.source) + self._sources(file, feature.at)
-        if entity and entity in self._patterns:
-            self._from_tables.setdefault(entity, {})[column] = None
-            sources = self._sources(file, self._schema.entities[entity].key)
-            if self._schema.entities[entity].time and self._schema.time:
+        source = self._schema.sources[column]
+        if isinstance(source, FromMap):
+            return self._log_columns(file, source.map) + self._log_columns(file, source.key)
+        entity = source.entity if isinstance(source, FromRecord) else None
+        if isinstance(source, FromRecord) and source.entity in self._patterns:
+            self._from_tables.setdefault(source.entity, {})[column] = None
+            columns = self._log_columns(file, source.key)
+            if self._schema.entities[source.entity].time and self._schema.time:
                 file.require(self._schema.time, f"; entity '{entity}' is joined as of that time")
-                sources.append(self._schema.time)
-            return sources
+                columns.append(self._schema.time)
+            return columns
         if column not in self._may_be_absent:
             file.require(column, f", and there is no table for entity '{entity}'" if entity else "")
         file.refuse_if_nested(column)
@@ -148,17 +151,17 @@ class Joiner:
     def _fill(self, chunk: JoinedChunk, column: str) -> None:
         if column in chunk.columns:
             return
-        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
-        if feature and feature.source and feature.at:
-            self._fill(chunk, feature.source)
-            self._fill(chunk, feature.at)
-            chunk.columns[column] = self._from_map(chunk, feature.source, feature.at, feature.default)
-        elif entity in self.tables:
-            if entity not in chunk.table_rows:
-                chunk.table_rows[entity] = self._match(chunk, entity)
-            chunk.columns[column] = self.tables[entity].column(column, chunk.table_rows[entity])
-        else:
-            chunk.columns[column] = _nulls(len(chunk))
+        match self._schema.sources[column]:
+            case FromMap(map=map_column, key=key, default=default):
+                self._fill(chunk, map_column)
+                self._fill(chunk, key)
+                chunk.columns[column] = self._from_map(chunk, map_column, key, default)
+            case FromRecord(entity=entity) if entity in self.tables:
+                if entity not in chunk.table_rows:
+                    chunk.table_rows[entity] = self._match(chunk, entity)
+                chunk.columns[column] = self.tables[entity].column(column, chunk.table_rows[entity])
+            case _:
+                chunk.columns[column] = _nulls(len(chunk))
 
     def _match(self, chunk: JoinedChunk, entity: str) -> Indices:
         settings = self._schema.entities[entity]

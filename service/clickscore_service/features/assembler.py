@@ -66,7 +66,7 @@ class FeatureAssembler:
         report, maps = FeatureWarnings(), frozenset[str]()
         for sheet in sheets:
             if sheet.form.from_maps:
-                maps |= {source for source, _ in sheet.form.from_maps.values()}
+                maps |= {source.map for source in sheet.form.from_maps.values()}
         own = RowGroup(self._layout, self._form("context", tuple(context), 0, maps), [context], [0])
         rounds: tuple[list[Use], list[Use]] = [], []
         for sheet in (own, *sheets):

@@ -12,6 +12,7 @@ from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
 from clickscore.runtime.session import Scores, probabilities
 from clickscore.schema import Side
+from clickscore.sources import FromMap, FromRecord
 from clickscore.values.names import NameIndex
 from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.encoded import EncodedRequest
@@ -106,19 +107,18 @@ def _states(bundle: Bundle, side: Side, inputs: Inputs, row: int) -> dict[str, s
 def _origins(
     bundle: Bundle, name: str, sheet: RowGroup, context: RowGroup, witness: _RecordingStore
 ) -> Iterator[dict[str, Any]]:
-    schema, entity = bundle.schema, bundle.schema.entity_of(name)
+    source = bundle.schema.sources[name]
     if name in sheet.form.inline:
-        source = "default" if sheet.form.inline[name] is None else "request"
-        yield from ({"value": value, "source": source} for value in sheet.inline(name))
-    elif name in sheet.form.from_maps:
-        column, at = sheet.form.from_maps[name]
-        source = "request" if column in context.form.inline else "store"
-        for key, value in zip(sheet.raw(at), sheet.map_values(name, context), strict=True):
-            yield {"value": value, "source": source if key in context.raw(column)[0] else "default"}
-    elif entity:
-        for key in sheet.raw(schema.entities[entity].key):
-            cells = witness.seen.get((entity, key), {})
-            spelled = NameIndex(cells).find(schema.stored_name(name))
+        origin = "default" if sheet.form.inline[name] is None else "request"
+        yield from ({"value": value, "source": origin} for value in sheet.inline(name))
+    elif isinstance(source, FromMap):
+        origin = "request" if source.map in context.form.inline else "store"
+        for key, value in zip(sheet.raw(source.key), sheet.map_values(name, context), strict=True):
+            yield {"value": value, "source": origin if key in context.raw(source.map)[0] else "default"}
+    elif isinstance(source, FromRecord):
+        for key in sheet.raw(source.key):
+            cells = witness.seen.get((source.entity, key), {})
+            spelled = NameIndex(cells).find(source.stored_name)
             yield (
                 {"value": None, "source": "default"}
                 if spelled is None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Side
+from clickscore.sources import FromMap, FromRecord
 from clickscore.values.names import NameIndex
 from clickscore_service.features.layout import InputLayout
 
@@ -19,7 +20,7 @@ class FeaturePlan:
     side: Side
     inline: dict[str, str | None] = field(default_factory=dict)  # column -> its spelling; None if left out
     lookups: dict[str, None] = field(default_factory=dict)  # entities
-    from_maps: dict[str, tuple[str, str]] = field(default_factory=dict)  # feature -> its map and key
+    from_maps: dict[str, FromMap] = field(default_factory=dict)  # by feature
     ignored: list[str] = field(default_factory=list)
     to_encode: list[str] = field(default_factory=list)  # inline features that come with no record
     whole_record: str | None = None  # the entity whose record is the side's one input as it stands
@@ -60,19 +61,20 @@ class FeaturePlanner:
         return form
 
     def _place(self, form: FeaturePlan, column: str, given: NameIndex) -> None:
-        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
+        source = self._schema.sources[column]
         if (spelled := given.find(column)) is not None:
             form.inline[column] = spelled
-        elif feature and feature.source and feature.at:
-            self._place(form, feature.at, given)
-            form.from_maps[column] = feature.source, feature.at
-        elif entity and self._store_has(entity):
-            self._place(form, self._schema.entities[entity].key, given)
-            form.lookups[entity] = None
+        elif isinstance(source, FromMap):
+            self._place(form, source.key, given)
+            form.from_maps[column] = source
+        elif isinstance(source, FromRecord) and self._store_has(source.entity):
+            self._place(form, source.key, given)
+            form.lookups[source.entity] = None
         elif self._schema.is_optional(column):
             form.inline[column] = None
         else:
             unknown = [name for name in given.all[:200] if name not in self._schema.column_sides]
             near = did_you_mean(column, unknown).replace("did you mean", "is it misspelt as")
+            entity = source.entity if isinstance(source, FromRecord) else None
             remedy = f"; or start the server with --redis or --table {entity}=FILE" if entity else ""
             raise InputError(f"lacks '{column}'{near}; send a value, or null if it is unknown{remedy}")

@@ -77,8 +77,8 @@ class RowGroup:
         return self._records[entity][1 : 1 + len(self._layout.records[entity].lists)]
 
     def map_values(self, name: str, context: "RowGroup") -> Iterable[Any]:
-        source, at = self.form.from_maps[name]
-        return map(context.raw(source)[0].get, self.raw(at), repeat(self._layout.schema.features[name].default))
+        source = self.form.from_maps[name]
+        return map(context.raw(source.map)[0].get, self.raw(source.key), repeat(source.default))
 
     def inputs(self, context: "RowGroup", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
         """The single-valued fields' input, and the lists."""
@@ -109,5 +109,5 @@ class RowGroup:
                 coded.extend(map(rule, values))
             except (BadValue, TypeError):
                 coded.append(rule(None))
-                on_bad_map(self.form.from_maps[name][0])
+                on_bad_map(self.form.from_maps[name].map)
         return coded

@@ -38,7 +38,7 @@ class ValueEncoders:
 
     def __init__(self, encoder: Encoder) -> None:
         schema = encoder.schema
-        self.features = {name: _coder(field) for name, field in encoder.fields.items()}
+        self.features = {name: _coder(field, name in schema.map_features) for name, field in encoder.fields.items()}
         self.raw: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, encoder.grammar.key)
         self.raw |= dict.fromkeys(schema.maps, encoder.grammar.map)
 
@@ -49,10 +49,10 @@ class ValueEncoders:
                 yield clear()
 
 
-def _coder(field: Field) -> Callable[[Any], Any]:
+def _coder(field: Field, is_from_map: bool) -> Callable[[Any], Any]:
     """Remembering pays where values repeat; for others it only pushes useful things out of the CPU's cache."""
     if isinstance(field, NumberField):
-        return _remembered(field.encode_one) if field.feature.source else field.encode_one
+        return _remembered(field.encode_one) if is_from_map else field.encode_one
     if isinstance(field, CategoryField) and field.feature.is_single:
         return _remembered(field.encode_one) if len(field.hashes) <= _REMEMBERED_VALUES else field.encode_one
     return _list_coder(field)

@@ -12,6 +12,7 @@ from typing import Any
 from clickscore.bundle.bundle import Bundle
 from clickscore.errors import StoreDown
 from clickscore.runtime.session import RuntimeOptions
+from clickscore.sources import FromRecord
 from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.drift import DriftCounter
 from clickscore_service.inference.engine import InferenceEngine
@@ -81,8 +82,10 @@ class Servable:
 
         def sent(row: dict[str, Any]) -> dict[str, Any]:
             def is_sent(column: str) -> bool:
-                entity = schema.entity_of(column)
-                return not self._store.has(entity) if entity else column in schema.request_columns()
+                source = schema.sources.get(column)
+                if isinstance(source, FromRecord):
+                    return not self._store.has(source.entity)
+                return column in schema.request_columns()
 
             return {column: value for column, value in row.items() if is_sent(column)}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from clickscore.runtime.session import probabilities
 from clickscore.schema import Schema
+from clickscore.sources import FromRecord
 from clickscore_training.evaluation.metrics import Estimate, Floats, Outcomes
 
 _STANDARD_ERRORS = 3
@@ -66,8 +67,9 @@ def _needs(schema: Schema) -> list[str]:
     needs = [f"entity '{name}' keyed by {entity.key}" for name, entity in schema.entities.items()]
     supplied = schema.request_columns()
     for column, side in schema.column_sides.items():
-        if schema.entity_of(column) or (column in supplied and not schema.is_optional(column)):
+        is_stored = isinstance(schema.sources[column], FromRecord)
+        if is_stored or (column in supplied and not schema.is_optional(column)):
             kind = schema.features[column].type if column in schema.features else "category"
-            place = "stored" if schema.entity_of(column) else side
+            place = "stored" if is_stored else side
             needs.append(f"{place} '{column}'" + ("" if kind == "category" else f" as a {kind}"))
     return needs

@@ -67,7 +67,7 @@ def _by_pair(schema: Schema, tally: ClicksByKey) -> Iterator[str]:
             splits = [values != value for value in distinct[np.argsort(-counts)[:_COMMONEST_VALUES]]]
         else:
             splits = [values] if values.dtype == bool else _splits_of_numbers(values)
-        is_single = schema.features[name].is_single and not schema.features[name].source
+        is_single = schema.features[name].is_single and name not in schema.map_features
         # A pair's running count has a value for each stretch between its clicks, and each stretch ends with one.
         is_static = pairs.table["pair"].n_unique() >= 0.99 * len(pairs.table)
         tests = [_each_has_a_click] + [_has_every_click] * (not is_single)

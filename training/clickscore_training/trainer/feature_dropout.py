@@ -38,7 +38,9 @@ class FeatureDropout:
         self._hides = {each.name: np.array([f.name not in self._keys for f in each.fields]) for each in self._blocks}
         self._absences: list[Changes] = []
         for entities in self._absent_together():
-            blanks = [(f, f.encode(f.feature.default)[0]) for f in fields if entities & self._behind(f.name)]
+            blanks = [
+                (f, f.encode(f.feature.default)[0]) for f in fields if entities & self._schema.entities_behind(f.name)
+            ]
             key = self._keys.get(self._schema.entities[min(entities)].key)
             self._absences += [blanks, [*blanks, (key, key.unseen)] if key else blanks]
 
@@ -47,13 +49,6 @@ class FeatureDropout:
         entities = self._schema.entities
         sharing = [frozenset(name for name in entities if entities[name].key == each.key) for each in entities.values()]
         return list(dict.fromkeys([*(frozenset([name]) for name in entities), *sharing]))
-
-    def _behind(self, column: str) -> set[str]:
-        """The entities whose records a column's value depends on."""
-        feature, entity = self._schema.features.get(column), self._schema.entity_of(column)
-        if feature and feature.source and feature.at:
-            return self._behind(feature.source) | self._behind(feature.at)
-        return {entity} | self._behind(self._schema.entities[entity].key) if entity else set()
 
     def apply(self, inputs: Inputs, random: np.random.Generator) -> tuple[Inputs, Indices]:
         """Hide single values in place. Then append copies of some rows, with a new key or without a record.

@@ -23,7 +23,7 @@ class ClicksByKey:
         self.tables = {name: table for name, table in joiner.tables.items() if not schema.entities[name].time}
         joined = {name for table in joiner.tables.values() for name in table.columns}
         own = [
-            name for name, each in (schema.context | schema.candidate).items() if name not in joined and not each.source
+            name for name in schema.context | schema.candidate if name not in joined and name not in schema.map_features
         ]
         self.pairs = ClicksByPair(schema, [name for table in self.tables.values() for name in table.columns], own)
         self._negative_rate = negative_rate

@@ -72,7 +72,7 @@ class ClicksByPair:
 
         def values(name: str, partner: str, chosen: Indices) -> NDArray[np.generic]:
             feature, wanted = self._schema.features[name], hashes(partner)[chosen]
-            if feature.source:
+            if name in self._schema.map_features:
                 return (hashes(name) if feature.type == "category" else readings[name].values)[chosen]
             if feature.type == "list":
                 is_held = positions(memberships(name), _paired(readings[name].codes[chosen], wanted)) != NO_ROW
@@ -92,7 +92,7 @@ class ClicksByPair:
             )
             of_columns.add(groups, rows.labels.clicks, readings)
         for (name, partner), tally in self.tallies.items():
-            column = self._schema.features[name].source or name
+            column = self._schema.map_features[name].map if name in self._schema.map_features else name
             entity = self._schema.entity_of(column) or ""
             if entity in chunk.table_rows:
                 owners, has_record = hashes(self._schema.entities[entity].key), chunk.table_rows[entity] != NO_ROW
@@ -114,7 +114,10 @@ class ClicksByPair:
 
     def _comparisons(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, str]]:
         features, keys = self._schema.features, sorted(self._schema.keys & chunk.columns.keys())
-        categories = [name for name, feature in features.items() if feature.type == "category" and not feature.source]
+        from_maps = self._schema.map_features
+        categories = [
+            name for name, feature in features.items() if feature.type == "category" and name not in from_maps
+        ]
         varied = sorted(categories, key=lambda name: -len(readings[name].values))[:_MAX_PARTNERS]
 
         def shares_values(name: str, other: str) -> bool:
@@ -123,8 +126,8 @@ class ClicksByPair:
 
         comparisons = []
         for name, feature in features.items():
-            if feature.at:
-                partners = [feature.at] if feature.source in chunk.columns and feature.at in chunk.columns else []
+            if source := from_maps.get(name):
+                partners = [source.key] if source.map in chunk.columns and source.key in chunk.columns else []
             elif feature.type == "list":
                 partners = [*keys, *varied, *(name for name in categories if name == feature.shares)]
             else:
