@@ -111,7 +111,7 @@ def test_reduced_precision_is_checked_and_no_score_depends_on_its_batch(tmp_path
     result, repository = train(config, tmp_path / "models").json, tmp_path / "models"
     manifest = Repository(repository).manifest("pairs", 1)
     assert {f"rows_{precision}", f"slate_{precision}"} < manifest.graphs.keys()
-    assert 0 < manifest.metrics["reduced"]["largest_logit_error"] < 0.1
+    assert 0 < manifest.metrics.reduced.largest_logit_error < 0.1
 
     scores, rows = offline_scores("pairs", tmp_path / "test.csv", repository), pl.read_csv(tmp_path / "test.csv")
     assert roc_auc_score(rows["click"], scores) == pytest.approx(result["test"]["auc"], abs=0.005)

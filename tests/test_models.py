@@ -278,14 +278,14 @@ def planted(tmp_path_factory):
 @pytest.mark.parametrize("name", SERVED)
 def test_each_model_learns_what_lr_cannot_and_its_graphs_verify(planted, tmp_path, name):
     learned, dataset = planted(name, tmp_path)
-    assert learned.metrics["test"]["auc"] < 0.56 if name == "lr" else learned.metrics["test"]["auc"] > 0.8
+    assert learned.metrics.test.auc < 0.56 if name == "lr" else learned.metrics.test.auc > 0.8
     facts = {"held": [], "trained_until": None, "config": {}, "metrics": {}, "coverage": {}}
     write_bundle(learned.model, dataset.encoder, dataset.sample, tmp_path / "bundle", "", **facts)
 
 
 def test_wide_and_deep_learns_through_a_chosen_cross_alone(planted, tmp_path):
     learned, _ = planted("{type: wide_deep, dim: 1, mlp: [1], crosses: [[a, b]]}", tmp_path)
-    assert learned.metrics["test"]["auc"] > 0.8 and learned.model.body["crosses"].weight.count_nonzero() >= 36
+    assert learned.metrics.test.auc > 0.8 and learned.model.body["crosses"].weight.count_nonzero() >= 36
 
 
 def test_ftrl_with_l1_gives_exact_zeros_and_keeps_what_matters(tmp_path):
@@ -321,4 +321,4 @@ def test_l1_and_l2_shrink_the_networks_weights(planted, tmp_path, penalty):
 @pytest.mark.parametrize("setting", ["training.sparse=true", "training.precision=bfloat16"])
 def test_sparse_updates_and_mixed_precision_learn_as_well(planted, tmp_path, setting):
     learned, _ = planted("xdeepfm", tmp_path, setting)
-    assert learned.metrics["test"]["auc"] > 0.8 and learned.metrics["test"]["log_loss"] < 0.45
+    assert learned.metrics.test.auc > 0.8 and learned.metrics.test.log_loss < 0.45

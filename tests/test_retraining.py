@@ -60,7 +60,7 @@ def again(folder, *options, **more):
 
 def parents(folder, version):
     metrics = Repository(folder / "models").manifest("e", version).metrics
-    return metrics["warm_start"], metrics["teacher"]
+    return metrics.warm_start, metrics.teacher
 
 
 def test_a_warm_start_on_the_same_log_trains_from_scratch_and_the_gate_still_measures(timed):

@@ -57,7 +57,7 @@ def test_defaults_learn_an_interaction_and_the_reported_figures_are_the_bundles(
         assert result[split]["log_loss"] == pytest.approx(log_loss(clicks, scores), abs=1e-5)
         assert result[split]["auc"] > 0.8
     restored = restore(Repository(repository), "pairs", 1)
-    epochs = [epoch["log_loss"] for epoch in restored.manifest.metrics["epochs"]]
+    epochs = [epoch["log_loss"] for epoch in restored.manifest.metrics.epochs]
     assert result["valid"]["log_loss"] == pytest.approx(min(epochs))
     assert restored.encoder.fields["only"].hashes.tolist() == [value_hash("train")]
 

@@ -14,13 +14,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = ["ClickscoreError", "Model", "Published", "load", "train"]
 
+# By name, and imported on first use, so that the command line starts without NumPy.
+_MODULES = {
+    "Model": "clickscore.scoring",
+    "load": "clickscore.scoring",
+    "Published": "clickscore_training.result",
+    "train": "clickscore_training.api",
+}
+
 if TYPE_CHECKING:
     from clickscore.scoring import Model, load
-    from clickscore.training import Published, train
+    from clickscore_training.api import train
+    from clickscore_training.result import Published
 else:
 
     def __getattr__(name: str) -> object:
-        """On first use, so that the command line starts without NumPy."""
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(name)
-        return getattr(import_module(f"clickscore.{'scoring' if name in ('Model', 'load') else 'training'}"), name)
+        return getattr(import_module(_MODULES[name]), name)

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import torch
 
+from clickscore.bundle.metrics import TrainingMetrics
 from clickscore.encoding.encoder import Encoder, concat_batches
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import probabilities
@@ -178,8 +179,8 @@ class Workload:
         folder = self.folder / f"bundle-{seed}"
         if not folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            metrics = {"valid": {"auc": None}, "test": None, "click_rate": {"mean": 0.1}}
-            facts = {"held": [], "trained_until": None, "coverage": {}, "metrics": metrics}
+            metrics = TrainingMetrics(valid={"auc": None}, test=None, click_rate={"mean": 0.1})
+            facts = {"held": [], "trained_until": None, "coverage": {}}
             config = self.experiment.model_dump(mode="json")
             model = self.random_model(seed)
             write_bundle(
@@ -188,6 +189,7 @@ class Workload:
                 self.sample(),
                 folder,
                 "",
+                metrics,
                 self._reduction(model) if self.int8 else None,
                 config=config,
                 **facts,

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option, Typer
 
 from clickscore.cli.options import DEFAULT_REPOSITORY, ColumnNames, DeviceName, RepositoryPath, Tables, TimeFormat
 from clickscore.errors import InputError
-from clickscore.training import require_extra
+from clickscore_training.api import require_extra
 
 app = Typer()
 
@@ -75,14 +75,16 @@ def train(
     """Train a model and publish it as a new version. Exits with 3 if a quality gate holds it."""
     require_extra()
     from clickscore.progress import say
-    from clickscore_training import pipeline, summary
+    from clickscore_training import pipeline
+    from clickscore_training.result import as_json as json_of
+    from clickscore_training.result import as_text
 
     result = pipeline.train(config, overrides or [], repository, hold=hold, force=force, device=device, work=work)
     if result is None:
         return
     for reason in result.failed_gates:
         say(f"held: {reason}")
-    print(summary.as_json(result) if as_json else summary.as_text(result))
+    print(json_of(result) if as_json else as_text(result))
     if result.failed_gates:
         raise Exit(HELD_STATUS)
 

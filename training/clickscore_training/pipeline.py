@@ -8,7 +8,6 @@ from clickscore.progress import say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device
-from clickscore.training import Published
 from clickscore_training.config import read_experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import preprocess
@@ -17,6 +16,7 @@ from clickscore_training.export.restore import restore
 from clickscore_training.gates.verdict import hold_reasons
 from clickscore_training.models.gbdt import GBDTConfig
 from clickscore_training.reports.bundle import bundle_page
+from clickscore_training.result import Published
 from clickscore_training.trainer.ancestors import find_teacher, teacher_logits, usable_teacher, warm_start
 from clickscore_training.trainer.device import set_up
 from clickscore_training.trainer.distributed import process_group
@@ -61,6 +61,7 @@ def train(
         if not team.is_rank_zero:
             return None
         failed_gates = [] if force else hold_reasons(learned, dataset, log, served, folder, space.scratch)
+        ancestry = {"warm_start": start and start.version, "teacher": teacher and teacher.version}
         say("exporting and verifying")
         write_bundle(
             model,
@@ -73,8 +74,9 @@ def train(
             held=failed_gates + (["held by --hold"] if hold else []),
             trained_until=learner.trained_until(),
             config=experiment.model_dump(mode="json"),
-            metrics=learned.metrics | {"warm_start": start and start.version, "teacher": teacher and teacher.version},
+            metrics=learned.metrics.model_copy(update=ancestry),
             coverage=learned.coverage,
         )
         version = repository.publish(name, space.scratch / "bundle")
-    return Published(name, version, hold or bool(failed_gates), failed_gates, learner.trained_until(), learned.metrics)
+    is_held, metrics = hold or bool(failed_gates), learned.metrics.model_dump()
+    return Published(name, version, is_held, failed_gates, learner.trained_until(), metrics)

@@ -68,8 +68,8 @@ class Bundle:
                 TowerSplit(*(Session(file, runtime) for file in tower_split)) if has_tower_split else None
             )
             self._tolerance = _TF32_LOGIT_TOLERANCE if runtime.tf32 else LOGIT_TOLERANCE
-            if suffix:
-                self._tolerance += self.manifest.metrics["reduced"]["logit_tolerance"]
+            if suffix and self.manifest.metrics.reduced:
+                self._tolerance += self.manifest.metrics.reduced.logit_tolerance
             self.golden = GOLDEN_LIST.validate_json((folder / GOLDEN_FILE).read_bytes())
             self.check(self.golden)
         except (BundleError, OSError):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, ValidationInfo, field_validator
 
+from clickscore.bundle.metrics import TrainingMetrics
 from clickscore.config import first_problem
 from clickscore.errors import BundleError
 from clickscore.schema import ANY_EPOCH, FORMAT_VERSION, SIDES, Schema
@@ -50,7 +51,7 @@ class Manifest(StoredModel):
     held: list[str]  # why it was published without going live
     features: Schema = Field(validation_alias="schema", serialization_alias="schema")
     config: dict[str, Any]
-    metrics: dict[str, Any]
+    metrics: TrainingMetrics
     coverage: dict[str, Coverage]
     graphs: dict[str, FileName]
     files: dict[FileName, FileEntry]

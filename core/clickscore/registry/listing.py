@@ -34,7 +34,7 @@ def _rows(catalog: Catalog) -> list[dict[str, Any]]:
         )
         row = {"model": catalog.name, **status.model_dump()}
         if manifest:
-            auc, until = manifest.metrics["valid"]["auc"], manifest.trained_until
+            auc, until = manifest.metrics.valid.auc, manifest.trained_until
             row |= {
                 "checksum": manifest.checksum,
                 "type": manifest.config["model"]["type"],

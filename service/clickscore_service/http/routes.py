@@ -89,7 +89,7 @@ def build_routes(service: Worker) -> APIRouter:
             detail |= {
                 "type": manifest.config["model"]["type"],
                 "trained_until": manifest.trained_until,
-                "metrics": {split: manifest.metrics[split] for split in ("valid", "test")},
+                "metrics": manifest.metrics.model_dump(include={"valid", "test"}),
                 "features": manifest.features.describe(),
                 "example": served.example(),
             }

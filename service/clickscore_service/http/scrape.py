@@ -54,7 +54,7 @@ def _facts(manager: ModelManager) -> Iterator[Metric]:
         for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
             newest.add_metric([name, state], version)
         if served := model.routing.served:
-            rate.add_metric([name], served.manifest.metrics["click_rate"]["mean"])
+            rate.add_metric([name], served.manifest.metrics.click_rate.mean)
             if served.manifest.trained_until:
                 until.add_metric([name], served.manifest.trained_until.timestamp())
             for feature, coverage in served.manifest.coverage.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from clickscore.bundle.bundle import GOLDEN_FILE, GOLDEN_LIST, Bundle
 from clickscore.bundle.manifest import PARAMETERS_FILE, REPORT_FILE, FileEntry, Manifest
+from clickscore.bundle.metrics import QuantizationCheck, TrainingMetrics
 from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import BundleError
@@ -27,6 +28,7 @@ def write_bundle(
     sample: Chunk,
     folder: Path,
     report: str,
+    metrics: TrainingMetrics,
     reduction: Quantization | None = None,
     provenance: Provenance | None = None,
     **facts: Any,
@@ -44,7 +46,7 @@ def write_bundle(
     if reduction:
         reduced_graphs, figures = add_quantized_graphs(folder, graphs, reduction)
         tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
-        facts["metrics"] = facts["metrics"] | {"reduced": figures | {"logit_tolerance": tolerance}}
+        metrics = metrics.model_copy(update={"reduced": QuantizationCheck(**figures, logit_tolerance=tolerance)})
     save_weights(model.state_dict(), folder / PARAMETERS_FILE)
     if provenance:
         provenance.save(folder)
@@ -52,7 +54,12 @@ def write_bundle(
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(
-        created=datetime.now(UTC), features=encoder.schema, graphs=graphs | reduced_graphs, files=files, **facts
+        created=datetime.now(UTC),
+        features=encoder.schema,
+        graphs=graphs | reduced_graphs,
+        files=files,
+        metrics=metrics,
+        **facts,
     ).write(folder)
     try:
         for exact in (True, False) if reduced_graphs else (True,):

@@ -52,8 +52,8 @@ def _of_format_1(manifest: Manifest) -> LearnedRows:
     last, column, metrics, until = manifest.trained_until, manifest.features.time, manifest.metrics, None
     if last and column:  # it took any number as a time, and only a plausible one is read alike now
         until = Until(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
-    digest = None if metrics["refitted"] else metrics["valid_rows_digest"]
-    unsampled = Unsampled(until, metrics["valid"]["rows"], digest, metrics["test"] and metrics["test"]["rows"])
+    digest = None if metrics.refitted else metrics.valid_rows_digest
+    unsampled = Unsampled(until, metrics.valid.rows, digest, metrics.test.rows if metrics.test else None)
     return LearnedRows(until, {}, frozenset([unsampled]))
 
 

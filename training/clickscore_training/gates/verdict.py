@@ -32,7 +32,8 @@ def hold_reasons(
     reasons += checks.worse_than_constant(valid, logits, learned.training_rate)
     reasons += checks.miscalibrated(valid, logits)
     if served:
-        before, now = (Estimate(**metrics["click_rate"]) for metrics in (served.manifest.metrics, learned.metrics))
+        rates = served.manifest.metrics.click_rate, learned.metrics.click_rate
+        before, now = (Estimate(rate.mean, rate.error) for rate in rates)
         jumps = [
             reason
             for rate in (

@@ -6,19 +6,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from clickscore.bundle.metrics import Accuracy
 from clickscore.runtime.session import probabilities
 from clickscore_training.config import Experiment
 from clickscore_training.reports.layout import BLUE, GREY, ORANGE, Section, figure, page, plot
 from clickscore_training.trainer.loop import History
 from clickscore_training.trainer.trainer import TrainResult
 
-_GROUPS = {"new_keys": "with a new key", "no_record": "with an entity that has no record"}
 _CALIBRATION_BINS = 10
 
 
 def bundle_page(experiment: Experiment, learned: TrainResult, failed_gates: list[str]) -> str:
     coverage = [[name, f"{own.missing:.1%}", f"{own.unseen:.1%}"] for name, own in learned.coverage.items()]
-    refit = " The published weights then learned from the validation rows too." if learned.metrics["refitted"] else ""
+    refit = " The published weights then learned from the validation rows too." if learned.metrics.refitted else ""
     sections = [
         Section("Accuracy", f"On rows that the model had not learned from.{refit}", _figures(learned)),
         Section(
@@ -43,15 +43,19 @@ def bundle_page(experiment: Experiment, learned: TrainResult, failed_gates: list
 
 def _figures(learned: TrainResult) -> list[list[str]]:
     table = [["rows", "count", "clicks", "AUC", "log loss", "predicted / observed"]]
-    for split in learned.logits:
-        whole = learned.metrics[split]
-        for name, own in {
+    for split, whole in (("valid", learned.metrics.valid), ("test", learned.metrics.test)):
+        if whole is None:
+            continue
+        slices: dict[str, Accuracy] = {
             split: whole,
-            **{f"{split}, {label}": whole[group] for group, label in _GROUPS.items()},
-        }.items():
-            if "log_loss" in own:
-                measures = [figure(own["auc"]), figure(own["log_loss"], 5), figure(own["predicted_over_observed"], 3)]
-                table.append([name, f"{own['rows']:,}", f"{own['clicks']:,}", *measures])
+            f"{split}, with a new key": whole.new_keys,
+            f"{split}, with an entity that has no record": whole.no_record,
+        }
+        for name, accuracy in slices.items():
+            if accuracy.log_loss is not None:
+                ratio = figure(accuracy.predicted_over_observed, 3)
+                measures = [figure(accuracy.auc), figure(accuracy.log_loss, 5), ratio]
+                table.append([name, f"{accuracy.rows:,}", f"{accuracy.clicks:,}", *measures])
     return table
 
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from clickscore.bundle.manifest import Coverage
+from clickscore.bundle.metrics import ClickRate, SplitAccuracy, TrainingMetrics
 from clickscore.progress import say
 from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
@@ -18,7 +18,7 @@ from clickscore_training.data.learned_rows import LearnedRows, Until
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
 from clickscore_training.data.train_set import TrainSet
-from clickscore_training.evaluation.metrics import Estimate, Floats, Outcomes
+from clickscore_training.evaluation.metrics import Floats, Outcomes
 from clickscore_training.evaluation.predict import predict
 from clickscore_training.evaluation.slices import cold_start_slices
 from clickscore_training.export.provenance import BeforeRefit, Provenance
@@ -40,7 +40,7 @@ class TrainResult:
     training_rate: float
     valid: Outcomes
     logits: dict[Split, Floats]  # of the held-out rows
-    metrics: dict[str, Any]
+    metrics: TrainingMetrics
     coverage: dict[str, Coverage]
 
 
@@ -107,19 +107,21 @@ class Trainer:
             split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"
         }
         gaps = {split: cold_start_slices(stage.view_of(shards[split])) for split in logits}
-        metrics: dict[str, Any] = {"test": None}
+        accuracy: dict[Split, SplitAccuracy] = {}
         for split, own in logits.items():
             outcomes = self._outcomes(split)
             groups = {name: outcomes.where(rows).measure(own[rows]) for name, rows in gaps[split].groups.items()}
-            metrics[split] = outcomes.measure(own) | groups
-        metrics |= {
-            "rows_per_second": history.rows_per_second,
-            "best_epoch": history.best_epoch,
-            "epochs": history.epochs,
-            "joins": self._dataset.matches.shares(),
-            "click_rate": asdict(self._click_rate()),
-            "refitted": "valid" in self._dataset.final_splits,
-        }
+            accuracy[split] = SplitAccuracy.model_validate(outcomes.measure(own) | groups)
+        metrics = TrainingMetrics(
+            valid=accuracy["valid"],
+            test=accuracy.get("test"),
+            click_rate=self._click_rate(),
+            rows_per_second=history.rows_per_second,
+            best_epoch=history.best_epoch,
+            epochs=history.epochs,
+            joins=self._dataset.matches.shares(),
+            refitted="valid" in self._dataset.final_splits,
+        )
         odds = stage.logged_odds * self._experiment.data.negative_rate
         return TrainResult(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
 
@@ -171,7 +173,7 @@ class Trainer:
             logits = predict(model, stage.view_of(self._dataset.shards["valid"]))
             model.intercept.data += self._valid.calibrating_shift(logits)
 
-    def _click_rate(self) -> Estimate:
+    def _click_rate(self) -> ClickRate:
         totals, stands_for = (
             self._dataset.shards["train"].totals,
             np.array([1 / self._experiment.data.negative_rate, 1]),
@@ -179,4 +181,4 @@ class Trainer:
         weights = totals.weights * stands_for
         rate = weights[1] / weights.sum()
         variance = totals.squared_weights * stands_for**2 @ np.array([rate, 1 - rate]) ** 2
-        return Estimate(float(rate), float(np.sqrt(variance) / weights.sum()))
+        return ClickRate(mean=float(rate), error=float(np.sqrt(variance) / weights.sum()))

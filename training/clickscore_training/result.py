@@ -1,11 +1,23 @@
-"""What `clickscore train` prints when it ends."""
+"""The result of a training run, and how `clickscore train` prints it."""
 
 import json
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from clickscore.training import Published
-
 _GROUPS = {"new_keys": "with a key that training never saw", "no_record": "with an entity that has no record"}
+
+
+@dataclass(frozen=True)
+class Published:
+    """A version that training has published. `metrics` is the manifest's, as plain data."""
+
+    name: str
+    version: int
+    held: bool
+    failed_gates: list[str]
+    trained_until: datetime | None
+    metrics: dict[str, Any]
 
 
 def as_json(result: Published) -> str:

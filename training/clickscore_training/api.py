@@ -1,27 +1,15 @@
-"""The way from the core to training, which is an extra and is imported only when it is used."""
+"""`clickscore.train`. This file imports nothing of the `train` extra, so that it can say when that is missing."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, cast
 
 from clickscore.errors import InputError
+from clickscore_training.result import Published
 
 _EXTRA_MODULES = ("torch", "matplotlib", "onnxscript", "safetensors", "sklearn", "yaml")
-
-
-@dataclass(frozen=True)
-class Published:
-    name: str
-    version: int
-    held: bool
-    failed_gates: list[str]
-    trained_until: datetime | None
-    metrics: dict[str, Any]
 
 
 def require_extra() -> None:
@@ -43,7 +31,8 @@ def train(
 ) -> Published:
     """As `clickscore train`. `overrides` are like `--set`: {"model.dim": 16}."""
     require_extra()
+    from clickscore_training import pipeline
+
     assignments = [f"{key}={json.dumps(value, default=str)}" for key, value in (overrides or {}).items()]
-    pipeline = import_module("clickscore_training.pipeline")
-    published: Published = pipeline.train(Path(config), assignments, repository, hold=hold, force=force, device=device)
-    return published
+    published = pipeline.train(Path(config), assignments, repository, hold=hold, force=force, device=device)
+    return cast(Published, published)  # None only in the other processes of a `torchrun`
