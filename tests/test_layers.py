@@ -1,5 +1,5 @@
 import math
-from itertools import combinations, matmul
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from clickscore_training.layers.base import FieldShape, joined
 from clickscore_training.layers.cin.layer import CIN
 from clickscore_training.layers.cin.monomials import Monomials
 from clickscore_training.layers.fgcnn import FeatureGeneration, Round
-from clickscore_training.layers.matmul import matmul as quick_product
+from clickscore_training.layers.matmul import matmul
 from clickscore_training.layers.pairwise import InnerProducts
 from tests.support import definitions
 
@@ -27,7 +27,7 @@ def test_the_plain_cin_is_the_papers_formula():
     layer, x = CIN(FieldShape(1, 2, 2), [3, 2]).double(), torch.randn(3, 2, dtype=torch.float64)
     maps, logit = x, 0
     for kernel, output in zip(layer.kernels, layer.outputs, strict=True):
-        pairs = list(matmul(range(len(maps)), range(len(x))))
+        pairs = list(product(range(len(maps)), range(len(x))))
         maps = torch.stack([sum(own[i, j] * maps[i] * x[j] for i, j in pairs) for own in kernel])
         logit += output @ maps.sum(dim=1)
     torch.testing.assert_close(definitions.cin(layer, x[None])[0], logit)
@@ -110,7 +110,7 @@ def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, p
 def test_the_quick_matrix_product_equals_the_plain_one(transposed):
     left, right, plus = (torch.randn(size, requires_grad=True) for size in [(130, 90), (110, 90), (110,)])
     operand = right.T if transposed else right.T.contiguous()
-    quick, plain, direction = quick_product(left, operand, plus), left @ operand + plus, torch.randn(130, 110)
+    quick, plain, direction = matmul(left, operand, plus), left @ operand + plus, torch.randn(130, 110)
     gradients = [
         torch.autograd.grad(each, [left, right, plus], direction, retain_graph=True) for each in (quick, plain)
     ]

@@ -1,11 +1,11 @@
 """All of a model's fields, laid out as the inputs of its graphs."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -28,15 +28,26 @@ _NO_HASHES = np.empty(0, np.uint64)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One graph input: a side's single-valued fields, a column each, or the members of one list."""
+    """One input of a model's graphs: a matrix with a row for each example.
+
+    Of kind `fields`, it has a column for each of a side's single-valued fields. Of kind `list`, it holds the members of
+    one field, padded to the longest in the batch.
+    """
 
     name: str
     side: Side
+    kind: Literal["fields", "list"]
     fields: tuple[Field, ...]
+    dtype: type[np.generic] = np.int32
 
     @property
     def is_list(self) -> bool:
-        return not self.fields[0].feature.is_single
+        return self.kind == "list"
+
+    def columns(self) -> Iterator[tuple[Field, slice]]:
+        """Each field, with the input's columns that hold it."""
+        for index, field in enumerate(self.fields):
+            yield field, slice(None) if self.is_list else slice(index, index + 1)
 
 
 class Encoder:
@@ -71,8 +82,8 @@ class Encoder:
         fields = [self.fields[name] for name in self.schema.on(side)]
         single = tuple(field for field in fields if field.feature.is_single)
         lists = [field for field in fields if not field.feature.is_single]
-        blocks = [InputSpec(f"{side}_list_{number}", side, (field,)) for number, field in enumerate(lists)]
-        return [InputSpec(side, side, single), *blocks] if single else blocks
+        blocks = [InputSpec(f"{side}_list_{number}", side, "list", (field,)) for number, field in enumerate(lists)]
+        return [InputSpec(side, side, "fields", single), *blocks] if single else blocks
 
     def input_specs(self, sides: Iterable[Side] = SERVED_SIDES) -> list[InputSpec]:
         return [block for block in self._input_specs if block.side in sides]

@@ -12,7 +12,7 @@ from onnxruntime import OrtValue, RunOptions
 
 from clickscore.encoding.encoder import Inputs
 from clickscore.runtime.batch_limits import BatchLimits
-from clickscore.runtime.session import Logits, Session, capture_lock
+from clickscore.runtime.session import LOGIT, Logits, Session, Tensors, capture_lock
 
 BATCH_SIZES = (16, 128, 512, 2048)
 RUNS_TO_CAPTURE = 3  # ONNX Runtime has captured a shape's CUDA graph after this many runs
@@ -23,7 +23,7 @@ _NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a 
 @dataclass
 class _Buffers:
     inputs: dict[str, Any]
-    logits: Any
+    outputs: dict[str, Any]
     binding: Any
     options: Any
     runs_to_capture: int
@@ -40,11 +40,15 @@ class PaddedSession:
 
     def __init__(self, graph: Session, device: str, batching: BatchLimits) -> None:
         self._session, self._device, self._batch_limits = graph.session, device, batching
+        self._output_names = graph.output_names
         self._widths = {width: batching.widths(width) for width in _LIST_WIDTHS}
         self._most_rows = {width: batching.rows_that_fit(own) for width, own in self._widths.items()}
         self._buffers: dict[tuple[int, int], _Buffers] = {}
 
     def logits(self, inputs: Inputs) -> Logits:
+        return self.outputs(inputs)[LOGIT]
+
+    def outputs(self, inputs: Inputs) -> Tensors:
         rows = len(next(iter(inputs.values())))
         size = next(each for each in BATCH_SIZES if each >= rows)
         longest = max((inputs[name].shape[1] for name in self._batch_limits.max_lengths), default=0)
@@ -53,13 +57,13 @@ class PaddedSession:
             return self._run(self._bind(inputs, rows, _NOT_CAPTURED), inputs, rows)
         padded, widths = {}, self._widths[width]
         for name, ids in inputs.items():
-            padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), np.int32)
+            padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), ids.dtype)
             padded[name][:rows, : ids.shape[1]] = ids
         if (size, width) not in self._buffers:
             self._buffers[size, width] = self._bind(padded, size, 1 + len(self._buffers))
         return self._run(self._buffers[size, width], padded, rows)
 
-    def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Logits:
+    def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Tensors:
         for name, ids in inputs.items():
             buffers.inputs[name].update_inplace(np.ascontiguousarray(ids))
         if not buffers.runs_to_capture:
@@ -72,17 +76,18 @@ class PaddedSession:
                 capture_lock.release()
         else:  # a session is being opened, so a later run captures
             self._session.run_with_iobinding(buffers.binding, _run_options(_NOT_CAPTURED))
-        logits: Logits = buffers.logits.numpy()[:rows].copy()
-        return logits
+        return {name: value.numpy()[:rows].copy() for name, value in buffers.outputs.items()}
 
     def _bind(self, example: Inputs, size: int, graph_id: int) -> _Buffers:
         def on_device(shape: tuple[int, ...], dtype: type) -> Any:
             return OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, self._device, 0)
 
-        inputs = {name: on_device(ids.shape, np.int32) for name, ids in example.items()}
-        logits, runs = on_device((size,), np.float32), 0 if graph_id == _NOT_CAPTURED else RUNS_TO_CAPTURE
-        buffers = _Buffers(inputs, logits, self._session.io_binding(), _run_options(graph_id), runs)
+        inputs = {name: on_device(ids.shape, ids.dtype.type) for name, ids in example.items()}
+        outputs = {name: on_device((size,), np.float32) for name in self._output_names}
+        runs = 0 if graph_id == _NOT_CAPTURED else RUNS_TO_CAPTURE
+        buffers = _Buffers(inputs, outputs, self._session.io_binding(), _run_options(graph_id), runs)
         for name, value in inputs.items():
             buffers.binding.bind_ortvalue_input(name, value)
-        buffers.binding.bind_ortvalue_output("logit", buffers.logits)
+        for name, value in outputs.items():
+            buffers.binding.bind_ortvalue_output(name, value)
         return buffers

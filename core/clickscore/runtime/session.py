@@ -23,6 +23,9 @@ SessionRunner = Callable[
     [Callable[[], Any]], Any
 ]  # calls a function on the thread that runs graphs, and gives its result
 
+# The outputs of a model's graph. The probability is for other runtimes: see `probabilities`.
+LOGIT, PROBABILITY = "logit", "probability"
+
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 # Opening a session synchronises the device and allocates on it. Either breaks a capture on any other thread.
@@ -90,20 +93,19 @@ def _open_session(path: Path, runtime: RuntimeOptions) -> Any:
 
 
 class Session:
-    """Safe to call from several threads."""
+    """One ONNX graph, loaded. Safe to call from several threads."""
 
     def __init__(self, path: Path, runtime: RuntimeOptions) -> None:
         self.session = _open_session(path, runtime)
-        # `run` itself first repeats in Python the checks that this makes, at a tenth of a small graph's cost.
-        self._run = self.session._sess.run
-        self._outputs = [output.name for output in self.session.get_outputs()]
-
-    def logits(self, inputs: Tensors) -> Logits:
-        logits: Logits = self._run(["logit"], inputs, None)[0]
-        return logits
+        self.output_names = [output.name for output in self.session.get_outputs() if output.name != PROBABILITY]
 
     def outputs(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._outputs, self._run(self._outputs, inputs, None), strict=True))
+        """Run the graph. Inputs and outputs are by name."""
+        return dict(zip(self.output_names, self.session.run(self.output_names, inputs), strict=True))
+
+    def logits(self, inputs: Tensors) -> Logits:
+        """Run a model's graph for the click's logit alone."""
+        return self.outputs(inputs)[LOGIT]
 
 
 def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:

@@ -16,10 +16,10 @@ from clickscore.sources import FromMap, FromRecord
 from clickscore.values.names import NameIndex
 from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.encoded import EncodedRequest
-from clickscore_service.features.record_encoder import cells_of
 from clickscore_service.features.row_group import RowGroup
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, Found, Wanted
+from clickscore_service.stores.record_format import cells_of
 
 _ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
 
@@ -98,9 +98,9 @@ def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[Scores,
 
 def _states(bundle: Bundle, side: Side, inputs: Inputs, row: int) -> dict[str, str]:
     return {
-        field.name: _state(field, inputs[block.name][row, slice(None) if block.is_list else slice(column, column + 1)])
-        for block in bundle.encoder.input_specs([side])
-        for column, field in enumerate(block.fields)
+        field.name: _state(field, inputs[spec.name][row, columns])
+        for spec in bundle.encoder.input_specs([side])
+        for field, columns in spec.columns()
     }
 
 

@@ -9,7 +9,7 @@ from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.values.names import NameIndex
 from clickscore_service.features.value_encoders import ValueEncoders
-from clickscore_service.stores.record_format import cells_of as cells_of
+from clickscore_service.stores.record_format import cells_of
 
 # (a Problem or None, the single-valued features as packed int32, each list feature, each key or map)
 Record = tuple[Any, ...]

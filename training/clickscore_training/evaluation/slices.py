@@ -28,8 +28,8 @@ def cold_start_slices(stage: TrainSet) -> ColdStartSlices:
         inputs, missing = stage.inputs(rows), {}
         coverage.add(inputs)
         for block in stage.encoder.input_specs():
-            for column, field in enumerate(block.fields):
-                ids = inputs[block.name] if block.is_list else inputs[block.name][:, column : column + 1]
+            for field, columns in block.columns():
+                ids = inputs[block.name][:, columns]
                 missing[field.name] = ids[:, 0] == field.missing
                 if field.name in keys:
                     groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)

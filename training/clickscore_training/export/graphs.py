@@ -5,12 +5,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128_digest
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.runtime.session import LOGIT, PROBABILITY
 from clickscore_training.export.tower_split import cut
 from clickscore_training.layers.embedding import IdTensors
 from clickscore_training.layers.folding import frozen
@@ -57,9 +59,8 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     example, free = {}, {}
     for block in encoder.input_specs():
         shared = one_context and block.side == "context"
-        example[block.name] = torch.ones(
-            1 if shared else 5, 3 if block.is_list else len(block.fields), dtype=torch.int32
-        )
+        shape = 1 if shared else 5, 3 if block.is_list else len(block.fields)
+        example[block.name] = torch.from_numpy(np.ones(shape, block.dtype))
         free[block.name] = ({} if shared else {0: "rows"}) | ({1: f"{block.name}_length"} if block.is_list else {})
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -68,7 +69,7 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
             kwargs={"ids": example},
             dynamic_shapes={"ids": free},
             input_names=list(example),
-            output_names=["logit", "probability"],
+            output_names=[LOGIT, PROBABILITY],
             opset_version=_OPSET,
             verbose=False,
         )

@@ -25,11 +25,7 @@ class FeatureDropout:
             known = slice(field.first_known, field.end)
             rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
             self._chance[known] = np.minimum(share * (1 + _RARE_BOOST * rarity), 0.5)
-        self._places = {
-            field.name: (block.name, slice(None) if block.is_list else slice(column, column + 1))
-            for block in self._blocks
-            for column, field in enumerate(block.fields)
-        }
+        self._places = {field.name: (spec.name, columns) for spec in self._blocks for field, columns in spec.columns()}
         fields = [encoder.fields[name] for name in self._places]
         keys = {entity.key for entity in self._schema.entities.values()} | {encoder.most_varied("candidate")}
         self._keys = {field.name: field for field in fields if field.name in keys and field.feature.type == "category"}
