@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.support import shop
 from tests.support.helpers import copy_version, offline_scores, ok, train
 from tests.support.processes import Redis, Server
+from tests.support.redis_setup import load_shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -75,11 +76,6 @@ def running():
     """Start a process, and stop it after the test."""
     with ExitStack() as stack:
         yield stack.enter_context
-
-
-def load_shop(url, trained):
-    for entity, key in shop.KEYS.items():
-        ok("features", "load", entity, trained / f"{entity}.csv", "--key", key, "--redis", url)
 
 
 @pytest.fixture

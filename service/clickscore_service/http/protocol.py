@@ -88,7 +88,9 @@ class HttpProtocol(HttpToolsProtocol):
                 self._parse(head)
             return int(upgrade.args[0])
         except HttpParserError:
-            self._refuse(400, "the request is not valid HTTP/1.1; this port speaks neither HTTP/2 nor TLS")
+            self._refuse(
+                400, "the request is not valid HTTP/1.1 with one Host header; this port speaks neither HTTP/2 nor TLS"
+            )
         return len(part)
 
     def on_message_begin(self) -> None:

@@ -19,7 +19,7 @@ from clickscore_training.export.restore import restore
 from tests.support import shop
 from tests.support.helpers import offline_scores, ok
 from tests.support.processes import ROOT, Redis, Server, eventually
-from tests.test_predict import close
+from tests.support.serving import close
 
 pytestmark = pytest.mark.xdist_group("feature types")
 

@@ -18,7 +18,7 @@ from clickscore_training.export.restore import restore
 from tests.support import shop
 from tests.support.helpers import mistake, ok, train
 from tests.support.processes import Process, Server, eventually, free_port
-from tests.test_predict import close
+from tests.support.serving import close
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS; `make tools` installs it"),

@@ -23,8 +23,8 @@ from clickscore_training.trainer import loop, position_bias
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.feature_dropout import FeatureDropout
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
+from tests.support.small_models import small_encoder
 from tests.support.tensor_sizes import LargestTensor
-from tests.test_models import small_encoder
 
 CROSSED = {"type": "wide_deep", "mlp": [4], "crosses": [["h", "t"], ["u", "t", "a", "h"], ["h", "u"], ["n", "a"]]}
 

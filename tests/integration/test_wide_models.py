@@ -21,9 +21,9 @@ from clickscore_training.models.base import ClickModel
 from clickscore_training.models.memory import estimated_gb
 from tests.support import definitions
 from tests.support.helpers import offline_scores, train
+from tests.support.processes import ROOT
+from tests.support.small_models import fields_of
 from tests.support.tensor_sizes import LargestTensor
-from tests.test_docs import ROOT
-from tests.test_layers import fields_of
 
 SERVED = [name for name in MODELS if name != "gbdt"]
 

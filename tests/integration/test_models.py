@@ -7,10 +7,7 @@ import polars as pl
 import pytest
 import torch
 
-from clickscore.encoding.encoder import Encoder
 from clickscore.registry.repository import Repository
-from clickscore.schema import Schema
-from clickscore.values.hashing import value_hash
 from clickscore_training.config import read_experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import preprocess
@@ -26,7 +23,7 @@ from clickscore_training.models.registry import NETWORKS
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from tests.support.helpers import train
-from tests.test_training import write_pairs
+from tests.support.small_models import small_encoder, write_pairs
 
 SERVED = [name for name in MODELS if name != "gbdt"]
 
@@ -179,12 +176,6 @@ def test_ffm_follows_its_formula(shape):
         return sum(e[i, j] @ e[j, i] for i, j in combinations(range(shape.fields), 2))
 
     assert_follows(FieldAwarePairs(shape), formula, shape, shape.fields * shape.dim)
-
-
-def small_encoder(values="xyz"):
-    known = np.sort(np.array(list(map(value_hash, values)), np.uint64))
-    schema = Schema(context={"u": "category", "n": "number", "h": "list"}, candidate={"a": "category", "t": "list"})
-    return Encoder(schema, dict.fromkeys("uhat", known), {"n": [0]})
 
 
 def ids_of(encoder, *rows):

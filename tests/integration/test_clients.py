@@ -14,12 +14,12 @@ from http.client import parse_headers
 import psutil
 import pytest
 
-from tests.conftest import load_shop
 from tests.support.generator import wire
 from tests.support.helpers import Proxy, copy_version
 from tests.support.processes import Redis, Server, eventually
+from tests.support.redis_setup import load_shop
+from tests.support.serving import close
 from tests.support.shop import request
-from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("clients")
 
@@ -112,7 +112,7 @@ class Client:
 
 
 def chunked(body=BODY, headers="", trailers=""):
-    head = f"POST /predict HTTP/1.1\r\n{TOKEN}{headers}transfer-encoding: chunked\r\n\r\n".encode()
+    head = f"POST /predict HTTP/1.1\r\nhost: x\r\n{TOKEN}{headers}transfer-encoding: chunked\r\n\r\n".encode()
     chunks = [b"%x\r\n%s\r\n" % (len(part), part) for part in (body[:9], body[9:])]
     return head + b"".join(chunks) + f"0\r\n{trailers}\r\n".encode()
 
@@ -142,7 +142,7 @@ def test_curl_may_offer_http2(server, expected):
 @pytest.mark.parametrize("protocol", ["h2c", "websocket", "TLS/1.2, other"])
 def test_an_offer_to_upgrade_is_ignored(server, expected, protocol):
     offer = f"connection: Upgrade, HTTP2-Settings\r\nupgrade: {protocol}\r\nhttp2-settings: AAMAAABk\r\n"
-    whole, health = wire(BODY, headers=TOKEN + offer), f"GET /healthz HTTP/1.1\r\n{offer}\r\n".encode()
+    whole, health = wire(BODY, headers=TOKEN + offer), f"GET /healthz HTTP/1.1\r\nhost: x\r\n{offer}\r\n".encode()
     with Client(server) as client:
         for parts in (
             [whole],
@@ -166,7 +166,7 @@ def test_an_offer_to_upgrade_is_ignored(server, expected, protocol):
         (PLAIN, [200]),
         (PLAIN.replace(b"HTTP/1.1", b"HTTP/1.0"), [200]),
         (wire(BODY.ljust(2**20), headers=TOKEN), [200]),
-        (b"GET /readyz HTTP/1.1\r\n\r\n", [200]),
+        (b"GET /readyz HTTP/1.1\r\nhost: x\r\n\r\n", [200]),
         (PLAIN + wire(b"{", headers=TOKEN) + chunked(), [200, 422, 200]),
         (PLAIN + PLAIN[:-1], [200]),
         (PLAIN[:-1], []),
@@ -236,12 +236,12 @@ def test_trailers_are_limited_too(server):
 def test_every_refusal_is_a_problem_document_and_is_counted_once(server):
     for sent, status, outcome in [
         (wire(BODY), 401, "unauthorized"),
-        (b"GET /metrics HTTP/1.1\r\n\r\n", 401, "unauthorized"),
+        (b"GET /metrics HTTP/1.1\r\nhost: x\r\n\r\n", 401, "unauthorized"),
         (PLAIN.replace(b"POST", b"PUT"), 405, "invalid"),
         (wire(BODY, "/predikt", TOKEN), 404, "not_found"),
         (with_head_of(LIMIT + 1), 431, "too_large"),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400, "invalid"),
-        (b"CONNECT localhost:1 HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n", 400, "invalid"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n", 400, "invalid"),
         (chunked().replace(b"\r\n9\r\n", b"\r\nz\r\n"), 400, "invalid"),
     ]:
         before = server.metric("requests_total"), server.metric("requests_total", model="", outcome=outcome)
@@ -285,7 +285,7 @@ def test_idle_connections_at_the_file_limit_stop_no_health_check_swap_or_request
     try:
         for _ in range(300):
             running(Client(server)).send(sent)
-        assert running(Client(server)).send(b"GET /readyz HTTP/1.1\r\n\r\n").reply() == 200
+        assert running(Client(server)).send(b"GET /readyz HTTP/1.1\r\nhost: x\r\n\r\n").reply() == 200
         store.may_reply.set()
         assert busy.reply() == 200
         copy_version(bundles[2], models, 1, name=name)

@@ -14,8 +14,8 @@ from clickscore_service.http.kserve.messages import InferRequest
 from tests.support import shop
 from tests.support.helpers import copy_version
 from tests.support.processes import Server
+from tests.support.serving import close
 from tests.support.shop import request
-from tests.test_predict import close
 
 pytestmark = pytest.mark.xdist_group("inference")
 

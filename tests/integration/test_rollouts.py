@@ -19,25 +19,12 @@ from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import copy_version, edit_manifest, mistake, reseal
 from tests.support.processes import Server, eventually
+from tests.support.serving import close, refused, versions_answering, workers_of
 from tests.support.shop import request
-from tests.test_predict import close, refused
 
 
 def listed(models):
     return {row["version"]: row for row in json.loads(models("list", "--json"))}
-
-
-def versions_answering(server, connections=12):
-    """Each new connection may reach another worker."""
-    load = closed_loop(server.port, [wire(request())], seconds=0.05, connections=connections)
-    assert load.statuses().keys() == {200}
-    return {json.loads(each.body)["version"] for each in load.exchanges}
-
-
-def workers_of(server):
-    return [
-        child for child in psutil.Process(server.process.pid).children() if "spawn_main" in " ".join(child.cmdline())
-    ]
 
 
 def test_twenty_swaps_under_load_fail_no_request_and_each_reply_is_its_versions(

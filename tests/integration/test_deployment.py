@@ -19,7 +19,7 @@ from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import copy_version, ok
 from tests.support.processes import ROOT, Http, eventually, free_port
-from tests.test_predict import close
+from tests.support.serving import close
 
 DEPLOY = ROOT / "deploy"
 

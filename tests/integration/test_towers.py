@@ -17,8 +17,8 @@ from clickscore_service.inference.hash_index import HashIndex
 from clickscore_service.inference.tower_cache import TowerCache
 from tests.support.helpers import copy_version, edit_manifest, reseal
 from tests.support.processes import Redis, Server, eventually
+from tests.support.serving import close
 from tests.support.workloads import Workload
-from tests.test_predict import close
 
 MODEL = {"type": "xdeepfm", "dim": 8, "cin": [40, 8, 8], "mlp": [64]}
 

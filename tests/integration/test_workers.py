@@ -32,9 +32,8 @@ from clickscore_service.stores.shared_table import SharedTable
 from tests.support import shop
 from tests.support.helpers import copy_version, mistake
 from tests.support.processes import CLICKSCORE, Http, Server, clickscore, eventually, free_port
+from tests.support.serving import close, refused, workers_of
 from tests.support.shop import request
-from tests.test_predict import close, refused
-from tests.test_rollouts import workers_of
 
 # As the GPU build does, this gives CUDA only to a process that has preloaded the libraries.
 FAKE_CUDA = """

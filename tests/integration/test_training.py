@@ -24,23 +24,11 @@ from clickscore_training.trainer import loop
 from tests.support import definitions, shop
 from tests.support.helpers import mistake, offline_scores, run, train
 from tests.support.processes import CLICKSCORE, ROOT, clickscore
+from tests.support.small_models import write_pairs
 
 
 def parameters(repository, version=1, name="shop"):
     return load_file(repository / name / str(version) / "parameters.safetensors")
-
-
-def write_pairs(folder, rows=6000, model="{type: xdeepfm, cin: [8], mlp: [16]}", more=""):
-    """Clicks depend on the parity of a + b, which neither column shows alone."""
-    random = np.random.default_rng(0)
-    for split, count in (("train", rows), ("valid", 1000), ("test", 1000)):
-        a, b = random.integers(6, size=(2, count))
-        click = random.random(count) < np.where((a + b) % 2, 0.8, 0.1)
-        pl.DataFrame({"a": a, "b": b, "only": split, "click": click}).write_csv(folder / f"{split}.csv")
-    data = "{train: train.csv, valid: valid.csv, test: test.csv, label: click}"
-    features = "context: {a: category}\ncandidate: {b: category, only: category}"
-    (folder / "pairs.yaml").write_text(f"name: pairs\ndata: {data}\n{features}\nmodel: {model}\n{more}")
-    return folder / "pairs.yaml"
 
 
 @pytest.mark.parametrize("model", ["xdeepfm", "fgcnn"])

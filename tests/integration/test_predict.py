@@ -13,18 +13,15 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.conftest import load_shop
 from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import copy_version
 from tests.support.processes import Redis, Server, eventually
+from tests.support.redis_setup import load_shop
+from tests.support.serving import close, refused
 from tests.support.shop import request
 
 pytestmark = pytest.mark.xdist_group("predict")
-
-
-def close(scores, expected):
-    np.testing.assert_allclose(scores, expected, atol=1e-6, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -53,13 +50,6 @@ def inline_ad(ad, user=7):
         "ad_live.views": tables["ad_live"]["views"][shop.ADS + ad],
         "seen": json.loads(tables["user"]["views_by_ad"][user]).get(str(ad), 0),
     }
-
-
-def refused(reply, status, *words):
-    assert reply.status_code == status, reply.text
-    assert reply.headers["content-type"] == "application/problem+json"
-    assert reply.json()["status"] == status
-    assert all(word in reply.json()["detail"] for word in words), reply.text
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 40, 700, 10_000])

@@ -14,9 +14,8 @@ from clickscore.registry.repository import Repository
 from clickscore_service.lifecycle.local_cache import locked
 from tests.support.helpers import copy_version, mistake, reseal
 from tests.support.processes import eventually
+from tests.support.serving import close, versions_answering
 from tests.support.shop import request
-from tests.test_predict import close
-from tests.test_rollouts import versions_answering
 
 
 def names_in(folder):

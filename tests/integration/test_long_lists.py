@@ -22,7 +22,7 @@ from clickscore_service.inference.planner import RunPlan
 from tests.support import shop
 from tests.support.helpers import Proxy, ok, peak_mb, train
 from tests.support.processes import CLICKSCORE, Server, eventually
-from tests.test_predict import refused
+from tests.support.serving import refused
 
 pytestmark = pytest.mark.xdist_group("long_lists")
 

@@ -15,8 +15,8 @@ from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import Proxy, ok
 from tests.support.processes import clickscore, eventually
+from tests.support.serving import close, refused
 from tests.support.shop import request
-from tests.test_predict import close, refused
 
 
 def test_a_mistake_at_start_is_one_line_and_status_2(repository, trained):

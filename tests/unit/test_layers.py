@@ -11,16 +11,12 @@ from clickscore_training.layers.fgcnn import FeatureGeneration, Round
 from clickscore_training.layers.matmul import matmul
 from clickscore_training.layers.pairwise import InnerProducts
 from tests.support import definitions
+from tests.support.small_models import fields_of
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def fields_of(shape, rows, shared):
-    sizes = [(1 if shared else rows, shape.context), (rows, shape.candidate)]
-    return [torch.randn(*size, shape.dim, dtype=torch.float64, requires_grad=True) for size in sizes]
 
 
 def test_the_plain_cin_is_the_papers_formula():

@@ -21,8 +21,8 @@ from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import mistake, offline_scores, ok, train
 from tests.support.processes import CLICKSCORE, Server, free_port
-from tests.test_predict import close
-from tests.test_training import write_pairs
+from tests.support.serving import close
+from tests.support.small_models import write_pairs
 
 
 class Page(HTMLParser):

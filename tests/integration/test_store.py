@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import re
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,15 +19,13 @@ from clickscore_service.features.record_cache import RecordCache
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
-from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.store import RedisStore
-from tests.conftest import load_shop
 from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import Proxy, copy_version, mistake, ok
-from tests.support.processes import ROOT, Redis, Server, eventually, free_port
+from tests.support.processes import Redis, Server, eventually, free_port
+from tests.support.redis_setup import add_documented_users, as_user, certify, load_shop, mgets, refusals, with_store
+from tests.support.serving import close, refused
 from tests.support.shop import request
-from tests.test_predict import close, refused
 
 
 def change(redis, entity, key, **values):
@@ -39,43 +35,6 @@ def change(redis, entity, key, **values):
 
 def score(server, candidate):
     return server.predict(request([candidate]))["scores"][0]
-
-
-def mgets(redis):
-    return redis.client.info("commandstats").get("cmdstat_mget", {"calls": 0})["calls"]
-
-
-def add_documented_users(redis):
-    for line in re.findall(r"^ACL SETUSER .*", (ROOT / "docs/redis.md").read_text(), re.MULTILINE):
-        redis.client.execute_command(*line.replace("PASSWORD", "s3cret").split())
-
-
-def as_user(url, role):
-    return re.sub(r"://([^@]*@)?", f"://clickscore-{role}:s3cret@", url)
-
-
-def refusals(redis):
-    return {entry["object"] for entry in redis.client.acl_log()} - {"client|setinfo"}
-
-
-def certify(folder, name, subject):
-    """Redis's options for a new self-signed certificate, which is NAME.pem."""
-    key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
-    about = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}", "-days", "1", "-nodes"]
-    openssl = ["openssl", "req", "-x509", "-newkey", "rsa:2048", *about, "-keyout", key, "-out", certificate]
-    subprocess.run(openssl, check=True, capture_output=True)
-    return ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
-
-
-def with_store(url, use):
-    async def run():
-        store = RedisStore(RedisAddress(url, "features"), 20_000)
-        try:
-            return await use(store)
-        finally:
-            await store.close()
-
-    return asyncio.run(run())
 
 
 @pytest.fixture

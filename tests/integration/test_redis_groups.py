@@ -8,11 +8,10 @@ import redis
 
 from clickscore.errors import StoreDown
 from clickscore_service.stores.redis.sampling import KeySample, emptied
-from tests.conftest import load_shop
 from tests.support.processes import Redis, eventually, free_port
+from tests.support.redis_setup import add_documented_users, as_user, certify, load_shop, mgets, refusals, with_store
+from tests.support.serving import close, refused
 from tests.support.shop import request
-from tests.test_predict import close, refused
-from tests.test_store import add_documented_users, as_user, certify, mgets, refusals, with_store
 
 
 def follows_changes(server, writer, ad):

@@ -10,7 +10,7 @@ from clickscore.registry.repository import Repository
 from clickscore_training.export.restore import restore
 from tests.support.helpers import mistake, offline_scores, ok, train
 from tests.support.processes import ROOT, Redis, Server, eventually
-from tests.test_predict import close
+from tests.support.serving import close
 
 
 @pytest.fixture
