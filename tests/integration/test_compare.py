@@ -44,7 +44,7 @@ class Page(HTMLParser):
 def test_compare_ranks_models_on_rows_that_are_encoded_once_and_publishes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepared = []
-    monkeypatch.setattr(runner, "prepare", lambda *given, own=runner.prepare: prepared.append(1) or own(*given))
+    monkeypatch.setattr(runner, "preprocess", lambda *given, own=runner.preprocess: prepared.append(1) or own(*given))
 
     shown = ok(
         "compare", write_pairs(tmp_path), "--models", "lr,fm,gbdt", "--seeds", 3, "--set", "training.epochs=3"

@@ -270,7 +270,7 @@ def planted(tmp_path_factory):
 def test_each_model_learns_what_lr_cannot_and_its_graphs_verify(planted, tmp_path, name):
     learned, dataset = planted(name, tmp_path)
     assert learned.metrics.test.auc < 0.56 if name == "lr" else learned.metrics.test.auc > 0.8
-    facts = {"held": [], "trained_until": None, "config": {}, "metrics": {}, "coverage": {}}
+    facts = {"held": [], "trained_until": None, "config": {}, "metrics": learned.metrics, "coverage": {}}
     write_bundle(learned.model, dataset.encoder, dataset.sample, tmp_path / "bundle", "", **facts)
 
 

@@ -58,9 +58,9 @@ FAILING_START = """
 import sys
 
 if "--multiprocessing-fork" in sys.argv:
-    from clickscore_service.worker import Service
+    from clickscore_service.worker import Worker
 
-    Service.start = None
+    Worker.start = None
 """
 
 
@@ -325,7 +325,7 @@ def test_the_upkeep_logs_a_lasting_failure_once_and_goes_on(monkeypatch):
     monkeypatch.setattr(service, "_UPKEEP_SECONDS", 0)
     monkeypatch.setattr(service.logs, "exception", events.append)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(service.Service._keep_up(SimpleNamespace(update_metrics=update_metrics)))
+        asyncio.run(service.Worker._keep_up(SimpleNamespace(update_metrics=update_metrics)))
     assert len(events) == 2
 
 

@@ -21,7 +21,7 @@ def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, de
     monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
     assert BackendConfig(distributed.Backend.UNDEFINED).get_device_backend_map() == {"cuda": "nccl"}
 
-    with team.assembled(torch.device(device)):
+    with team.process_group(torch.device(device)):
         chosen = BackendConfig(distributed.init_process_group.call_args.args[0]).get_device_backend_map()
 
     assert chosen[device] == backend and chosen["cpu"] == "gloo"
@@ -31,7 +31,7 @@ def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, de
 def test_sparse_gradients_are_reduced_by_gloo(monkeypatch, sparse, group):
     monkeypatch.setattr(distributed, "new_group", lambda backend, timeout: backend)
     monkeypatch.setattr(team, "DistributedDataParallel", wrapper := Mock())
-    team.Team(torch.device("cuda"), 0, 2).synchronised(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
+    team.DistributedContext(torch.device("cuda"), 0, 2).synchronised(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
     assert wrapper.call_args.kwargs["process_group"] == group
 
 

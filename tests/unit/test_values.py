@@ -143,4 +143,4 @@ def test_a_column_falls_in_the_buckets_of_its_single_values(edges):
         NumberField("n", Feature(type="number"), 5, range(edges)),
         [*np.arange(-1, 302, 0.5).tolist(), np.nan],
     )
-    assert field.column(ParsedColumn(np.array(numbers)))[:, 0].tolist() == list(map(field.encode_one, numbers))
+    assert field.encode_column(ParsedColumn(np.array(numbers)))[:, 0].tolist() == list(map(field.encode_one, numbers))
