@@ -13,7 +13,7 @@ from clickscore_service.lifecycle.idle import IdleWaiter
 from clickscore_service.lifecycle.manager import ModelManager
 from clickscore_service.lifecycle.servable import Resources
 from clickscore_service.observability import aggregation, logs, metrics
-from clickscore_service.predictor import Predictor
+from clickscore_service.prediction.predictor import Predictor
 from clickscore_service.settings import ServiceSettings
 from clickscore_service.stores.factory import open_store
 from clickscore_service.stores.memory import MemoryStore

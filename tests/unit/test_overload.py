@@ -18,7 +18,7 @@ from clickscore_service.http import pacing
 from clickscore_service.inference.planner import RunPlan
 from clickscore_service.lifecycle.reconciler import RoutingTable
 from clickscore_service.messages import PredictRequest
-from clickscore_service.predictor import Predictor, RequestContext
+from clickscore_service.prediction.predictor import Predictor, RequestContext
 
 
 @pytest.fixture

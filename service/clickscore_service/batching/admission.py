@@ -8,9 +8,8 @@ from weakref import WeakKeyDictionary
 
 from clickscore.errors import Overloaded
 from clickscore_service.batching.batcher import REQUEST_OVERHEAD_SECONDS, Batcher
-from clickscore_service.inference.costs import TIME_SLICE_SECONDS
 from clickscore_service.inference.engine import InferenceEngine
-from clickscore_service.inference.planner import RunPlan
+from clickscore_service.inference.planner import TIME_SLICE_SECONDS, RunPlan
 
 MAX_IN_FLIGHT = 4096
 MAX_ROWS_IN_FLIGHT = 200_000

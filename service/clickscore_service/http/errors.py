@@ -6,7 +6,7 @@ from http.client import responses
 from msgspec import Struct
 
 from clickscore import errors
-from clickscore_service.http.compression import ACCEPTED_ENCODINGS
+from clickscore_service.http.bodies import ACCEPTED_ENCODINGS
 from clickscore_service.messages import encode_json
 from clickscore_service.observability import metrics
 

@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, with the limits that it lacks, and what a request needs to know of it."""
 
 import asyncio
+import socket
 from time import monotonic
 from typing import Any
 
@@ -11,8 +12,34 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from clickscore_service.batching.accept_backoff import accept_backoff
 from clickscore_service.http.connection_limit import make_room
 from clickscore_service.http.errors import HttpResponse, count_refusal, error_response
-from clickscore_service.http.half_close import PROBE_SECONDS, ProbedTransport, was_reset
-from clickscore_service.predictor import RequestContext
+from clickscore_service.prediction.predictor import RequestContext
+
+# The wait before the probe, and between looks for a reset. With less, work for callers who left is dropped sooner,
+# and more replies to half-closed clients go out in two packets.
+PROBE_SECONDS = 0.02
+
+_START_OF_REPLY = b"HTTP/1.1 "
+
+
+class ProbedTransport:
+    """A transport that sends the start of the next reply now, and leaves it out when the reply is written."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._sent_ahead = transport, len(_START_OF_REPLY)
+        transport.write(_START_OF_REPLY)
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(data[self._sent_ahead :])
+        self._sent_ahead = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+def was_reset(transport: asyncio.Transport) -> bool:
+    """The event loop does not watch a socket after its FIN, so the socket is asked."""
+    return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+
 
 SECONDS_TO_SEND = 10
 MAX_HEAD_BYTES = 64 * 2**10  # the request line, the headers and the blank line after them

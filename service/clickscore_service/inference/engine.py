@@ -12,8 +12,7 @@ from clickscore.runtime.padded import BATCH_SIZES, RUNS_TO_CAPTURE
 from clickscore.runtime.session import Logits, RuntimeOptions, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore_service.features.encoded import EncodedRequest, RowIndex, joined, pad
-from clickscore_service.inference.costs import quickest, timed
-from clickscore_service.inference.planner import RunPlanner
+from clickscore_service.inference.planner import RunPlanner, quickest, timed
 from clickscore_service.inference.tower_cache import TowerCache
 from clickscore_service.observability import metrics
 

@@ -4,13 +4,13 @@ import asyncio
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from clickscore.bundle.bundle import Bundle
-from clickscore.errors import StoreDown
+from clickscore.errors import InputError, StoreDown
 from clickscore.runtime.session import RuntimeOptions
 from clickscore.sources import FromRecord
 from clickscore_service.features.assembler import FeatureAssembler
@@ -18,9 +18,29 @@ from clickscore_service.features.drift import DriftCounter
 from clickscore_service.inference.engine import InferenceEngine
 from clickscore_service.lifecycle.idle import IdleWaiter
 from clickscore_service.lifecycle.local_cache import LocalBundle
-from clickscore_service.lifecycle.prefill import prefill
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
+
+_KEYS_PER_STEP = 64
+
+
+async def prefill(
+    lookup: FeatureAssembler,
+    engine: InferenceEngine,
+    context: dict[str, Any],
+    served: FeatureAssembler,
+    gaps: IdleWaiter,
+) -> None:
+    """`context` is any that has every feature inline. It may be cut short at any point."""
+    hot = {entity: own.hottest() for entity, own in served.fetcher.caches.items() if entity in lookup.fetcher.caches}
+    while wanted := {entity: keys for entity in hot if (keys := list(islice(hot[entity], _KEYS_PER_STEP)))}:
+        await lookup.fetcher.read(wanted)
+        await gaps.next()
+        if engine.towers and (ads := next(filter(None, map(wanted.get, lookup.bare_entities)), None)):
+            with suppress(InputError):  # a key is not all that this version's candidates need
+                engine.fill_towers(await lookup.encode(await lookup.gather(context, ads)))
+            await gaps.next()
+
 
 _one_capturing_load = Lock()  # else one load's sessions would put off the captures that another is checking
 

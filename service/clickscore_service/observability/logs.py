@@ -2,11 +2,90 @@
 
 import json
 import logging
+import os
+import select
+import threading
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from queue import SimpleQueue
 from typing import Any
 
-from clickscore_service.observability.log_writer import BackgroundHandler
+_MOST_LINES = 10_000  # waiting to be written: more outlasts a longer stall, at about 250 bytes a line
+_PAUSE_SECONDS = 0.005  # once all is written: longer interrupts the event loop less, and a crash loses more
+_PATIENCE_SECONDS = 3  # of a flush that gets nowhere: longer suits a slower reader, and delays the exit
+_STDERR = 2  # not sys.stderr: a thread that is blocked in that holds a lock which the interpreter needs to exit
+
+
+class BackgroundHandler(logging.Handler):
+    """A handler that never blocks. Past its buffer it drops lines, and says how many once it can write again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count_dropped: Callable[[int], None] = lambda lines: None
+        self._lines: SimpleQueue[bytes] = SimpleQueue()
+        self._queued = self._dropped = 0  # only `emit` changes these, under the handler's lock
+        self._finished = self._reported = 0  # and only the thread these
+        self._given_up_at = -1
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._queued - self._finished >= _MOST_LINES:
+            self._dropped += 1
+            self.count_dropped(1)
+            return
+        try:
+            self._lines.put(self._line(record))
+            self._queued += 1
+        except Exception:
+            self.handleError(record)
+
+    def flush(self) -> None:
+        """Returns once the lines so far are written, or the reader has taken none for a while."""
+        wanted = self._queued
+        while self._given_up_at < (finished := self._finished) < wanted:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while self._finished == finished and time.monotonic() < deadline:
+                time.sleep(_PAUSE_SECONDS)
+            self._given_up_at = finished
+
+    def _line(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode()
+
+    def _run(self) -> None:
+        while True:
+            # Workers share stderr, and a pipe keeps a write in one piece only up to PIPE_BUF.
+            lines = [self._lines.get()]
+            size = len(lines[0])
+            while not self._lines.empty():
+                line = self._lines.get()
+                if size + len(line) > select.PIPE_BUF:
+                    self._write(lines)
+                    lines, size = [], 0
+                lines.append(line)
+                size += len(line)
+            self._write(lines)
+            time.sleep(_PAUSE_SECONDS)
+
+    def _write(self, lines: list[bytes]) -> None:
+        try:
+            _write_all(b"".join(lines))
+            if dropped := self._dropped - self._reported:
+                notice = {"msg": "log lines were dropped", "levelname": "WARNING", "facts": {"lines": dropped}}
+                _write_all(self._line(logging.makeLogRecord(notice)))
+                self._reported += dropped
+        except OSError:  # the reader has gone, or the disk is full
+            self.count_dropped(len(lines))
+        self._finished += len(lines)
+
+
+def _write_all(content: bytes) -> None:
+    while content:
+        try:
+            content = content[os.write(_STDERR, content) :]
+        except BlockingIOError:  # whoever shares stderr may have made it non-blocking
+            time.sleep(_PAUSE_SECONDS)
+
 
 _logger = logging.getLogger("clickscore")
 
