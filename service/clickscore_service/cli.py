@@ -22,9 +22,10 @@ features = Typer(help="Manage the records in Redis.")
 app.add_typer(features, name="features")
 
 
-def _setting(name: str, meaning: str, **more: Any) -> Any:
+def _setting(name: str, help_text: str, **options: Any) -> Any:
+    """An option that its CLICKSCORE_ variable can set too."""
     variable = f"CLICKSCORE_{name.upper().replace('-', '_')}"
-    return Option(f"--{name}", envvar=variable, help=meaning, **more)
+    return Option(f"--{name}", envvar=variable, help=help_text, **options)
 
 
 Redis = Annotated[
@@ -177,10 +178,8 @@ def explain(
     from clickscore_service.messages import parse_request
     from clickscore_service.stores.factory import open_store
 
-    body, models = (
-        parse_request(request.read_text(encoding="utf-8-sig", errors="replace").encode()),
-        Repository(repository),
-    )
+    body = parse_request(request.read_text(encoding="utf-8-sig", errors="replace").encode())
+    models = Repository(repository)
     names = [body.model] if body.model else models.names()
     if len(names) != 1:
         raise InputError(f"{request} needs a 'model'; {repository} has: {', '.join(names) or 'none'}")

@@ -10,6 +10,8 @@ from clickscore.errors import InputError, TooLarge, did_you_mean
 
 T = TypeVar("T")
 
+# The documented limits on a request. More of each serves larger requests, and lets one caller take more of a worker's
+# memory and time.
 MAX_CANDIDATES = 10_000
 MAX_BODY_BYTES = 8 * 2**20
 MAX_TIMEOUT_MS = 60_000
@@ -19,6 +21,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 class PredictRequest(Struct, forbid_unknown_fields=True, gc=False):
+    """One context, and the candidates to score for it."""
+
     candidates: Annotated[list[Any], Meta(description="Each is the candidates' one key, or an object of values.")]
     model: Annotated[str | None, Meta(description="Optional only if the server was started with --model.")] = None
     context: Annotated[dict[str, Any], Meta(description="Values that all candidates share.")] = {}
@@ -28,6 +32,8 @@ class PredictRequest(Struct, forbid_unknown_fields=True, gc=False):
 
 
 class PredictReply(Struct, omit_defaults=True, gc=False):
+    """The candidates' scores, with warnings about the features behind them where there are any."""
+
     model: str
     version: int
     scores: Annotated[list[float], Meta(description="Click probabilities, in the order of the candidates.")]
@@ -43,17 +49,18 @@ encode_json = msgspec.json.Encoder().encode
 
 
 def parse_request(body: bytes) -> PredictRequest:
-    request = decoded(_decode, body)
-    check_count(len(request.candidates))
+    request = decode_body(_decode, body)
+    check_candidate_count(len(request.candidates))
     return request
 
 
-def check_count(candidates: int) -> None:
+def check_candidate_count(candidates: int) -> None:
     if candidates > MAX_CANDIDATES:
         raise TooLarge(f"{candidates:,} candidates are over the limit of {MAX_CANDIDATES:,}; split the request")
 
 
-def decoded(decode: Callable[[bytes], T], body: bytes) -> T:
+def decode_body(decode: Callable[[bytes], T], body: bytes) -> T:
+    """Run a JSON decoder on a body, and turn its errors into ones that name the remedy."""
     if len(body) > 2 * MAX_OBJECTS and body.count(b"{") + body.count(b"[") > MAX_OBJECTS:
         raise TooLarge(
             f"the body holds over {MAX_OBJECTS:,} arrays and objects; the limit is {MAX_CANDIDATES:,} candidates"

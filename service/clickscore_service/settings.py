@@ -1,4 +1,4 @@
-"""The service's settings."""
+"""The service's settings. `clickscore serve --help` describes each."""
 
 from dataclasses import dataclass, field
 from socket import socket
@@ -12,6 +12,8 @@ LoggedRequests = Literal["identified", "all", "none"]
 
 @dataclass(frozen=True)
 class StoreSettings:
+    """Where entities' records are: in Redis, or in `tables`, which gives each entity's file."""
+
     redis: str | None = field(default=None, repr=False)
     tables: dict[str, str] = field(default_factory=dict)
     prefix: str = "features"
@@ -20,8 +22,10 @@ class StoreSettings:
 
 @dataclass(frozen=True)
 class CacheSettings:
-    bytes: int = 256 * 2**20
-    seconds: float = 60
+    """Each loaded version's cache of records and towers."""
+
+    bytes: int = 256 * 2**20  # more keeps more ads, for each version and worker
+    seconds: float = 60  # of a tracked record: more reads Redis less, and trusts its tracking for longer
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,24 @@ class SharedWithWorkers:
 
 @dataclass(frozen=True)
 class ServiceSettings:
+    """What one worker serves, and how."""
+
     repository: str
-    store: StoreSettings
-    cache: CacheSettings
-    models: tuple[str, ...]
-    timeout_ms: float
-    degrade: bool
-    log_requests: LoggedRequests
-    token: str | None = field(repr=False)
+    store: StoreSettings = field(default_factory=StoreSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    models: tuple[str, ...] = ()  # all, if empty
+    timeout_ms: float = 1000
+    degrade: bool = False
+    log_requests: LoggedRequests = "identified"
+    token: str | None = field(default=None, repr=False)
     poll_seconds: float | None = None  # None leaves it to the repository's storage
-    inherited: SharedWithWorkers | None = None
+    shared: SharedWithWorkers | None = None  # None for a lone worker
 
 
 @dataclass(frozen=True)
 class ProcessSettings:
+    """The port and the worker processes of `clickscore serve`."""
+
     host: str
     port: int
     workers: int

@@ -17,7 +17,7 @@ from clickscore_service.observability import logs
 
 
 def supervise(config: Config, listener: socket.socket) -> None:
-    """Returns after a signal to stop. `config.app` is a factory."""
+    """Run the workers until a signal to stop. `config.app` is a factory."""
     config.app = partial(_start_worker, config, config.app)  # type: ignore[arg-type]
     supervisor = _Supervisor(config, [listener])
     supervisor.run()
@@ -26,8 +26,12 @@ def supervise(config: Config, listener: socket.socket) -> None:
 
 
 class _Supervisor(Multiprocess):
+    """uvicorn's parent process, which here also logs why each worker died.
+
+    uvicorn itself kills a worker that fails its health check, so SIGKILL may be that, or a lack of memory.
+    """
+
     def keep_subprocess_alive(self) -> None:
-        """uvicorn also kills a worker that fails its health check, so SIGKILL may be that, or a lack of memory."""
         workers = list(self.processes)
         super().keep_subprocess_alive()
         for worker in workers:
@@ -42,7 +46,7 @@ def _start_worker(config: Config, create_app: Callable[[], object]) -> object:
 
 
 def _stop_with_parent(config: Config) -> None:
-    """Requests in flight are finished, but there is no drain: the next server needs the port."""
+    """Stop when the parent dies. Requests in flight are finished, with no drain: the next server needs the port."""
     if parent := parent_process():
         parent.join()
         config.timeout_lame_duck = 0

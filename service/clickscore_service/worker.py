@@ -1,51 +1,88 @@
-"""One worker's parts, built, started and stopped together."""
+"""One worker process's parts, built, connected, started and stopped together."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from clickscore.cpus import lower_thread_priority
 from clickscore.errors import Unavailable
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import RuntimeOptions
+from clickscore.runtime.session import LOGIT, RuntimeOptions
+from clickscore_service.batching.admission import AdmissionController
 from clickscore_service.features.drift import publish_drift
 from clickscore_service.lifecycle.idle import IdleWaiter
 from clickscore_service.lifecycle.manager import ModelManager
-from clickscore_service.lifecycle.servable import Resources
+from clickscore_service.lifecycle.servable import Resources, Servable
 from clickscore_service.observability import aggregation, logs, metrics
+from clickscore_service.prediction.pipeline import Prediction, ScoringPipeline
 from clickscore_service.prediction.predictor import Predictor
+from clickscore_service.prediction.shadow import ShadowScorer
 from clickscore_service.settings import ServiceSettings
 from clickscore_service.stores.factory import open_store
 from clickscore_service.stores.memory import MemoryStore
 
-_UPKEEP_SECONDS = 1
+_UPKEEP_SECONDS = 1  # less frees expired records and refreshes the gauges sooner, and takes more of the event loop
+_MAX_SCORING_THREADS = 16  # one for each version with slow requests; with fewer, versions wait for each other
+# Of the threads for slow requests. On a full core, 6 leaves them a fifth; with less, they get quick ones refused.
+_SLOW_NICENESS = 6
+_SHADOW_NICENESS = 19  # the lowest priority that there is
 
 
 class Worker:
-    def __init__(self, settings: ServiceSettings, runtime: RuntimeOptions, private: Path) -> None:
+    """All that one process needs to serve, except a transport. `cache_dir` is for its copies of bundles."""
+
+    def __init__(self, settings: ServiceSettings, runtime: RuntimeOptions, cache_dir: Path) -> None:
         self.settings, self.runtime = settings, runtime
-        snapshots = settings.inherited and settings.inherited.tables
-        self._store = MemoryStore(settings.store.tables, snapshots) if snapshots else open_store(settings.store)
-        model_thread = ThreadPoolExecutor(1, "model")
-        self.predictor = Predictor(settings.timeout_ms, settings.degrade, model_thread)
-        resources = Resources(
-            self._store, runtime, settings.cache, model_thread, IdleWaiter(self.predictor.admission.idle)
-        )
-        self.manager = ModelManager(
-            Repository(settings.repository), private, resources, settings.models, settings.poll_seconds
-        )
         self.is_draining = False
+        shared = settings.shared
+        self._store = (
+            MemoryStore(settings.store.tables, shared.tables)
+            if shared and shared.tables
+            else open_store(settings.store)
+        )
+
+        device_thread = ThreadPoolExecutor(1, "model")
+        slow_threads = _thread_pool("scoring", _MAX_SCORING_THREADS, _SLOW_NICENESS)
+        self._admission = AdmissionController(slow_threads, device_thread)
+        shadow_thread = _thread_pool("shadow", 1, _SHADOW_NICENESS)
+        self._shadow_admission = AdmissionController(shadow_thread, device_thread, runs_on_loop=False)
+
+        idle = IdleWaiter(self._admission.idle)
+        resources = Resources(self._store, runtime, settings.cache, cache_dir, device_thread, idle, self._on_closed)
+        self.manager = ModelManager(Repository(settings.repository), resources, settings.models, settings.poll_seconds)
+
+        pipeline = partial(ScoringPipeline, default_timeout_ms=settings.timeout_ms, degrade=settings.degrade)
+        self._shadows = ShadowScorer(pipeline(self._shadow_admission), self._admission)
+        self.predictor = Predictor(self.manager, pipeline(self._admission), self._on_scored, settings.log_requests)
+
+    def _on_scored(self, prediction: Prediction) -> None:
+        """Do all that follows a live prediction: count it, and offer it to the shadow."""
+        servable, scores = prediction.servable, prediction.probabilities[LOGIT]
+        if not len(scores):
+            return
+        servable.drift.note(prediction.encoded, scores)
+        metrics.observe_stages(prediction.stage_seconds)
+        model = self.manager.models.get(servable.name)
+        if model and (shadow := model.routing.shadow) and shadow is not servable:
+            self._shadows.offer(shadow, prediction)
+
+    def _on_closed(self, servable: Servable) -> None:
+        for admission in (self._admission, self._shadow_admission):
+            admission.remove_queues(servable.engine)
 
     async def start(self) -> None:
+        """Load the models, and keep following the repository."""
         await self.manager.start()
         self._upkeep = asyncio.create_task(self._keep_up())
-        if self.settings.inherited:
+        if self.settings.shared:
             await asyncio.sleep(0)  # so that the first report has the loaded versions' series
-            aggregation.join(self.settings.inherited.aggregator)
+            aggregation.join(self.settings.shared.aggregator)
 
     async def stop(self) -> None:
         self._upkeep.cancel()
-        if self.settings.inherited:  # a scrape leaves the last counts with the parent
+        if self.settings.shared:  # a scrape leaves the last counts with the parent
             self.update_metrics()
             with suppress(Unavailable):
                 await asyncio.to_thread(aggregation.collect)
@@ -53,24 +90,26 @@ class Worker:
         await self._store.close()
 
     def check_ready(self) -> None:
-        """A store that is down does not count: it would take every replica out at once."""
+        """Raise Unavailable unless it should get traffic.
+
+        A store that is down does not count: that would take every replica out at once.
+        """
         if self.is_draining:
             raise Unavailable("shutting down")
         self.manager.check_ready()
 
     def update_metrics(self) -> None:
-        metrics.publish_tallies()
-        loaded = self.manager.loaded()
-        publish_drift([version.drift for version in loaded])
-        metrics.keep_models(self.manager.models)
-        caches = [cache for version in loaded for cache in version.lookup.fetcher.caches.values()]
+        """Publish what is counted in bulk, set the gauges, and drop the caches' expired records."""
+        servables = self.manager.servables()
+        publish_drift([servable.drift for servable in servables])
+        caches = [cache for servable in servables for cache in servable.assembler.fetcher.caches.values()]
         for cache in caches:
             cache.evict()
-        towers = [version.engine.towers for version in loaded if version.engine.towers]
-        for each in towers:
-            each.publish_counts()
-        metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(each.bytes for each in towers))
-        metrics.in_flight.set(self.predictor.admission.in_flight)
+        tower_caches = [servable.engine.towers for servable in servables if servable.engine.towers]
+        for towers in tower_caches:
+            towers.publish_counts()
+        metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(towers.bytes for towers in tower_caches))
+        metrics.in_flight.set(self._admission.in_flight)
 
     async def _keep_up(self) -> None:
         last_failure = None
@@ -83,3 +122,7 @@ class Worker:
                     logs.exception("could not update the metrics and caches")
                 last_failure = repr(error)
             await asyncio.sleep(_UPKEEP_SECONDS)
+
+
+def _thread_pool(name: str, max_threads: int, niceness: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_threads, name, partial(lower_thread_priority, niceness))

@@ -225,12 +225,12 @@ def test_cells_follow_the_models_embeddings_and_crosses(bundle, model, cells):
 
 
 def test_long_lists_are_refused_only_while_other_requests_hold_too_many():
-    admission, engine = AdmissionController(None, None), SimpleNamespace(needs_one_thread=False)
+    admission, engine = AdmissionController(None, None), SimpleNamespace(needs_device_thread=False)
     first, second = (admission.admit(engine, RunPlan(0), 1, 60) for _ in range(2))
     for held in (1, 2):
-        admission.hold(first, held * MAX_LIST_BYTES_IN_FLIGHT)
-    admission.hold(second, 4000)
+        admission.count_list_bytes(first, held * MAX_LIST_BYTES_IN_FLIGHT)
+    admission.count_list_bytes(second, 4000)
     with pytest.raises(Overloaded, match="long lists"):
-        admission.hold(second, 2**20)
+        admission.count_list_bytes(second, 2**20)
     admission.release(first)
-    admission.hold(second, 2**20)
+    admission.count_list_bytes(second, 2**20)

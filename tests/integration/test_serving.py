@@ -135,16 +135,16 @@ def test_explain_shows_each_features_value_source_and_state(repository, redis, t
     assert '"opera"' in ok(*command).out
 
 
-def test_a_long_turn_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
-    doorway, now = AcceptBackoff(), [1.0]
+def test_a_time_slice_waits_while_connections_keep_coming_but_not_for_ever(monkeypatch):
+    backoff, now = AcceptBackoff(), [1.0]
     monkeypatch.setattr("clickscore_service.batching.accept_backoff.monotonic", lambda: now[0])
-    assert not doorway.needs_the_loop(0.05)
-    doorway.note_connection()
-    assert [doorway.needs_the_loop(0.05) for _ in range(6)] == [True] * 4 + [False] * 2
+    assert not backoff.should_yield(0.05)
+    backoff.note_connection()
+    assert [backoff.should_yield(0.05) for _ in range(6)] == [True] * 4 + [False] * 2
     waits = []
     for _ in range(5):
-        doorway.note_connection()
-        waits.append(doorway.needs_the_loop(0.05))
+        backoff.note_connection()
+        waits.append(backoff.should_yield(0.05))
         now[0] += 0.0015
     assert waits == [True, True, True, False, True]
 

@@ -48,7 +48,7 @@ def test_slots_hold_the_latest_hashes_each_in_its_own(capacity, batches):
     for batch in batches:  # numbers this small share two hints
         found, lacking = slots.find(np.array(batch))
         assert [None if at in lacking else slot for at, slot in enumerate(found)] == list(map(held.get, batch))
-        for own, slot in zip(batch, slots.take(np.array(batch)), strict=True):
+        for own, slot in zip(batch, slots.insert(np.array(batch)), strict=True):
             held = {other: place for other, place in held.items() if place != slot} | {own: slot}
         assert len(slots) == len(held) <= capacity
 
@@ -56,12 +56,12 @@ def test_slots_hold_the_latest_hashes_each_in_its_own(capacity, batches):
 @pytest.mark.parametrize("most_bytes", [1, 20_000, 10**7])
 def test_kept_towers_equal_fresh_ones_whatever_the_room_and_the_padding(workload, bundle, most_bytes):
     ads, random = candidates_of(workload, 60, 0), np.random.default_rng(0)
-    cache = TowerCache(bundle.tower_split.tower, ads, most_bytes, saved=1)
+    cache = TowerCache(bundle.tower_split.tower, ads, most_bytes, seconds_saved=1)
     for _ in range(40):
         rows, padding = random.integers(60, size=random.integers(1, 50)), [(0, 0), (0, random.integers(3))]
         slate = {name: np.pad(ids[rows], padding) if "list" in name else ids[rows] for name, ids in ads.items()}
         fresh = bundle.tower_split.tower.outputs(slate)
-        for name, kept in cache.towers(slate).items():
+        for name, kept in cache.get(slate).items():
             np.testing.assert_allclose(kept, fresh[name], atol=1e-6)
     assert 0 < cache.bytes < max(most_bytes, 5000) and len(cache._slots) <= 60
 
@@ -74,12 +74,12 @@ def test_ads_that_never_repeat_stay_on_the_slate_graph_and_a_retired_cache_gives
         return bundle.tower_split.tower.outputs(inputs)
 
     monkeypatch.setattr("clickscore_service.inference.tower_cache.monotonic", lambda: now[0])
-    cache = TowerCache(SimpleNamespace(outputs=slow_towers), slates[0], 10**7, saved=0.00001)
-    assert [cache.towers(slate) is not None for slate in slates] == [True] * 2 + [False] * 6
+    cache = TowerCache(SimpleNamespace(outputs=slow_towers), slates[0], 10**7, seconds_saved=0.00001)
+    assert [cache.get(slate) is not None for slate in slates] == [True] * 2 + [False] * 6
     now[0] += 1
-    assert all(cache.towers(slates[0]) for _ in range(50))
+    assert all(cache.get(slates[0]) for _ in range(50))
     list(cache.forgetting())
-    assert cache.towers(slates[0]) is None
+    assert cache.get(slates[0]) is None
 
 
 @pytest.mark.parametrize(

@@ -217,9 +217,9 @@ def test_with_cuda_graphs_scoring_goes_on_while_a_session_opens_and_nothing_is_c
             super().run_with_iobinding(binding, options)
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
-    with ThreadPoolExecutor(1, "model") as model_thread, ThreadPoolExecutor(1, "loader") as loader:
+    with ThreadPoolExecutor(1, "model") as device_thread, ThreadPoolExecutor(1, "loader") as loader:
         runtime = RuntimeOptions(padded=True, cuda_graphs=True)
-        resources = SimpleNamespace(runtime=runtime, cache=CacheSettings(), model_thread=model_thread)
+        resources = SimpleNamespace(runtime=runtime, cache=CacheSettings(), device_thread=device_thread)
         may_open.set()
         served = servable._open(bundles[1], resources)[0]
         context, candidates = served.encode(served.golden[0])
@@ -228,7 +228,7 @@ def test_with_cuda_graphs_scoring_goes_on_while_a_session_opens_and_nothing_is_c
         unwarmed |= {name: np.zeros((200, 20), np.int32) for name in served.batch_limits.max_lengths}
 
         def graph_id_of(inputs):
-            logits = model_thread.submit(served.rows_session.logits, inputs).result(10)
+            logits = device_thread.submit(served.rows_session.logits, inputs).result(10)
             return runs[-1][1], logits.tolist()
 
         for event in (is_opening, may_open):
@@ -264,7 +264,7 @@ def test_series_do_not_grow_with_versions_or_workers_and_go_with_their_model(bun
         assert metrics.score_sum.labels("passing", version)._value.get() == 0.5
     assert len(sizes) == 1
 
-    metrics.forget_model("passing")
+    metrics.keep_models([])
     totals.add(version, aggregation.report())
     totals.prune()
     assert not series_of(aggregation.report(), "passing") | series_of(totals.report(), "passing")
@@ -303,7 +303,7 @@ def test_a_scrape_shows_only_the_newest_versions_in_each_state():
     statuses = [SimpleNamespace(version=number, state="held", reason="why") for number in range(500, 1, -1)]
     statuses.append(SimpleNamespace(version=1, state="served", reason=None))
     model = SimpleNamespace(statuses=statuses, routing=SimpleNamespace(served=None))
-    families = MetricsCollector(SimpleNamespace(loaded=list, models={"shop": model})).collect()
+    families = MetricsCollector(SimpleNamespace(servables=list, models={"shop": model})).collect()
     (states,) = [family for family in families if family.name == "clickscore_version_state"]
     assert [int(each.labels["version"]) for each in states.samples] == [*range(500, 490, -1), 1]
 

@@ -1,1 +1,5 @@
-"""Admission control, and the queues in which requests are batched."""
+"""Admission control and batching.
+
+`admission` decides whether a request can be answered in time, and on which queue. `batcher` is that queue: it joins
+small requests into batches, and runs large ones in slices.
+"""

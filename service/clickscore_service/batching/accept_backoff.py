@@ -1,28 +1,33 @@
-"""The event loop accepts one connection a turn. Behind long turns, a burst of them would wait unseen for seconds."""
+"""Lets the event loop accept a burst of connections before the batcher takes its next time slice.
+
+The loop accepts one connection an iteration. With a time slice in each, a burst would wait unseen for seconds.
+"""
 
 from time import monotonic
 
-_TURNS_TO_ACCEPT = 4
-# How long a turn waits for connections: more accepts a burst of them sooner, and delays the requests in hand.
-_LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_DEADLINE = 0.004, 0.05, 0.05
+_ITERATIONS_TO_WAIT = 4  # after a connection: more catches a slower burst, and delays requests after a lone one
+# The longest that a time slice waits: this share of the deadline, within these bounds. More accepts a burst sooner,
+# and delays the requests in hand.
+_SHARE_OF_DEADLINE, _MIN_SECONDS, _MAX_SECONDS = 0.05, 0.004, 0.05
 
 
 class AcceptBackoff:
+    """Tracks new connections, for the one event loop of a process."""
+
     def __init__(self) -> None:
-        self._turns_left, self._until = 0, 0.0
-        self.accepted = 0
+        self._iterations_left, self._until = 0, 0.0
+        self.accepted = 0  # connections so far
 
     def note_connection(self) -> None:
         self.accepted += 1
-        self._turns_left = _TURNS_TO_ACCEPT
+        self._iterations_left = _ITERATIONS_TO_WAIT
 
-    def needs_the_loop(self, timeout: float) -> bool:
-        """Asked before a long turn, which is to wait while connections keep coming, but not for long."""
-        if self._turns_left:
-            self._turns_left -= 1
-            self._until = self._until or monotonic() + min(
-                max(_SHARE_OF_DEADLINE * timeout, _LEAST_SECONDS), _MOST_SECONDS
-            )
+    def should_yield(self, timeout_seconds: float) -> bool:
+        """Whether a time slice should wait for the next iteration: while connections keep coming, but not for long."""
+        if self._iterations_left:
+            self._iterations_left -= 1
+            if not self._until:
+                self._until = monotonic() + min(max(_SHARE_OF_DEADLINE * timeout_seconds, _MIN_SECONDS), _MAX_SECONDS)
             if monotonic() < self._until:
                 return True
         self._until = 0

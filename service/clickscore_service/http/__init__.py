@@ -1,1 +1,5 @@
-"""The HTTP transport: connections, routes and error replies."""
+"""The HTTP transport.
+
+A scoring request meets `protocol` (the connection), `app`, `fast_path` (the token and the request id), and `predict`,
+which reads it with `bodies` and calls the predictor. `routes` and `kserve/` have the other routes.
+"""

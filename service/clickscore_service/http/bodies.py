@@ -1,4 +1,4 @@
-"""Read request bodies within a limit on each, and on all that are held. Both count decompressed bytes."""
+"""Reading a request's body: decompressed as it arrives, within a limit on each body and on all that are held."""
 
 import zlib
 from typing import ClassVar
@@ -12,41 +12,41 @@ from clickscore_service.messages import MAX_BODY_BYTES
 ACCEPTED_ENCODINGS = b"gzip, deflate"
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib tells the two apart by their headers
-_MOST_STREAMS = 1024  # gzip allows several end to end: more suits more writers, and each costs time even if empty
+_MAX_STREAMS = 1024  # gzip allows several end to end: more suits more writers, and each costs time even if empty
 
 
-class Decompressor:
+class _Decompressor:
     """One body's gzip or deflate streams. As HTTP defines it, deflate is the zlib format."""
 
     def __init__(self, encoding: str) -> None:
         self._encoding, self._stream, self._streams = encoding, zlib.decompressobj(_GZIP_OR_ZLIB), 1
 
-    def decompress(self, data: bytes, most_bytes: int, is_last: bool) -> bytes:
-        """What the body's next bytes hold. It stops at `most_bytes`, after which it must not be called again."""
+    def decompress(self, data: bytes, max_bytes: int, is_last: bool) -> bytes:
+        """What the body's next bytes hold. It stops at `max_bytes`, after which it must not be called again."""
         content = bytearray()
-        while data and len(content) < most_bytes:
+        while data and len(content) < max_bytes:
             if self._stream.eof:
                 self._stream, self._streams = zlib.decompressobj(_GZIP_OR_ZLIB), self._streams + 1
-            if self._streams > _MOST_STREAMS:
-                raise self._refusal(f"it has over {_MOST_STREAMS:,} streams")
+            if self._streams > _MAX_STREAMS:
+                raise self._error(f"it has over {_MAX_STREAMS:,} streams")
             try:
-                content += self._stream.decompress(data, most_bytes - len(content))
+                content += self._stream.decompress(data, max_bytes - len(content))
             except zlib.error as error:
-                raise self._refusal(str(error).rpartition(": ")[2]) from None
+                raise self._error(str(error).rpartition(": ")[2]) from None
             data = self._stream.unused_data
-        if is_last and len(content) < most_bytes and not self._stream.eof:
-            raise self._refusal("it is cut short")
+        if is_last and len(content) < max_bytes and not self._stream.eof:
+            raise self._error("it is cut short")
         return bytes(content)
 
-    def _refusal(self, cause: str) -> InputError:
+    def _error(self, cause: str) -> InputError:
         return InputError(
             f"the body is not valid {self._encoding} ({cause}); "
             "send one whole gzip or zlib stream, or a plain body without Content-Encoding"
         )
 
 
-def decompressor_for(header: bytes) -> Decompressor | None:
-    """None if the Content-Encoding leaves the body as it is."""
+def _decompressor_for(header: bytes) -> _Decompressor | None:
+    """The decompressor for a Content-Encoding header, or None if it leaves the body as it is."""
     encoding = header.decode("latin-1").strip().lower()
     if encoding in ("", "identity"):
         return None
@@ -54,17 +54,18 @@ def decompressor_for(header: bytes) -> Decompressor | None:
         raise UnsupportedEncoding(
             f"Content-Encoding {quoted(encoding)} is not supported; use gzip or deflate, or send a plain body"
         )
-    return Decompressor(encoding)
+    return _Decompressor(encoding)
 
 
-_MOST_HELD_BYTES = 4 * MAX_BODY_BYTES  # more admits more large requests at once, in several times as much memory
-_SMALL_BODY_BYTES = 64 * 2**10  # a body with no more is never refused for the others, and is spared the counting
+_MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # more admits more large requests at once, in several times as much memory
+_SMALL_BODY_BYTES = 64 * 2**10  # not counted up to this: more spares more bodies the counting, and bounds memory less
 _PROGRESS_BYTES = 64 * 2**10  # an upload is stalled until it grows by this: with less, a trickle keeps its place
 
 
 class BodyReader:
-    """A large body counts against the shared limit until the `with` block ends: its parsed form is larger still.
+    """Reads one request's body. Both limits count decompressed bytes.
 
+    A large body counts against the shared limit until the `with` block ends: its parsed form is larger still.
     Past that limit, unfinished uploads are dropped, starting with the one that has been stalled longest.
     """
 
@@ -84,23 +85,23 @@ class BodyReader:
         if self._held:
             self._drop()
 
-    async def read(self, receive: Receive, declared_bytes: int, encoding: bytes | None) -> bytes:
-        """`encoding` is the Content-Encoding header."""
-        decompressor = decompressor_for(encoding) if encoding else None
-        if declared_bytes > MAX_BODY_BYTES:
+    async def read(self, receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+        encoding = headers.get(b"content-encoding")
+        decompressor = _decompressor_for(encoding) if encoding else None
+        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large("body")
         while self._add(await receive(), decompressor):
             pass
         parts, self._parts = self._parts, []
         return b"".join(parts)
 
-    def _add(self, message: Message, decompressor: Decompressor | None) -> bool:
-        """Whether more is to come."""
+    def _add(self, message: Message, decompressor: _Decompressor | None) -> bool:
+        """Take the next part of the body, and return whether more is to come."""
         if message["type"] == "http.disconnect":
             raise ClientDisconnected
         if self._is_dropped:
             raise _overloaded()
-        part, has_more = message["body"], bool(message["more_body"])
+        part, has_more = message.get("body", b""), bool(message.get("more_body"))
         self._sent += len(part)
         if decompressor:
             part = decompressor.decompress(part, MAX_BODY_BYTES + 1 - self._size, not has_more)
@@ -113,13 +114,14 @@ class BodyReader:
         return has_more
 
     def _hold(self, has_more: bool) -> None:
+        """Count this body against the shared limit, and drop stalled uploads to stay within it."""
         uploads = BodyReader._uploads
         BodyReader._held_by_all += self._size - self._held
         self._held = self._size
         if not has_more or self._size >= uploads.get(self, 0) + _PROGRESS_BYTES:
             uploads.pop(self, None)
             uploads[self] = self._size
-        while BodyReader._held_by_all > _MOST_HELD_BYTES and not self._is_dropped:
+        while BodyReader._held_by_all > _MAX_HELD_BYTES and not self._is_dropped:
             next(iter(uploads))._drop()
         if self._is_dropped:
             raise _overloaded()

@@ -16,7 +16,9 @@ _SHARE_CLOSED = 1 / 16  # of the idle connections, at once: more makes the searc
 _evictions = metrics.counter("connections_evicted", "Idle connections closed to stay within the limit on open files.")
 
 
-class Client(Protocol):
+class ClientConnection(Protocol):
+    """What eviction needs of a connection."""
+
     transport: asyncio.Transport
     last_active: float
 
@@ -25,7 +27,7 @@ class Client(Protocol):
 
 
 def raise_file_limit() -> None:
-    """The soft limit is often 1,024, for the sake of `select`, which the server does not use."""
+    """Raise the soft limit on open files. It is often 1,024, for the sake of `select`, which is not used here."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
     if 0 <= soft < wanted:
@@ -33,12 +35,14 @@ def raise_file_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def make_room(connections: Collection[Client]) -> None:
+def evict_idle_connections(connections: Collection[ClientConnection]) -> None:
     """Past the limit, close the connections that have been idle longest. If all others are busy, that is the newest."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY or len(connections) <= files - min(_SPARE_FILES, files // 2):
         return
-    idle = [each for each in connections if each.is_idle]
-    for each in heapq.nsmallest(1 + int(_SHARE_CLOSED * len(idle)), idle, key=lambda each: each.last_active):
-        _evictions.inc(not each.transport.is_closing())
-        each.transport.abort()
+    idle = [connection for connection in connections if connection.is_idle]
+    for connection in heapq.nsmallest(
+        1 + int(_SHARE_CLOSED * len(idle)), idle, key=lambda connection: connection.last_active
+    ):
+        _evictions.inc(not connection.transport.is_closing())
+        connection.transport.abort()

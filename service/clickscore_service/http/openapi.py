@@ -7,7 +7,7 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from clickscore_service.http.errors import MEDIA_TYPE, ProblemDetails
+from clickscore_service.http.errors import MEDIA_TYPE, Problem
 from clickscore_service.messages import MAX_CANDIDATES, PredictReply, PredictRequest
 from clickscore_service.worker import Worker
 
@@ -27,21 +27,22 @@ def _content(media_type: str, schema: type) -> dict[str, Any]:
     return {media_type: {"schema": {"$ref": _REFERENCE.format(name=schema.__name__)}}}
 
 
-def problem_replies(*statuses: int) -> dict[int | str, dict[str, Any]]:
+def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """A route's error responses, as OpenAPI describes them."""
     return {
-        str(status): {"description": _MEANINGS[status], "content": _content(MEDIA_TYPE, ProblemDetails)}
-        for status in statuses
+        str(status): {"description": _MEANINGS[status], "content": _content(MEDIA_TYPE, Problem)} for status in statuses
     }
 
 
-def describe(app: FastAPI, service: Worker) -> dict[str, Any]:
+def openapi_document(app: FastAPI, worker: Worker) -> dict[str, Any]:
+    """FastAPI's document, with `/predict`, which its router does not know."""
     document = get_openapi(title=app.title, version=version("clickscore"), routes=app.routes)
-    _, schemas = msgspec.json.schema_components([PredictRequest, PredictReply, ProblemDetails], ref_template=_REFERENCE)
+    _, schemas = msgspec.json.schema_components([PredictRequest, PredictReply, Problem], ref_template=_REFERENCE)
     document["components"]["schemas"] |= schemas
     body = _content("application/json", PredictRequest)
     body["application/json"]["examples"] = {
         name: {"value": model.routing.served.example()}
-        for name, model in service.manager.models.items()
+        for name, model in worker.manager.models.items()
         if model.routing.served
     }
     scored = {
@@ -52,10 +53,10 @@ def describe(app: FastAPI, service: Worker) -> dict[str, Any]:
         "summary": "Score candidates for one context",
         "operationId": "predict",
         "requestBody": {"required": True, "content": body},
-        "responses": {"200": scored} | problem_replies(*_MEANINGS),
+        "responses": {"200": scored} | problem_responses(*_MEANINGS),
     }
     document["paths"] = {"/predict": {"post": predict}} | document["paths"]
-    if service.settings.token:
+    if worker.settings.token:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"token": []}]
     return document

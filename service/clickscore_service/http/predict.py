@@ -1,29 +1,32 @@
-"""The scoring routes: `POST /predict`, and the Open Inference Protocol's infer."""
+"""The scoring routes, `POST /predict` and the Open Inference Protocol's infer: HTTP in and out of the predictor."""
 
 import re
 from time import monotonic
 
 from starlette.types import Receive, Scope
 
-from clickscore_service.batching.batcher import ClientDisconnected
+from clickscore.errors import Overloaded
 from clickscore_service.http.bodies import BodyReader
-from clickscore_service.http.errors import HttpResponse, error_response, response_for_error
+from clickscore_service.http.errors import HttpResponse, response_for_error
 from clickscore_service.http.kserve.messages import InferRequest
 from clickscore_service.http.kserve.routes import version_number
 from clickscore_service.http.pacing import RefusalPacer
+from clickscore_service.http.protocol import REFUSAL, REQUEST_CONTEXT
 from clickscore_service.lifecycle.routing import loaded_version
 from clickscore_service.messages import PredictRequest, encode_json, parse_request
-from clickscore_service.observability import logs, metrics
+from clickscore_service.prediction.pipeline import RequestContext
 from clickscore_service.worker import Worker
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 
-_JSON = [(b"content-type", b"application/json")]
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class PredictEndpoint:
-    def __init__(self, service: Worker) -> None:
-        self._service, self._logged = service, service.settings.log_requests
+    """Reads a scoring request, calls the predictor, and turns its reply or error into a response."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._manager, self._predictor = worker.manager, worker.predictor
         self._pacer = RefusalPacer()
 
     async def __call__(
@@ -32,54 +35,36 @@ class PredictEndpoint:
         headers: dict[bytes, bytes],
         receive: Receive,
         request_id: str | None,
-        infer: re.Match[str] | None,
+        infer_match: re.Match[str] | None,
     ) -> HttpResponse:
-        """`infer` is the match of INFER_PATH, if the request came that way."""
-        name, version, started = "", None, monotonic()
-        began = started
+        """Answer one request. `infer_match` is its path's match of INFER_PATH, if it came that way."""
+        started, context = monotonic(), None
         try:
-            with BodyReader() as body:
-                declared_bytes = int(headers.get(b"content-length", 0))
-                content = await body.read(receive, declared_bytes, headers.get(b"content-encoding"))
-                inference, request = (
-                    self._inference(infer, content, headers) if infer else (None, parse_request(content))
+            with BodyReader() as reader:
+                body = await reader.read(receive, headers)
+                infer, request = (
+                    self._parse_infer(infer_match, body, headers) if infer_match else (None, parse_request(body))
                 )
-                model = self._service.manager.find(request.model)
-                name, started = model.name, scope["caller"].arrived
-                answer = await self._service.predictor.predict(model, request, scope["caller"])
-            reply = inference.reply(answer) if inference else HttpResponse(200, _JSON, encode_json(answer))
-            version, outcome = answer.version, "degraded" if answer.degraded else "ok"
-        except ClientDisconnected:
-            if refusal := scope.get("refusal"):  # the connection has sent and counted it
-                return refusal  # type: ignore[no-any-return]
-            reply, outcome = error_response(400, "the connection closed before the reply"), "abandoned"
+                context = scope.get(REQUEST_CONTEXT) or RequestContext(monotonic())
+                context.request_id = request_id
+                reply = await self._predictor.predict(request, context)
         except Exception as error:
-            reply, outcome = response_for_error(error, scope["path"])
-            if reply.status == 500:
-                logs.exception("request failed", request_id=request_id, model=name)
-        seconds = monotonic() - started
-        count, duration = metrics.request_series(name, outcome)
-        count.inc()
-        if outcome != "overloaded":  # instant refusals would make an overloaded server look quick
-            duration.observe(seconds)
-        if self._logged == "all" or (request_id and self._logged == "identified"):
-            logs.info(
-                "request",
-                request_id=request_id,
-                model=name,
-                version=version,
-                status=reply.status,
-                outcome=outcome,
-                ms=round(seconds * 1000, 3),
-            )
-        if outcome == "overloaded" and (turn := self._pacer.turn(monotonic() - began)):
-            await turn
-        return reply
+            if refusal := scope.get(REFUSAL):  # the connection has sent and counted it
+                return refusal  # type: ignore[no-any-return]
+            if context is None:  # so the predictor has not seen it
+                self._predictor.count_failure(error, RequestContext(started, request_id=request_id))
+            response = response_for_error(error, infer_match[0] if infer_match else "")
+            delay = self._pacer.delay(monotonic() - started) if isinstance(error, Overloaded) else None
+        else:
+            return infer.reply(reply) if infer else HttpResponse(200, _JSON_HEADERS, encode_json(reply))
+        if delay:
+            await delay
+        return response
 
-    def _inference(
-        self, path: re.Match[str], content: bytes, headers: dict[bytes, bytes]
+    def _parse_infer(
+        self, match: re.Match[str], body: bytes, headers: dict[bytes, bytes]
     ) -> tuple[InferRequest, PredictRequest]:
-        name, version = path[1], version_number(path[2])
-        schema = loaded_version(name, self._service.manager.find(name).routing, version).manifest.features
-        inference = InferRequest(content, headers)
-        return inference, inference.request(schema, name, version)
+        name, version = match[1], version_number(match[2])
+        schema = loaded_version(name, self._manager.find(name).routing, version).manifest.features
+        infer = InferRequest(body, headers)
+        return infer, infer.request(schema, name, version)

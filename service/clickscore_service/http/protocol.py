@@ -1,4 +1,7 @@
-"""uvicorn's HTTP connection, with the limits that it lacks, and what a request needs to know of it."""
+"""The HTTP/1.1 connection: uvicorn's, with the limits that it lacks and a quicker way to write a response.
+
+It builds on uvicorn's internals, so the project caps uvicorn's version.
+"""
 
 import asyncio
 import socket
@@ -6,27 +9,40 @@ from time import monotonic
 from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from starlette.types import Scope
+from starlette.types import Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from clickscore_service.batching.accept_backoff import accept_backoff
-from clickscore_service.http.connection_limit import make_room
+from clickscore_service.http.connection_limit import evict_idle_connections
 from clickscore_service.http.errors import HttpResponse, count_refusal, error_response
-from clickscore_service.prediction.predictor import RequestContext
+from clickscore_service.prediction.pipeline import RequestContext
 
+# Keys that HttpProtocol adds to a request's scope. The application works without them.
+CONNECTION = "clickscore.connection"  # the HttpProtocol, once the request has been read whole
+REQUEST_CONTEXT = "clickscore.request_context"  # likewise; its clock starts with the last byte, not with the task
+REFUSAL = "clickscore.refusal"  # the response that the connection itself gave, to a request that could not be read
+
+SECONDS_TO_SEND = 10  # a whole request: more suits slower clients, and lets a stalled one hold its buffers for longer
+# Of the request line, the headers and the blank line. More suits larger cookies, and takes more memory a connection.
+MAX_HEAD_BYTES = 64 * 2**10
+
+_LINGER_SECONDS = 2  # after a refusal: longer lets a slower sender finish and read it, and holds its file for longer
 # The wait before the probe, and between looks for a reset. With less, work for callers who left is dropped sooner,
 # and more replies to half-closed clients go out in two packets.
-PROBE_SECONDS = 0.02
+_PROBE_SECONDS = 0.02
+_START_OF_RESPONSE = b"HTTP/1.1 "
 
-_START_OF_REPLY = b"HTTP/1.1 "
 
+class _ProbedTransport:
+    """A transport that sends the start of the next response now, and leaves it out when the response is written.
 
-class ProbedTransport:
-    """A transport that sends the start of the next reply now, and leaves it out when the reply is written."""
+    That tells a client that has finished sending from one that has gone. Both send the same FIN, but only one that has
+    gone answers bytes with a reset, and every response starts with the same bytes.
+    """
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._sent_ahead = transport, len(_START_OF_REPLY)
-        transport.write(_START_OF_REPLY)
+        self._transport, self._sent_ahead = transport, len(_START_OF_RESPONSE)
+        transport.write(_START_OF_RESPONSE)
 
     def write(self, data: bytes) -> None:
         self._transport.write(data[self._sent_ahead :])
@@ -36,60 +52,56 @@ class ProbedTransport:
         return getattr(self._transport, name)
 
 
-def was_reset(transport: asyncio.Transport) -> bool:
-    """The event loop does not watch a socket after its FIN, so the socket is asked."""
+def _was_reset(transport: asyncio.Transport) -> bool:
+    """Whether the peer has reset the connection. The event loop does not watch a socket after its FIN."""
     return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
 
-SECONDS_TO_SEND = 10
-MAX_HEAD_BYTES = 64 * 2**10  # the request line, the headers and the blank line after them
-
-_LINGER_SECONDS = 2  # after a refusal: longer lets a slower sender finish and read it, and holds its file for longer
-
-
 class HttpProtocol(HttpToolsProtocol):
-    """Puts `caller` and `send_at_once` in the scope of a request that has been read, or `refusal` if it cannot be.
+    """One client's connection.
 
-    The caller's clock starts with the last byte, not when the request's task runs.
+    Beyond uvicorn's, it limits a request's head and its time to arrive, reads the body of an `Upgrade` request,
+    answers a client that has half-closed, and tells the application when one has gone.
     """
 
     _timer: asyncio.TimerHandle | None = None
-    _is_midway = _is_in_body = _has_eof = False
+    _is_midway = False  # part of a request has arrived
+    _is_in_body = _has_eof = False
     _head_bytes = 0  # in a chunked body, the bytes since its last data, which bounds the trailers
     _body_bytes_left = 0  # by Content-Length
     _head_without_upgrade = b""
     _answering: Any = None  # the running request's cycle; with pipelining, uvicorn's `cycle` is a later one's
-    _last_reply: bytes | None = None  # once set, no more requests are read; it follows the replies that are owed
+    _last_response: bytes | None = None  # once set, no more requests are read; it follows the replies that are owed
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         accept_backoff.note_connection()
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
         self.last_active = monotonic()
-        make_room(self.connections)  # type: ignore[arg-type]
+        evict_idle_connections(self.connections)  # type: ignore[arg-type]
 
     @property
     def is_idle(self) -> bool:
         """Whether it waits for the client, to send or to read, and not for the server."""
-        return self.flow.write_paused or not self._owes_reply()
+        return self.flow.write_paused or not self._owes_response()
 
-    def _owes_reply(self) -> bool:
+    def _owes_response(self) -> bool:
         """Whether a request that was read whole is unanswered."""
         cycle = self._answering
         return bool(cycle and not cycle.response_complete and not cycle.more_body)
 
     def data_received(self, data: bytes) -> None:  # type: ignore[override]
-        if self._last_reply is not None:
+        if self._last_response is not None:
             return
         self._is_midway, self.last_active, start = True, monotonic(), 0
-        while start < len(data) and self._last_reply is None:
+        while start < len(data) and self._last_response is None:
             end = self._end_of_part(data, start)
             if self._head_bytes + (0 if self._is_in_body else end - start) > MAX_HEAD_BYTES:
                 self._refuse(431, f"the headers are over the limit of {MAX_HEAD_BYTES // 2**10} KiB")
                 return
             self._head_bytes += end - start
             start += self._parse(data[start:end])
-        if self._is_midway and self._timer is None and self._last_reply is None:
+        if self._is_midway and self._timer is None and self._last_response is None:
             detail = f"send the whole request within {SECONDS_TO_SEND} s"
             self._timer = self.loop.call_later(SECONDS_TO_SEND, self._refuse, 408, detail)
 
@@ -105,7 +117,7 @@ class HttpProtocol(HttpToolsProtocol):
         return end if blank_line < 0 else blank_line + 3
 
     def _parse(self, part: bytes) -> int:
-        """Returns how many bytes it took."""
+        """Feed the parser, and return how many bytes it took."""
         try:
             self.parser.feed_data(part)
         except HttpParserUpgrade as upgrade:
@@ -149,21 +161,24 @@ class HttpProtocol(HttpToolsProtocol):
         if self._head_without_upgrade:
             return
         scope: Any = self.scope
-        scope["caller"] = RequestContext(self.last_active, self.transport.is_closing)
-        scope["send_at_once"] = self._send_at_once
+        scope[REQUEST_CONTEXT] = RequestContext(self.last_active, self.transport.is_closing)
+        scope[CONNECTION] = self
         self._is_midway = self._is_in_body = False
         self._head_bytes = self._body_bytes_left = 0
         self._stop_timer()
         super().on_message_complete()
 
-    def _send_at_once(self, scope: Scope, reply: HttpResponse) -> bool:
-        """uvicorn checks each header, and sends the head and the body apart. False where its way is needed."""
+    def try_write(self, send: Send, response: HttpResponse) -> bool:
+        """Write a whole response at once, where uvicorn would check each header and send head and body apart.
+
+        Returns False, with nothing written, if `send` must be used: above all if a middleware has wrapped it.
+        """
         cycle: Any = self.cycle
-        is_usual = cycle.scope is scope and cycle.keep_alive and scope["method"] == "POST"
+        is_usual = send == cycle.send and cycle.keep_alive and cycle.scope["method"] == "POST"
         if not is_usual or self.flow.write_paused or self.transport.is_closing():
             return False
-        lines = map(b": ".join, cycle.default_headers + reply.headers)
-        cycle.transport.write(STATUS_LINE[reply.status] + b"\r\n".join([*lines, b"", reply.body]))
+        lines = map(b": ".join, cycle.default_headers + response.headers)
+        cycle.transport.write(STATUS_LINE[response.status] + b"\r\n".join([*lines, b"", response.body]))
         cycle.response_started = cycle.response_complete = True
         self.on_response_complete()
         return True
@@ -172,39 +187,40 @@ class HttpProtocol(HttpToolsProtocol):
         self.last_active = monotonic()
         if self.pipeline or self.flow.read_paused or not self.timeout_keep_alive_task:
             super().on_response_complete()  # otherwise it would only set the keep-alive timer anew, which is slow
-        if self._last_reply is not None:
+        if self._last_response is not None:
             self._end_if_answered()
 
     def timeout_keep_alive_handler(self) -> None:
-        """The timer runs on through requests, so the connection may not have been idle for all of it."""
-        idle_seconds = 0 if self._is_midway or self._owes_reply() else monotonic() - self.last_active
+        """Close an idle connection. The timer runs on through requests, so it may not have been idle for all of it."""
+        idle_seconds = 0 if self._is_midway or self._owes_response() else monotonic() - self.last_active
         if (seconds_left := self.timeout_keep_alive - idle_seconds) > 0:
             self.timeout_keep_alive_task = self.loop.call_later(seconds_left, self.timeout_keep_alive_handler)
         else:
             super().timeout_keep_alive_handler()
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """True keeps the connection open, for a client that has only finished sending."""
+        """Handle the client's FIN. True keeps the connection open, for one that may only have finished sending."""
         self._has_eof = True
-        if not self._owes_reply():
+        if not self._owes_response():
             return False
-        self._stop_reading(self._last_reply or b"")
-        self._timer = self.loop.call_later(self.last_active + PROBE_SECONDS - monotonic(), self._probe)
+        self._stop_reading(self._last_response or b"")
+        self._timer = self.loop.call_later(self.last_active + _PROBE_SECONDS - monotonic(), self._probe)
         return True
 
     def _probe(self) -> None:
+        """Find out whether a client that has sent its FIN is still there."""
         cycle = self._answering
-        is_probed = cycle.response_started or isinstance(cycle.transport, ProbedTransport)
+        is_probed = cycle.response_started or isinstance(cycle.transport, _ProbedTransport)
         if not is_probed and not self.transport.is_closing():
-            cycle.transport = ProbedTransport(self.transport)
-        if was_reset(self.transport):
+            cycle.transport = _ProbedTransport(self.transport)
+        if _was_reset(self.transport):
             self.transport.abort()
         else:
-            self._timer = self.loop.call_later(PROBE_SECONDS, self._probe)
+            self._timer = self.loop.call_later(_PROBE_SECONDS, self._probe)
 
     def connection_lost(self, exc: Exception | None) -> None:
         scope: Any = self.scope or {}
-        scope.pop("send_at_once", None)  # a cycle would keep the connection until a full collection
+        scope.pop(CONNECTION, None)  # a cycle would keep the connection until a full collection
         self._disconnect()
         self._stop_timer()
         self._unset_keepalive_if_required()
@@ -223,27 +239,28 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _refuse(self, status: int, detail: str) -> None:
         """Answer the request that is being read, unless its route has, and end the connection."""
-        reply = error_response(status, detail)
+        response = error_response(status, detail)
         if self._is_in_body and self.cycle.response_started:
             self._stop_reading(b"")
         else:
             if self._is_in_body:
-                self.scope["refusal"] = reply  # type: ignore[typeddict-unknown-key]
+                self.scope[REFUSAL] = response  # type: ignore[literal-required]
             count_refusal(status)
-            lines = map(b": ".join, [*reply.headers, (b"content-length", b"%d" % len(reply.body))])
-            self._stop_reading(STATUS_LINE[status] + b"\r\n".join([*lines, b"connection: close", b"", reply.body]))
+            lines = map(b": ".join, [*response.headers, (b"content-length", b"%d" % len(response.body))])
+            self._stop_reading(STATUS_LINE[status] + b"\r\n".join([*lines, b"connection: close", b"", response.body]))
         self._end_if_answered()
 
-    def _stop_reading(self, last_reply: bytes) -> None:
-        self._last_reply = last_reply
+    def _stop_reading(self, last_response: bytes) -> None:
+        self._last_response = last_response
         self._stop_timer()
 
     def _end_if_answered(self) -> None:
-        if self._owes_reply() or self.transport.is_closing():
+        """Once no response is owed, write the last one and end the connection."""
+        if self._owes_response() or self.transport.is_closing():
             return
         self._disconnect()
         self._stop_timer()
-        self.transport.write(self._last_reply or b"")
+        self.transport.write(self._last_response or b"")
         if self._has_eof:
             self.transport.close()
         else:  # to close with bytes unread would reset the connection, and the client could lose the reply

@@ -1,4 +1,4 @@
-"""The routes that only read."""
+"""The routes that only read: health, metrics and the models' states."""
 
 import asyncio
 from datetime import datetime
@@ -10,13 +10,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
 from clickscore.registry.status import VersionStatus
-from clickscore_service.http.openapi import problem_replies
+from clickscore_service.http.openapi import problem_responses
 from clickscore_service.http.scrape import MetricsCollector
 from clickscore_service.lifecycle.reconciler import ModelReconciler
 from clickscore_service.worker import Worker
 
 
 class ModelSummary(BaseModel):
+    """A model's versions and their states, as this server sees them."""
+
     name: str
     served: int | None
     checksum: str | None  # of the served version
@@ -25,10 +27,14 @@ class ModelSummary(BaseModel):
 
 
 class ModelList(BaseModel):
+    """Every model of this server."""
+
     models: list[ModelSummary]
 
 
 class ModelDetail(ModelSummary):
+    """A model's summary, with its served version's figures, features and an example request."""
+
     type: str | None = None
     device: str
     trained_until: datetime | None = None
@@ -48,42 +54,42 @@ def _summary(model: ModelReconciler) -> dict[str, Any]:
     }
 
 
-def build_routes(service: Worker) -> APIRouter:
+def build_routes(worker: Worker) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz", summary="Whether the process answers")
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    @router.get("/readyz", summary="Whether it should get traffic", responses=problem_replies(503))
+    @router.get("/readyz", summary="Whether it should get traffic", responses=problem_responses(503))
     async def readyz() -> dict[str, str]:
-        service.check_ready()
+        worker.check_ready()
         return {"status": "ready"}
 
     @router.get(
         "/metrics",
         summary="Prometheus metrics",
         response_class=PlainTextResponse,
-        responses=problem_replies(401),
+        responses=problem_responses(401),
     )
     async def scrape() -> Response:
-        service.update_metrics()
+        worker.update_metrics()
         return Response(
-            await asyncio.to_thread(MetricsCollector(service.manager).text), media_type=CONTENT_TYPE_PLAIN_0_0_4
+            await asyncio.to_thread(MetricsCollector(worker.manager).text), media_type=CONTENT_TYPE_PLAIN_0_0_4
         )
 
-    @router.get("/models", summary="Every model's versions and their states", responses=problem_replies(401))
+    @router.get("/models", summary="Every model's versions and their states", responses=problem_responses(401))
     async def models() -> ModelList:
-        return ModelList(models=[ModelSummary(**_summary(model)) for model in service.manager.models.values()])
+        return ModelList(models=[ModelSummary(**_summary(model)) for model in worker.manager.models.values()])
 
     @router.get(
         "/models/{name}",
         summary="A model's features, and a request that works",
-        responses=problem_replies(401, 404),
+        responses=problem_responses(401, 404),
     )
     async def model(name: str) -> ModelDetail:
-        found = service.manager.find(name)
-        detail: dict[str, Any] = _summary(found) | {"device": "cuda" if service.runtime.cuda else "cpu"}
+        found = worker.manager.find(name)
+        detail: dict[str, Any] = _summary(found) | {"device": "cuda" if worker.runtime.cuda else "cpu"}
         if served := found.routing.served or next(iter(found.routing.loaded.values()), None):
             manifest = served.manifest
             detail |= {

@@ -9,15 +9,15 @@ from prometheus_client.core import GaugeMetricFamily
 from clickscore_service.lifecycle.manager import ModelManager
 from clickscore_service.observability import aggregation
 
-_MOST_VERSIONS_A_STATE = 10  # more shows older held, refused and withdrawn versions; each is a series
+_MAX_VERSIONS_PER_STATE = 10  # more shows older held, refused and withdrawn versions; each is a series
 
 
 class MetricsCollector:
-    """Built on the event loop; `text` may then run on a thread."""
+    """One scrape, as a Prometheus collector. Build it on the event loop; `text` may then run on a thread."""
 
     def __init__(self, manager: ModelManager) -> None:
-        self._loaded = {(each.name, str(each.version)) for each in manager.loaded()}
-        self._facts = list(_facts(manager))
+        self._loaded = {(servable.name, str(servable.version)) for servable in manager.servables()}
+        self._model_gauges = list(_model_gauges(manager))
 
     def collect(self) -> Iterable[Metric]:
         for family in aggregation.collect():
@@ -27,18 +27,22 @@ class MetricsCollector:
                 if "version" not in sample.labels or (sample.labels["model"], sample.labels["version"]) in self._loaded
             ]
             yield family
-        yield from self._facts
+        yield from self._model_gauges
 
     def text(self) -> bytes:
         return generate_latest(self)
 
 
-def _facts(manager: ModelManager) -> Iterator[Metric]:
-    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"clickscore_{name}", meaning, labels=["model", *labels])
+def _model_gauges(manager: ModelManager) -> Iterator[Metric]:
+    """The gauges that describe each model's versions, and its served version's training."""
 
-    meaning = f"1 for each version that is not on standby, with why; the newest {_MOST_VERSIONS_A_STATE} in each state."
-    states = gauge("version_state", meaning, "version", "state", "reason")
+    def gauge(name: str, help_text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"clickscore_{name}", help_text, labels=["model", *labels])
+
+    help_text = (
+        f"1 for each version that is not on standby, with why; the newest {_MAX_VERSIONS_PER_STATE} in each state."
+    )
+    states = gauge("version_state", help_text, "version", "state", "reason")
     newest = gauge("version_number", "The newest version in each state.", "state")
     until = gauge("trained_until_timestamp_seconds", "The time of the last row that the served version learned from.")
     rate = gauge("training_click_rate", "The click rate of the served version's training rows.")
@@ -49,7 +53,7 @@ def _facts(manager: ModelManager) -> Iterator[Metric]:
         seen = Counter[str]()
         for status in model.statuses:  # newest first
             seen[status.state] += 1
-            if status.state != "standby" and seen[status.state] <= _MOST_VERSIONS_A_STATE:
+            if status.state != "standby" and seen[status.state] <= _MAX_VERSIONS_PER_STATE:
                 states.add_metric([name, str(status.version), status.state, (status.reason or "")[:200]], 1)
         for state, version in {status.state: status.version for status in reversed(model.statuses)}.items():
             newest.add_metric([name, state], version)
@@ -58,6 +62,6 @@ def _facts(manager: ModelManager) -> Iterator[Metric]:
             if served.manifest.trained_until:
                 until.add_metric([name], served.manifest.trained_until.timestamp())
             for feature, coverage in served.manifest.coverage.items():
-                for gap, share in coverage:
-                    shares.add_metric([name, feature, gap], share)
+                for value_state, share in coverage:
+                    shares.add_metric([name, feature, value_state], share)
     yield from (states, newest, until, rate, shares)

@@ -7,49 +7,57 @@ from clickscore.errors import BundleError
 from clickscore.registry.policy import VersionId
 from clickscore.registry.repository import Repository
 
+# The wait before a version is tried again. Less recovers sooner, and repeats a hopeless load more often.
 _SECONDS_BEFORE_RETRY = 2  # after a fault of this machine's, such as a full disk
 _SECONDS_BEFORE_SECOND_LOOK = 120  # at a broken bundle, in case it was the reading that failed
 
 
 @dataclass(frozen=True)
 class _LoadFailure:
+    """One failed load, with the fingerprint that the version's files had."""
+
     reason: str
     fingerprint: object
     retry_at: float
 
 
 class LoadFailures:
+    """One model's failed loads, by version."""
+
     def __init__(self, repository: Repository, name: str) -> None:
         self._repository, self._name = repository, name
-        self._refusals: dict[VersionId, _LoadFailure] = {}
+        self._failures: dict[VersionId, _LoadFailure] = {}
 
     @property
     def reasons(self) -> dict[VersionId, str]:
-        """Also of those that are being tried again."""
-        return {version: refusal.reason for version, refusal in self._refusals.items()}
+        """Why each version failed, also those that are being tried again."""
+        return {version: failure.reason for version, failure in self._failures.items()}
 
     @property
     def standing(self) -> list[VersionId]:
-        return [version for version, refusal in self._refusals.items() if monotonic() < refusal.retry_at]
+        """The versions that are not to be tried yet."""
+        return [version for version, failure in self._failures.items() if monotonic() < failure.retry_at]
 
     def fingerprint(self, version: VersionId) -> object:
-        """Blocks."""
+        """A value that changes whenever a version's files do. Blocks."""
         try:
             return self._repository.fingerprint(self._name, version.number)
         except OSError:
             return None
 
     def add(self, version: VersionId, error: Exception, fingerprint: object) -> None:
-        """`fingerprint` predates the attempt, so a copy that ends meanwhile is seen."""
+        """Record a failure. `fingerprint` predates the attempt, so a copy that ends meanwhile is seen."""
         wait = _SECONDS_BEFORE_SECOND_LOOK if isinstance(error, BundleError) else _SECONDS_BEFORE_RETRY
-        self._refusals[version] = _LoadFailure(str(error) or type(error).__name__, fingerprint, monotonic() + wait)
+        self._failures[version] = _LoadFailure(str(error) or type(error).__name__, fingerprint, monotonic() + wait)
 
     def changed(self, versions: list[VersionId]) -> list[VersionId]:
-        """Blocks."""
+        """Those of `versions` whose files have changed since they failed. Blocks."""
         return [
-            each for each in versions if (own := self._refusals.get(each)) and self.fingerprint(each) != own.fingerprint
+            version
+            for version in versions
+            if (failure := self._failures.get(version)) and self.fingerprint(version) != failure.fingerprint
         ]
 
     def forget(self, versions: list[VersionId]) -> None:
         for version in versions:
-            self._refusals.pop(version, None)
+            self._failures.pop(version, None)

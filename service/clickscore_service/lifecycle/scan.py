@@ -10,7 +10,8 @@ from clickscore.registry.policy import VersionId
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 
-# For a state file, or a model's folder, to count as deleted. Less would act on one that is only being replaced.
+# For a state file, or a model's folder, to count as deleted. More unloads it later; less would act on one
+# that is only being replaced.
 GRACE_SECONDS = 10
 
 
@@ -26,6 +27,8 @@ class ScannedVersion(StoredModel):
 
 
 class ModelScan(StoredModel):
+    """One model's versions and rollout, as of a poll. Its times are by `monotonic`, which workers share."""
+
     rollout: Rollout | None = None  # None until it has been read
     versions: dict[int, ScannedVersion] = Field(default_factory=dict)
     problem: str | None = None
@@ -34,36 +37,42 @@ class ModelScan(StoredModel):
     is_deleted: bool = False
 
     @property
+    def readable_versions(self) -> dict[int, ScannedVersion]:
+        return {number: version for number, version in self.versions.items() if not version.error}
+
+    @property
     def needs_another_look(self) -> bool:
         """Whether it may change with time alone."""
         has_state = self.rollout not in (None, Rollout())
         return bool(self.problem or (has_state and self.state_absent_since is not None))
 
 
-def scan(
+def scan_model(
     repository: Repository, name: str, last: ModelScan, has_copy: Callable[[VersionId], bool], now: float
 ) -> ModelScan:
-    """Blocks. Where something cannot be read, `last` still holds."""
+    """Read a model's state and manifests. Blocks. Where something cannot be read, `last` still holds."""
     try:
         stamps = repository.manifest_stamps(name)
         try:
-            stated, problem = repository.rollout(name), None
+            stored, problem = repository.rollout(name), None
         except BundleError as error:
-            stated, problem = None if last.rollout else repository.rollout_backup(name), str(error)
-            if stated is None:
+            stored, problem = None if last.rollout else repository.rollout_backup(name), str(error)
+            if stored is None:
                 return last.model_copy(update={"problem": problem})
-        found = {number: _described(repository, name, number, repr(stamp), last) for number, stamp in stamps.items()}
+        found = {number: _scan_version(repository, name, number, repr(stamp), last) for number, stamp in stamps.items()}
         is_absent = not stamps and repository.lacks(name)
     except OSError as error:
         return last.model_copy(update={"problem": str(error)})
-    state_since = _since(stated is None and bool(stamps), last.state_absent_since, now)
+    state_since = _since(stored is None and bool(stamps), last.state_absent_since, now)
     is_state_gone = state_since is not None and now - state_since > GRACE_SECONDS
-    rollout = stated or (Rollout() if is_state_gone or last.rollout is None else last.rollout)
+    rollout = stored or (Rollout() if is_state_gone or last.rollout is None else last.rollout)
     folder_since = _since(is_absent, last.folder_absent_since, now)
     return ModelScan(
         rollout=rollout,
         versions=found
-        | _lost(last, found, rollout, lambda number: has_copy(VersionId(number, last.versions[number].checksum))),
+        | _lost_versions(
+            last, found, rollout, lambda number: has_copy(VersionId(number, last.versions[number].checksum))
+        ),
         problem=problem or (None if stamps else "the repository shows no version of it"),
         state_absent_since=state_since,
         folder_absent_since=folder_since,
@@ -72,10 +81,12 @@ def scan(
 
 
 def _since(holds: bool, since: float | None, now: float) -> float | None:
+    """Since when a condition has held without a break, or None if it does not."""
     return (now if since is None else since) if holds else None
 
 
-def _described(repository: Repository, name: str, number: int, stamp: str, last: ModelScan) -> ScannedVersion:
+def _scan_version(repository: Repository, name: str, number: int, stamp: str, last: ModelScan) -> ScannedVersion:
+    """Read a version's manifest, unless its stamp shows that it has not changed."""
     known = last.versions.get(number)
     if known and known.stamp == stamp and not known.is_lost:
         return known
@@ -90,18 +101,21 @@ def _described(repository: Repository, name: str, number: int, stamp: str, last:
     )
 
 
-def _lost(
+def _lost_versions(
     last: ModelScan, found: dict[int, ScannedVersion], rollout: Rollout, has_copy: Callable[[int], bool]
 ) -> dict[int, ScannedVersion]:
-    """A version whose files went away serves on, until a rollback, or until its number or a lower one is published."""
+    """The versions whose files went away, and of which this server has a copy.
+
+    Each serves on until a rollback, or until its number or a lower one is published.
+    """
     if last.rollout and not rollout.withdrawn <= last.rollout.withdrawn:
         return {}
-    known = {each.checksum for each in last.versions.values()}
-    arrived = [number for number, each in found.items() if not each.error and each.checksum not in known]
+    known = {version.checksum for version in last.versions.values()}
+    arrived = [number for number, version in found.items() if not version.error and version.checksum not in known]
     return {
-        number: each.model_copy(update={"is_lost": True})
-        for number, each in last.versions.items()
-        if not each.error
+        number: version.model_copy(update={"is_lost": True})
+        for number, version in last.versions.items()
+        if not version.error
         and (number not in found or found[number].error)
         and not any(other <= number for other in arrived)
         and has_copy(number)

@@ -1,6 +1,7 @@
-"""A version that is ready for traffic: encoder, caches and graphs as one unit."""
+"""A servable: one version that is ready for traffic, with its encoder, caches and graphs."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -11,106 +12,126 @@ from typing import Any
 
 from clickscore.bundle.bundle import Bundle
 from clickscore.errors import InputError, StoreDown
+from clickscore.memory import return_freed_memory
 from clickscore.runtime.session import RuntimeOptions
 from clickscore.sources import FromRecord
 from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.drift import DriftCounter
 from clickscore_service.inference.engine import InferenceEngine
+from clickscore_service.leases import LeaseCounter
 from clickscore_service.lifecycle.idle import IdleWaiter
 from clickscore_service.lifecycle.local_cache import LocalBundle
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 
-_KEYS_PER_STEP = 64
-
-
-async def prefill(
-    lookup: FeatureAssembler,
-    engine: InferenceEngine,
-    context: dict[str, Any],
-    served: FeatureAssembler,
-    gaps: IdleWaiter,
-) -> None:
-    """`context` is any that has every feature inline. It may be cut short at any point."""
-    hot = {entity: own.hottest() for entity, own in served.fetcher.caches.items() if entity in lookup.fetcher.caches}
-    while wanted := {entity: keys for entity in hot if (keys := list(islice(hot[entity], _KEYS_PER_STEP)))}:
-        await lookup.fetcher.read(wanted)
-        await gaps.next()
-        if engine.towers and (ads := next(filter(None, map(wanted.get, lookup.bare_entities)), None)):
-            with suppress(InputError):  # a key is not all that this version's candidates need
-                engine.fill_towers(await lookup.encode(await lookup.gather(context, ads)))
-            await gaps.next()
-
+_PREFILL_KEYS_PER_STEP = 64  # more fills the caches sooner, and holds a request that arrives meanwhile up for longer
+_TOWER_SHARE_OF_CACHE = 0.5  # more keeps more ads' towers, and fewer ads' records
 
 _one_capturing_load = Lock()  # else one load's sessions would put off the captures that another is checking
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What all of a worker's servables share."""
+
     store: FeatureStore
     runtime: RuntimeOptions
     cache: CacheSettings
-    model_thread: Executor
-    gaps: IdleWaiter
-
-
-def _open(folder: Path, resources: Resources) -> tuple[Bundle, InferenceEngine, CacheSettings]:
-    """Also the settings of the records' cache, which shares its bytes with the towers."""
-    if not resources.runtime.cuda_graphs:
-        return _warmed(Bundle(folder, resources.runtime), resources)
-    # A CUDA graph belongs to the thread that captured it, so each run takes its turn there among the requests.
-    with _one_capturing_load:
-        bundle = Bundle(folder, resources.runtime, lambda run: resources.model_thread.submit(run).result())
-        return _warmed(bundle, resources)
-
-
-def _warmed(bundle: Bundle, resources: Resources) -> tuple[Bundle, InferenceEngine, CacheSettings]:
-    tower_bytes = resources.cache.bytes // 2 if bundle.tower_split else 0
-    engine = InferenceEngine(bundle, resources.runtime, tower_bytes)
-    return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)
+    cache_dir: Path  # for the private copies of bundles
+    device_thread: Executor
+    idle: IdleWaiter
+    on_closed: Callable[["Servable"], None]
 
 
 class Servable:
-    """A request keeps its reference from encoding to reply; the graphs are freed when the last one goes."""
+    """A loaded version. Building it copies, verifies and warms its bundle, and blocks.
 
-    def __init__(self, name: str, version: int, copy: LocalBundle, resources: Resources) -> None:
-        """Copies, verifies, checks and warms. Blocks, so it is built off the event loop."""
-        self.name, self.version, self._store, self._gaps = name, version, resources.store, resources.gaps
+    Whatever uses it across an `await` holds one of its `leases`, and `close` waits for the last.
+    """
+
+    def __init__(self, name: str, version: int, files: LocalBundle, resources: Resources) -> None:
+        self.name, self.version, self._resources = name, version, resources
+        self.leases = LeaseCounter()
         with ExitStack() as loading:
-            bundle, self.engine, cache = _open(loading.enter_context(copy.use()), resources)
+            bundle, self.engine, record_cache = _open(loading.enter_context(files.use()), resources)
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
-            self.lookup = FeatureAssembler(bundle.encoder, resources.store, cache)
+            self.assembler = FeatureAssembler(bundle.encoder, resources.store, record_cache)
             self.drift = DriftCounter(name, version, bundle.encoder)
-            self.release_files = loading.pop_all().close
+            self._release_files = loading.pop_all().close
 
-    async def fill_caches(self, served: "Servable | None", most_seconds: float) -> None:
-        await self.lookup.fetcher.watch()
+    async def warm_caches(self, served: "Servable | None", max_seconds: float) -> None:
+        """Start tracking the store, and fill the caches with what `served` is asked for most, between requests."""
+        await self.assembler.fetcher.watch()
         if served:
-            with suppress(StoreDown, TimeoutError):
-                async with asyncio.timeout(most_seconds):
-                    await prefill(self.lookup, self.engine, self._golden.context, served.lookup, self._gaps)
+            with served.leases, suppress(StoreDown, TimeoutError):
+                async with asyncio.timeout(max_seconds):
+                    await self._prefill(served)
 
-    async def empty_caches(self) -> None:
-        """Freed all at once, a large cache would stall every request."""
-        for _ in chain(self.lookup.forgetting(), self.engine.towers.forgetting() if self.engine.towers else ()):
-            await self._gaps.next()
+    async def _prefill(self, served: "Servable") -> None:
+        assembler, idle = self.assembler, self._resources.idle
+        hot_keys = {
+            entity: cache.hottest()
+            for entity, cache in served.assembler.fetcher.caches.items()
+            if entity in assembler.fetcher.caches
+        }
+        while True:
+            steps = {entity: list(islice(keys, _PREFILL_KEYS_PER_STEP)) for entity, keys in hot_keys.items()}
+            wanted = {entity: keys for entity, keys in steps.items() if keys}
+            if not wanted:
+                return
+            await assembler.fetcher.read(wanted)
+            await idle.wait()
+            ads = next(filter(None, map(wanted.get, assembler.bare_entities)), None)
+            if self.engine.towers and ads:
+                with suppress(InputError):  # a key is not all that this version's candidates need
+                    self.engine.fill_towers(await assembler.encode(await assembler.gather(self._golden.context, ads)))
+                await idle.wait()
+
+    async def close(self) -> None:
+        """Wait for the last lease, and free everything. Call it once no routing table has this version."""
+        await self.leases.wait_until_released()
+        self.drift.retire()
+        self._resources.on_closed(self)
+        await asyncio.to_thread(self._release_files)
+        for _ in chain(self.assembler.forgetting(), self.engine.towers.forgetting() if self.engine.towers else ()):
+            await self._resources.idle.wait()
+        parts = [*self.engine.close(), self.assembler, self.drift]
+        del self.assembler, self.drift
+        while parts:
+            await self._resources.idle.wait()
+            parts.pop()
+        await asyncio.to_thread(return_freed_memory)
 
     def example(self) -> dict[str, Any]:
         """A request that works on this server: by key where the store has the entity, else inline."""
         schema = self.manifest.features
 
-        def sent(row: dict[str, Any]) -> dict[str, Any]:
-            def is_sent(column: str) -> bool:
-                source = schema.sources.get(column)
-                if isinstance(source, FromRecord):
-                    return not self._store.has(source.entity)
-                return column in schema.request_columns()
+        def is_sent(column: str) -> bool:
+            source = schema.sources.get(column)
+            if isinstance(source, FromRecord):
+                return not self._resources.store.has(source.entity)
+            return column in schema.request_columns()
 
+        def sent_part(row: dict[str, Any]) -> dict[str, Any]:
             return {column: value for column, value in row.items() if is_sent(column)}
 
         return {
             "model": self.name,
-            "context": sent(self._golden.context),
-            "candidates": list(map(sent, self._golden.candidates)),
+            "context": sent_part(self._golden.context),
+            "candidates": list(map(sent_part, self._golden.candidates)),
         }
+
+
+def _open(folder: Path, resources: Resources) -> tuple[Bundle, InferenceEngine, CacheSettings]:
+    """A bundle, its warmed engine, and the settings of its record cache, which shares its bytes with the towers."""
+    with ExitStack() as loading:
+        if resources.runtime.cuda_graphs:
+            # A CUDA graph belongs to the thread that captured it, so each run takes its turn there among the requests.
+            loading.enter_context(_one_capturing_load)
+            bundle = Bundle(folder, resources.runtime, lambda run: resources.device_thread.submit(run).result())
+        else:
+            bundle = Bundle(folder, resources.runtime)
+        tower_bytes = int(resources.cache.bytes * _TOWER_SHARE_OF_CACHE) if bundle.tower_split else 0
+        engine = InferenceEngine(bundle, resources.runtime, tower_bytes)
+    return bundle, engine, replace(resources.cache, bytes=resources.cache.bytes - tower_bytes)

@@ -27,8 +27,10 @@ _parent: socket.socket | None = None
 
 
 class Family(NamedTuple):
+    """A metric, without its values."""
+
     name: str
-    meaning: str
+    help_text: str
     type: str
     is_summed: bool  # else the lowest value counts
 
@@ -41,7 +43,7 @@ def join(parent: socket.socket) -> None:
     """Make this worker report to the parent, and `collect` give the totals."""
     global _parent
     _parent = parent
-    Thread(target=_report, args=[Connection(_call(parent, _JOIN).detach())], name="metrics", daemon=True).start()
+    Thread(target=_send_reports, args=[Connection(_call(parent, _JOIN).detach())], name="metrics", daemon=True).start()
 
 
 def collect() -> Iterable[Metric]:
@@ -56,20 +58,21 @@ def collect() -> Iterable[Metric]:
         raise Unavailable("the parent process, which adds up the workers' metrics, does not answer") from None
     families = []
     for family, values in totals.items():
-        families.append(Metric(family.name, family.meaning, family.type))
+        families.append(Metric(family.name, family.help_text, family.type))
         for (name, labels), value in values.items():
             families[-1].add_sample(name, dict(labels), value)
     return families
 
 
 def _call(parent: socket.socket, purpose: bytes) -> socket.socket:
-    own, theirs = socket.socketpair()
-    with theirs:
-        socket.send_fds(parent, [purpose], [theirs.fileno()])
-    return own
+    """Open a connection to the parent, by sending it one end of a new socket pair."""
+    worker_end, parent_end = socket.socketpair()
+    with parent_end:
+        socket.send_fds(parent, [purpose], [parent_end.fileno()])
+    return worker_end
 
 
-def _report(parent: Connection) -> None:
+def _send_reports(parent: Connection) -> None:
     with suppress(EOFError, OSError):  # the parent has gone, which the worker's supervision logs
         while True:
             parent.recv_bytes()
@@ -79,21 +82,22 @@ def _report(parent: Connection) -> None:
 def report() -> Report:
     """This process's values."""
     return {
-        Family(each.name, each.documentation, each.type, each.name not in metrics.lowest_gauges): {
-            (sample.name, tuple(sample.labels.items())): sample.value for sample in each.samples
+        Family(metric.name, metric.documentation, metric.type, metric.name not in metrics.lowest_gauges): {
+            (sample.name, tuple(sample.labels.items())): sample.value for sample in metric.samples
         }
-        for each in metrics.collect()
+        for metric in metrics.collect()
     }
 
 
 class MetricTotals:
-    """Counters and histograms over all workers, dead ones too; gauges over the living."""
+    """The workers' reports, added up: counts over all workers, dead ones too, and gauges over the living."""
 
     def __init__(self) -> None:
         self._latest: dict[object, Report] = {}
         self._counted: Report = {}
 
     def add(self, worker: object, new: Report) -> None:
+        """Take a worker's latest report, and count what has risen since its last."""
         old, self._latest[worker] = self._latest.get(worker, {}), new
         for family, values in new.items():
             if family.type != "gauge":
@@ -108,7 +112,7 @@ class MetricTotals:
     def prune(self) -> None:
         """Drop the series of the models, versions and features that no worker has. With no worker, that is unknown."""
         if self._latest:
-            reported = {series for own in self._latest.values() for values in own.values() for series in values}
+            reported = {series for latest in self._latest.values() for values in latest.values() for series in values}
             subjects = {(), *map(_subject, reported)}
             for counted in self._counted.values():
                 for series in counted.keys() - reported:
@@ -117,15 +121,16 @@ class MetricTotals:
 
     def report(self) -> Report:
         gauges: Report = {}
-        for own in self._latest.values():
-            for family in filter(lambda each: each.type == "gauge", own):
+        for latest in self._latest.values():
+            for family in filter(lambda family: family.type == "gauge", latest):
                 values, combine = gauges.setdefault(family, {}), sum if family.is_summed else min
-                for series, value in own[family].items():
+                for series, value in latest[family].items():
                     values[series] = combine((values[series], value)) if series in values else value
         return self._counted | gauges
 
 
 def _subject(series: Series) -> tuple[tuple[str, str], ...]:
+    """The labels that say which model, version or feature a series is about."""
     return tuple(label for label in series[1] if label[0] in ("model", "version", "feature"))
 
 
@@ -162,7 +167,7 @@ class Aggregator:
             caller.sendall(pickle.dumps(self._totals.report()))
 
     def _gather(self) -> None:
-        """A worker that is late keeps its last values, and is not waited for again until it has answered."""
+        """Ask every worker for a report. One that is late keeps its last, and is not waited for until it answers."""
         self._receive(0)
         awaited, self._idle, due = self._idle, set(), monotonic() + _SECONDS_FOR_A_REPORT
         self._asked |= awaited

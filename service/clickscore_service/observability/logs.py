@@ -1,4 +1,7 @@
-"""Logs: one JSON object a line, on stderr. They hold no feature value and no password."""
+"""Logs: one JSON object a line, on stderr. They hold no feature value and no password.
+
+A thread writes them, so that a reader who stalls costs lines and not requests.
+"""
 
 import json
 import logging
@@ -11,9 +14,9 @@ from datetime import UTC, datetime
 from queue import SimpleQueue
 from typing import Any
 
-_MOST_LINES = 10_000  # waiting to be written: more outlasts a longer stall, at about 250 bytes a line
+_MAX_LINES = 10_000  # waiting to be written: more outlasts a longer stall, at about 250 bytes a line
 _PAUSE_SECONDS = 0.005  # once all is written: longer interrupts the event loop less, and a crash loses more
-_PATIENCE_SECONDS = 3  # of a flush that gets nowhere: longer suits a slower reader, and delays the exit
+_FLUSH_TIMEOUT_SECONDS = 3  # of a flush that gets nowhere: longer suits a slower reader, and delays the exit
 _STDERR = 2  # not sys.stderr: a thread that is blocked in that holds a lock which the interpreter needs to exit
 
 
@@ -30,7 +33,7 @@ class BackgroundHandler(logging.Handler):
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._queued - self._finished >= _MOST_LINES:
+        if self._queued - self._finished >= _MAX_LINES:
             self._dropped += 1
             self.count_dropped(1)
             return
@@ -41,10 +44,10 @@ class BackgroundHandler(logging.Handler):
             self.handleError(record)
 
     def flush(self) -> None:
-        """Returns once the lines so far are written, or the reader has taken none for a while."""
+        """Wait until the lines so far are written, or the reader has taken none for a while."""
         wanted = self._queued
         while self._given_up_at < (finished := self._finished) < wanted:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _FLUSH_TIMEOUT_SECONDS
             while self._finished == finished and time.monotonic() < deadline:
                 time.sleep(_PAUSE_SECONDS)
             self._given_up_at = finished
@@ -71,7 +74,7 @@ class BackgroundHandler(logging.Handler):
         try:
             _write_all(b"".join(lines))
             if dropped := self._dropped - self._reported:
-                notice = {"msg": "log lines were dropped", "levelname": "WARNING", "facts": {"lines": dropped}}
+                notice = {"msg": "log lines were dropped", "levelname": "WARNING", "fields": {"lines": dropped}}
                 _write_all(self._line(logging.makeLogRecord(notice)))
                 self._reported += dropped
         except OSError:  # the reader has gone, or the disk is full
@@ -91,13 +94,15 @@ _logger = logging.getLogger("clickscore")
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object, with its `fields` beside the event."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "pid": record.process,
             "event": record.getMessage(),
-            **getattr(record, "facts", {}),
+            **getattr(record, "fields", {}),
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
@@ -127,13 +132,13 @@ def flush() -> None:
         handler.flush()
 
 
-def info(event: str, **facts: object) -> None:
-    _logger.info(event, extra={"facts": facts})
+def info(event: str, **fields: object) -> None:
+    _logger.info(event, extra={"fields": fields})
 
 
-def warning(event: str, **facts: object) -> None:
-    _logger.warning(event, extra={"facts": facts})
+def warning(event: str, **fields: object) -> None:
+    _logger.warning(event, extra={"fields": fields})
 
 
-def exception(event: str, **facts: object) -> None:
-    _logger.exception(event, extra={"facts": facts})
+def exception(event: str, **fields: object) -> None:
+    _logger.exception(event, extra={"fields": fields})

@@ -3,10 +3,8 @@
 These are one process's values; `aggregation` adds up those of several workers.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from operator import itemgetter
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics
@@ -16,52 +14,34 @@ M = TypeVar("M", bound=MetricWrapperBase)
 
 disable_created_metrics()
 _registry = CollectorRegistry()
-_labelled: list[MetricWrapperBase] = []
-_histograms: list["TalliedHistogram"] = []
+_by_model: list[MetricWrapperBase] = []  # the metrics with a `model` label
 lowest_gauges: set[str] = set()  # with several workers, these show the lowest value and all else the sum
 
+STAGES = ("parse", "lookup", "encode", "queue", "model")
+# More buckets give finer percentiles, and each is a series.
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
-class TalliedHistogram(Histogram):
-    """`tally` is several times quicker than `observe`. What it counts shows after `publish_tallies`."""
-
-    def _metric_init(self) -> None:
-        super()._metric_init()
-        self._counts, self._total = [0] * len(self._upper_bounds), 0.0
-
-    def tally(self, amount: float) -> None:
-        self._counts[bisect_left(self._upper_bounds, amount)] += 1
-        self._total += amount
-
-    def publish(self) -> None:
-        counts, total, self._counts, self._total = self._counts, self._total, [0] * len(self._counts), 0.0
-        self._sum.inc(total)
-        for bucket, count in zip(self._buckets, counts, strict=True):
-            if count:
-                bucket.inc(count)
-
-
-def _declare(kind: type[M], name: str, meaning: str, labels: tuple[str, ...], **more: Any) -> M:
-    metric = kind(name, meaning, labels, namespace="clickscore", registry=_registry, **more)
-    if labels:
-        _labelled.append(metric)
+def _declare(kind: type[M], name: str, help_text: str, labels: tuple[str, ...], **options: Any) -> M:
+    metric = kind(name, help_text, labels, namespace="clickscore", registry=_registry, **options)
+    if "model" in labels:
+        _by_model.append(metric)
     return metric
 
 
-def counter(name: str, meaning: str, *labels: str) -> Counter:
-    return _declare(Counter, name, meaning, labels)
+def counter(name: str, help_text: str, *labels: str) -> Counter:
+    return _declare(Counter, name, help_text, labels)
 
 
-def _histogram(name: str, meaning: str, buckets: Iterable[float], label: str) -> TalliedHistogram:
-    _histograms.append(_declare(TalliedHistogram, name, meaning, (label,), buckets=list(buckets)))
-    return _histograms[-1]
+def _histogram(name: str, help_text: str, buckets: Iterable[float], label: str) -> Histogram:
+    return _declare(Histogram, name, help_text, (label,), buckets=list(buckets))
 
 
-def gauge(name: str, meaning: str, *labels: str, summed: bool = False) -> Gauge:
+def gauge(name: str, help_text: str, *labels: str, summed: bool = False) -> Gauge:
+    """Declare a gauge. With several workers it shows their lowest value, or if `summed` their sum."""
     if not summed:
         lowest_gauges.add(f"clickscore_{name}")
-    return _declare(Gauge, name, meaning, labels)
+    return _declare(Gauge, name, help_text, labels)
 
 
 requests = counter("requests", "Scoring requests, by outcome.", "model", "outcome")
@@ -90,7 +70,9 @@ shadow_difference = _histogram(
 cache_hits = counter("cache_hits", "Records found in the cache.", "entity")
 cache_misses = counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
 cache_bytes = gauge("cache_bytes", "The estimated size of all cached records and towers.", summed=True)
-tower_rows = counter("tower_rows", "Rows of slates, by how their towers came: kept, computed or skipped.", "outcome")
+tower_rows = counter(
+    "tower_rows", "Candidates by tower cache outcome: kept (a hit), computed (a miss) or skipped.", "outcome"
+)
 cache_tracking = gauge("cache_tracking", "1 while Redis reports changes to an entity's records.", "entity")
 store_errors = counter("store_errors", "Failed reads of the store.", "kind")
 record_problems = counter(
@@ -102,49 +84,51 @@ score_sum = counter("score_sum", "The sum of all scores.", "model", "version")
 feature_values = counter(
     "feature_values", "Values scored, by state: known, unseen or missing.", "model", "feature", "state"
 )
+log_lines_dropped = counter("log_lines_dropped", "Log lines lost because stderr was not read, or was closed.")
 
-
+_stage_series = [stage_duration.labels(stage) for stage in STAGES]
 for kind in ("connection", "timeout", "no_marker"):
     store_errors.labels(kind)  # at zero, so that the first error shows as a rise
 
 
 @cache
 def request_series(model: str, outcome: str) -> tuple[Counter, Histogram]:
-    """Quicker than `labels`. Nothing else may keep a model's series, since `forget_model` could not reach it."""
+    """A request's counter and histogram, quicker than by `labels`.
+
+    Nothing else may keep a model's series, since `keep_models` could not reach it.
+    """
     return requests.labels(model, outcome), request_duration.labels(model)
 
 
-def publish_tallies() -> None:
-    for histogram in _histograms:
-        for labels in list(histogram._metrics):  # a copy, since a loading thread may add a series
-            histogram.labels(*labels).publish()
-
-
-def forget_model(name: str) -> None:
-    """Drop every series of a model."""
-    _forget(_labelled, ("model",), lambda model: model == name)
+def observe_stages(seconds: Sequence[float]) -> None:
+    """Count a request's time in each of STAGES."""
+    for series, amount in zip(_stage_series, seconds, strict=True):
+        series.observe(amount)
 
 
 def keep_models(names: Collection[str]) -> None:
-    """Drop the series of all other models: a request that ends after `forget_model` makes some again."""
-    _forget(_labelled, ("model",), lambda model: model and model not in names)
+    """Drop the series of all other models."""
+    for metric in _by_model:
+        _keep_series(metric, ("model",), {("",), *zip(names)})
+    request_series.cache_clear()
 
 
 def keep_versions(versions: Collection[tuple[str, str]], features: Collection[tuple[str, str]]) -> None:
     """Drop the series of all other versions and features. Each comes after its model's name."""
-    _forget([scores, score_sum], ("model", "version"), lambda version: version not in versions)
-    _forget([feature_values], ("model", "feature"), lambda feature: feature not in features)
+    for metric in (scores, score_sum):
+        _keep_series(metric, ("model", "version"), versions)
+    _keep_series(feature_values, ("model", "feature"), features)
 
 
-def _forget(among: Iterable[MetricWrapperBase], labels: tuple[str, ...], is_gone: Callable[[Any], bool]) -> None:
-    for metric in among:
-        if set(labels) <= set(metric._labelnames):
-            chosen = itemgetter(*map(metric._labelnames.index, labels))
-            for values in list(metric._metrics):
-                if is_gone(chosen(values)):
-                    metric.remove(*values)
-                    request_series.cache_clear()
+def _keep_series(metric: MetricWrapperBase, labels: tuple[str, ...], kept: Collection[tuple[str, ...]]) -> None:
+    """Drop a metric's series unless their values of `labels` are among `kept`."""
+    present = {
+        tuple(map(sample.labels.__getitem__, labels)) for family in metric.collect() for sample in family.samples
+    }
+    for values in present.difference(kept):
+        metric.remove_by_labels(dict(zip(labels, values, strict=True)))
 
 
 def collect() -> Iterable[Metric]:
+    """This process's values."""
     return _registry.collect()

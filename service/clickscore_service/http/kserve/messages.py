@@ -17,14 +17,23 @@ from clickscore.values.grammar import Grammar
 from clickscore.values.names import NameIndex
 from clickscore.values.scalars import canonical_text
 from clickscore_service.http.errors import HttpResponse
-from clickscore_service.http.kserve.tensors import MOST_VALUES, Input, Output, TensorReader, as_rows, check_exact_ids
-from clickscore_service.messages import PredictReply, PredictRequest, check_count, decoded, encode_json
+from clickscore_service.http.kserve.tensors import (
+    MAX_VALUES,
+    InputTensor,
+    RequestedOutput,
+    TensorReader,
+    as_rows,
+    check_exact_ids,
+)
+from clickscore_service.messages import PredictReply, PredictRequest, check_candidate_count, decode_body, encode_json
 
 OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
 
 
 class Parameters(Struct):
+    """An infer message's own parameters."""
+
     timeout_ms: Annotated[float, Meta(gt=0)] | None = None
     timeout: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None  # in microseconds, as Triton's clients send it
     routing_key: str | int | None = None
@@ -32,17 +41,19 @@ class Parameters(Struct):
 
 
 class Message(Struct):
-    inputs: Annotated[list[Input], Meta(max_length=2000)]
+    """The JSON part of an infer message."""
+
+    inputs: Annotated[list[InputTensor], Meta(max_length=2000)]
     id: str | None = None
     parameters: Parameters | None = None
-    outputs: list[Output] | None = None
+    outputs: list[RequestedOutput] | None = None
 
 
 _decode_strictly = msgspec.json.Decoder(Message).decode
 
 
 def _decode(body: bytes) -> Message:
-    """Python's clients write NaN and Infinity, which JSON lacks, and which only the slower `json` reads."""
+    """Parse a message. Python's clients write NaN and Infinity, which JSON lacks and only the slower `json` reads."""
     try:
         return _decode_strictly(body)
     except msgspec.DecodeError as error:
@@ -57,24 +68,29 @@ def _decode(body: bytes) -> Message:
 
 
 class InferRequest:
+    """One infer message, parsed. It gives the request to score, and formats the reply as the message asked."""
+
     def __init__(self, body: bytes, headers: dict[bytes, bytes]) -> None:
         declared = headers.get(_HEADER_LENGTH, b"%d" % len(body))
         if not declared.isdigit() or len(declared) > 9 or int(declared) > len(body):
             raise InputError("Inference-Header-Content-Length must be the length of the body's JSON part")
-        self._message = decoded(_decode, body[: int(declared)])
+        self._message = decode_body(_decode, body[: int(declared)])
         self._reader = TensorReader(memoryview(body)[int(declared) :])
         self._options, self._outputs = self._message.parameters or Parameters(), self._message.outputs or []
         if unknown := [output.name for output in self._outputs if output.name != OUTPUT]:
             raise InputError(f"there is no output {quoted(unknown[0])}; the only one is '{OUTPUT}'")
-        if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MOST_VALUES:
-            raise InputError(f"the inputs hold over {MOST_VALUES:,} values; send fewer candidates")
+        if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MAX_VALUES:
+            raise InputError(f"the inputs hold over {MAX_VALUES:,} values; send fewer candidates")
 
     def request(self, schema: Schema, model: str, version: int | None) -> PredictRequest:
+        """The message's columns as a context and candidates, by the sides that `schema` gives them."""
         is_strict = Grammar.of(schema).is_strict
         given = NameIndex(dict.fromkeys(tensor.name for tensor in self._message.inputs))
         columns = {given.find(column): column for column in schema.column_sides}
         sides = {name: schema.column_sides[column] for name, column in columns.items()}
-        count = max((each.rows for each in self._message.inputs if sides.get(each.name) == "candidate"), default=0)
+        count = max(
+            (tensor.rows for tensor in self._message.inputs if sides.get(tensor.name) == "candidate"), default=0
+        )
         context: dict[str, Any] = {}
         candidates: dict[str, list[Any]] = {}
         for tensor in self._message.inputs:
@@ -82,7 +98,7 @@ class InferRequest:
             feature = schema.context.get(column)
             flat_list = feature if feature and feature.type == "list" and len(tensor.shape) == 1 else None
             if not flat_list:
-                check_count(tensor.rows)
+                check_candidate_count(tensor.rows)
             values = self._reader.values(tensor)
             if is_strict and column in schema.ids:
                 check_exact_ids(tensor, values)
@@ -101,22 +117,25 @@ class InferRequest:
         timeout_ms = self._options.timeout_ms or (self._options.timeout or 0) / 1000 or None
         return PredictRequest(rows, model, context, version, timeout_ms, self._options.routing_key)
 
-    def reply(self, answer: PredictReply) -> HttpResponse:
+    def reply(self, reply: PredictReply) -> HttpResponse:
+        """The scores as an output tensor, in JSON or binary, with the reply's warnings as parameters."""
         asked = (self._outputs[0].parameters or {}).get("binary_data") if self._outputs else None
         is_binary = self._options.binary_data_output if asked is None else asked
-        binary = np.array(answer.scores, "<f8").tobytes() if is_binary else b""
-        content = {"parameters": {"binary_data_size": len(binary)}} if is_binary else {"data": answer.scores}
-        notes = {
-            name: note
-            for name, note in msgspec.to_builtins(answer).items()
+        binary = np.array(reply.scores, "<f8").tobytes() if is_binary else b""
+        content = {"parameters": {"binary_data_size": len(binary)}} if is_binary else {"data": reply.scores}
+        warnings = {
+            name: warning
+            for name, warning in msgspec.to_builtins(reply).items()
             if name not in ("model", "version", "scores")
         }
         head = encode_json(
             {
-                "model_name": answer.model,
-                "model_version": str(answer.version),
-                "parameters": {name: note if note is True else json.dumps(note) for name, note in notes.items()},
-                "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [len(answer.scores)], **content}],
+                "model_name": reply.model,
+                "model_version": str(reply.version),
+                "parameters": {
+                    name: warning if warning is True else json.dumps(warning) for name, warning in warnings.items()
+                },
+                "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [len(reply.scores)], **content}],
             }
             | ({"id": self._message.id} if self._message.id else {})
         )

@@ -12,15 +12,15 @@ from clickscore_service.worker import Worker
 
 
 def version_number(text: str | None) -> int | None:
-    """0, which no version has, for text that is not one."""
+    """The version in a path. Text that is not a number gives 0, which no version has."""
     return None if text is None else int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
 
 
-def build_kserve_routes(service: Worker) -> APIRouter:
+def build_kserve_routes(worker: Worker) -> APIRouter:
     router = APIRouter(prefix="/v2", include_in_schema=False)
 
     def find(name: str, version: str | None) -> Servable:
-        return loaded_version(name, service.manager.find(name).routing, version_number(version))
+        return loaded_version(name, worker.manager.find(name).routing, version_number(version))
 
     @router.get("")
     async def server() -> dict[str, Any]:
@@ -33,7 +33,7 @@ def build_kserve_routes(service: Worker) -> APIRouter:
 
     @router.get("/health/ready")
     async def ready() -> dict[str, bool]:
-        service.check_ready()
+        worker.check_ready()
         return {"ready": True}
 
     @router.get("/models/{name}/ready")
@@ -54,7 +54,7 @@ def build_kserve_routes(service: Worker) -> APIRouter:
         ]
         return {
             "name": name,
-            "versions": list(map(str, service.manager.find(name).routing.loaded)),
+            "versions": list(map(str, worker.manager.find(name).routing.loaded)),
             "platform": "onnx_onnxv1",
             "inputs": inputs,
             "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}],
@@ -65,12 +65,12 @@ def build_kserve_routes(service: Worker) -> APIRouter:
     async def config(name: str, version: str | None = None) -> dict[str, Any]:
         """The metadata in the form of Triton's model configuration. A request is one slate, so it has no batch axis."""
         metadata = await model(name, version)
-        tensors = {side: list(map(_configured, metadata[f"{side}s"])) for side in ("input", "output")}
+        tensors = {side: list(map(_config_entry, metadata[f"{side}s"])) for side in ("input", "output")}
         return {"name": name, "platform": metadata["platform"], "max_batch_size": 0, **tensors}
 
     return router
 
 
-def _configured(tensor: dict[str, Any]) -> dict[str, Any]:
+def _config_entry(tensor: dict[str, Any]) -> dict[str, Any]:
     datatype = "STRING" if tensor["datatype"] == "BYTES" else tensor["datatype"]
     return {"name": tensor["name"], "data_type": f"TYPE_{datatype}", "dims": tensor["shape"]}

@@ -10,20 +10,24 @@ from msgspec import Meta, Struct
 
 from clickscore.errors import InputError, quoted
 
-MOST_VALUES = 2_000_000  # in one message: more admits larger requests, and each value becomes a Python object
+MAX_VALUES = 2_000_000  # in one message: more admits larger requests, and each value becomes a Python object
 
 _FLOATS = {"FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 _INTEGERS = {f"{sign.upper()}INT{8 * size}": f"<{sign or 'i'}{size}" for sign in ("", "u") for size in (1, 2, 4, 8)}
 _NUMBERS = {"BOOL": "?"} | _FLOATS | _INTEGERS
 
 
-class Output(Struct):
+class RequestedOutput(Struct):
+    """An output that a message asks for. An input has the same fields, and more."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class Input(Output, kw_only=True):
-    shape: Annotated[list[Annotated[int, Meta(ge=0, le=MOST_VALUES)]], Meta(max_length=2)]
+class InputTensor(RequestedOutput, kw_only=True):
+    """An input of up to two dimensions. Without `data`, its values are in the message's binary part."""
+
+    shape: Annotated[list[Annotated[int, Meta(ge=0, le=MAX_VALUES)]], Meta(max_length=2)]
     datatype: str
     data: list[Any] | None = None
 
@@ -42,10 +46,10 @@ class TensorReader:
     def __init__(self, binary: memoryview) -> None:
         self._binary = binary
 
-    def values(self, tensor: Input) -> list[Any]:
-        """Flat, row after row."""
+    def values(self, tensor: InputTensor) -> list[Any]:
+        """The next input's values: flat, row after row."""
         try:
-            flat = self._from_binary(tensor) if tensor.data is None else _flattened(tensor, tensor.data)
+            flat = self._from_binary(tensor) if tensor.data is None else _flatten(tensor, tensor.data)
         except (ValueError, KeyError, TypeError, struct.error):
             raise InputError(
                 f"input {quoted(tensor.name)} needs 'data', or a binary_data_size that fits its datatype"
@@ -54,7 +58,7 @@ class TensorReader:
             raise InputError(f"input {quoted(tensor.name)} has {len(flat):,} values for the shape {tensor.shape}")
         return flat
 
-    def _from_binary(self, tensor: Input) -> list[Any]:
+    def _from_binary(self, tensor: InputTensor) -> list[Any]:
         size = (tensor.parameters or {})["binary_data_size"]
         content, self._binary = self._binary[:size], self._binary[size:]
         if len(content) != size or (size > 8 * math.prod(tensor.shape) and tensor.datatype != "BYTES"):
@@ -74,26 +78,26 @@ class TensorReader:
         return texts
 
 
-def _flattened(tensor: Input, data: list[Any]) -> list[Any]:
+def _flatten(tensor: InputTensor, data: list[Any]) -> list[Any]:
     if list not in set(map(type, data)):
         return data
-    for at, row in enumerate(data):
+    for index, row in enumerate(data):
         if type(row) is not list or len(row) != tensor.width:
             found = f"has {len(row):,} values" if type(row) is list else "is not an array"
             raise InputError(
-                f"input {quoted(tensor.name)} has the shape {tensor.shape}, but its row {at} {found}; "
+                f"input {quoted(tensor.name)} has the shape {tensor.shape}, but its row {index} {found}; "
                 f"give each row {tensor.width:,}, and pad a short list with null, NaN or empty text"
             )
     return list(chain.from_iterable(data))
 
 
-def as_rows(tensor: Input, values: list[Any]) -> list[Any]:
+def as_rows(tensor: InputTensor, values: list[Any]) -> list[Any]:
     """A value for each row, which is a list unless the tensor is one value wide."""
     width = tensor.width
     return values if width == 1 else [values[row * width : (row + 1) * width] for row in range(tensor.rows)]
 
 
-def check_exact_ids(tensor: Input, values: list[Any]) -> None:
+def check_exact_ids(tensor: InputTensor, values: list[Any]) -> None:
     """Refuse ids from the magnitude on at which neighbouring integers round to the same float."""
     if tensor.datatype not in _FLOATS:
         return
