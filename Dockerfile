@@ -3,20 +3,21 @@
 FROM python:3.11-slim AS source
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml requirements.lock README.md ./
 COPY core core
 COPY service service
 COPY training/clickscore_training training/clickscore_training
 
 FROM source AS build-serve
-RUN python -m venv /opt/venv && /opt/venv/bin/pip install '.[s3]'
+RUN python -m venv /opt/venv && /opt/venv/bin/pip install -c requirements.lock '.[s3]'
 
 # The two ONNX Runtime packages write to the same folder, so the CPU one must go first.
 FROM build-serve AS build-serve-gpu
-RUN /opt/venv/bin/pip uninstall --yes onnxruntime && /opt/venv/bin/pip install 'onnxruntime-gpu[cuda,cudnn]>=1.32'
+RUN /opt/venv/bin/pip uninstall --yes onnxruntime \
+    && /opt/venv/bin/pip install -c requirements.lock "onnxruntime-gpu[cuda,cudnn]==$(sed -n 's/^onnxruntime==//p' requirements.lock)"
 
 FROM build-serve AS build-train
-RUN /opt/venv/bin/pip install torch==2.13.0 && /opt/venv/bin/pip install '.[train]'
+RUN /opt/venv/bin/pip install -c requirements.lock '.[train]'
 
 FROM python:3.11-slim AS base
 RUN useradd --uid 10001 --create-home clickscore

@@ -1,16 +1,18 @@
 PYTHON ?= python3
 PORT ?= 8000
-TORCH := torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test check benchmark redis tools
+.PHONY: demo test quick check lock benchmark redis tools
 
 demo: .venv/with-train
 	$(BIN)/clickscore demo --port $(PORT)
 
 test: check redis
 	$(BIN)/pytest -n 2
+
+quick: .venv/with-dev
+	$(BIN)/pytest -n 2 tests/unit
 
 check: .venv/with-dev
 	$(BIN)/ruff check .
@@ -21,6 +23,9 @@ check: .venv/with-dev
 benchmark: .venv/with-dev redis
 	$(BIN)/python -m load_tests.benchmark $(PARTS)
 
+lock:
+	PYTHON=$(PYTHON) scripts/lock.sh
+
 redis:
 	@scripts/get-redis.sh .tools
 
@@ -28,8 +33,8 @@ redis:
 tools:
 	@scripts/get-tools.sh .tools
 
-.venv/with-%: pyproject.toml
+.venv/with-%: pyproject.toml requirements.lock
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet $$(grep '^torch==' requirements.lock)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[$*]'
 	touch $@

@@ -66,8 +66,17 @@ def test_every_setting_and_model_is_documented():
     assert [name for name in [*MODELS, *options] if not re.search(rf"`{name}[`:]", models)] == []
 
 
+def test_the_source_files_that_the_docs_name_exist():
+    sources = [
+        path.as_posix() for package in ("core", "service", "training", "tests") for path in (ROOT / package).rglob("*")
+    ]
+    for page in (ROOT / "CONTRIBUTING.md", ROOT / "docs/architecture.md"):
+        for name in re.findall(r"`([a-z_/]+(?:\.py|/))`", page.read_text()):
+            assert any(source.endswith(f"/{name.rstrip('/')}") for source in sources), (page.name, name)
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", ROOT / "training/configs/README.md", *PAGES]:
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "training/configs/README.md", *PAGES]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)

@@ -6,10 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 
 import polars as pl
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import clickscore
 from clickscore.registry.repository import Repository
@@ -88,6 +92,17 @@ def test_the_serving_images_commands_work_on_just_the_files_that_it_copies(tmp_p
     assert len(stored) == 4 and stored == {key: redis.client.get(key) for key in redis.client.scan_iter()}
     refusal = in_image("clickscore", "train", "x.yaml")
     assert refusal.returncode == 2 and "pip install '.[train]'" in refusal.stderr
+
+
+def test_the_lock_file_pins_every_dependency_within_its_range():
+    pins = dict(line.lower().split("==") for line in (ROOT / "requirements.lock").read_text().splitlines()[1:])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for needed in map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values())):
+        if needed.name != "clickscore":
+            (version,) = [
+                pin for name, pin in pins.items() if canonicalize_name(name) == canonicalize_name(needed.name)
+            ]
+            assert version in needed.specifier, needed
 
 
 def test_the_demo_prints_a_request_that_works_and_leaves_nothing_behind(tmp_path, running):
