@@ -1,6 +1,22 @@
 """Train click-through-rate models and score rows with them. docs/python.md describes this API.
 
-The rest of this package is what training and serving share: tables, the encoder, bundles and the runtime.
+The rest of this package is what training and serving share. Its layers, from the top; no import goes upward:
+
+cli/         the `clickscore` command
+scoring.py   offline scoring of a file or a data frame
+registry/    stored versions, and which of them take traffic (registry/policy.py)
+bundle/      one version's files, and loading them
+runtime/     ONNX Runtime sessions, and the limit on a batch's size
+encoding/    raw values to embedding ids; its docstring says how to add a feature type
+tables/      reading, joining and writing users' tables
+values/      what a raw value means as a category, a key, a number, a list or a time
+storage/     a folder or an S3 bucket, behind one interface
+schema.py    a model's features and entities
+sources.py   where a column's value comes from
+config.py    the base class of settings
+errors.py    the exception tree
+
+Any layer may use cpus.py (thread pools), memory.py (glibc's allocator) and progress.py (console output).
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The base of all typed settings, and their errors as one line."""
+"""The base class of all typed settings, one-line validation errors, and durations."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -12,47 +12,53 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 60480
 
 
 class BaseConfig(BaseModel):
+    """Settings that are immutable and reject unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _name_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            cls.refuse_unknown_keys(given, [field.alias or name for name, field in cls.model_fields.items()])
-        return given
+    def _name_unknown_keys(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            cls.refuse_unknown_keys(value, [field.alias or name for name, field in cls.model_fields.items()])
+        return value
 
     @staticmethod
-    def refuse_unknown_keys(given: Iterable[object], known: Collection[str]) -> None:
-        for key in given:
+    def refuse_unknown_keys(keys: Iterable[object], known: Collection[str]) -> None:
+        """Raise ValueError for the first key that is not `known`, and suggest the nearest that is."""
+        for key in keys:
             if key not in known:
                 raise ValueError(f"unknown key {quoted(key)}{did_you_mean(str(key), known, cutoff=0)}")
 
     @classmethod
-    def parse(cls, given: object, where: str) -> Self:
+    def parse(cls, value: object, where: str) -> Self:
+        """Validate `value`, or raise an InputError whose message starts with `where`."""
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(value)
         except ValidationError as error:
             raise InputError(f"{where}: {first_problem(error)}") from None
 
 
 def first_problem(error: ValidationError) -> str:
+    """Format the first of pydantic's errors as one line, after the dotted path of its key."""
     problem = error.errors()[0]
-    place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    location = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
     message = problem["msg"].removeprefix("Value error, ")
-    return f"{place}: {message}" if place else message
+    return f"{location}: {message}" if location else message
 
 
 def seconds(duration: str) -> float:
+    """Convert a duration such as 500ms or 2h to seconds."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|w)", duration)
     if not match:
         raise ValueError(f"{quoted(duration)} is not a duration; write it as 500ms, 5s, 10m, 2h or 30d")
     return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
-def _checked_duration(given: object) -> object:
-    seconds(str(given))
-    return given
+def _validate_duration(value: object) -> object:
+    seconds(str(value))
+    return value
 
 
-Duration = Annotated[str, BeforeValidator(_checked_duration)]
+Duration = Annotated[str, BeforeValidator(_validate_duration)]
 Share = Annotated[float, Field(ge=0, lt=1)]

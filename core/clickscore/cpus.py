@@ -1,4 +1,4 @@
-"""How many cores this process may really use, and using them."""
+"""How many cores this process may use, and small helpers for threads."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that it may run on, or its container's CPU quota if that is less."""
+    """Count the cores that this process may run on, or its container's CPU quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
         if (cgroups / files[0]).is_file():
@@ -23,22 +23,25 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def lower_thread_priority(niceness: int) -> None:
-    """Only Linux gives each thread its own. Threads that this one starts inherit it."""
+    """Raise the calling thread's niceness, which threads that it starts inherit.
+
+    It does nothing outside Linux, where threads have no niceness of their own.
+    """
     if sys.platform == "linux":
         os.nice(niceness)
 
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """For work that is mostly in NumPy, Polars or ONNX Runtime, which release the interpreter."""
+    """Map on a thread pool, in order. It suits work in NumPy, Polars or ONNX Runtime, which release the GIL."""
     with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
         return list(threads.map(work, items))
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:
-    """The same items. Another thread makes each while the caller works on the one before."""
+    """Yield the same items, while another thread produces each one a step ahead of the caller."""
     remaining = ([item] for item in items)
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, remaining, list[T]())
-        while made := coming.result():
-            coming = thread.submit(next, remaining, list[T]())
-            yield made.pop()
+        future = thread.submit(next, remaining, list[T]())
+        while boxed := future.result():
+            future = thread.submit(next, remaining, list[T]())
+            yield boxed.pop()

@@ -19,65 +19,67 @@ from difflib import get_close_matches
 
 
 class ClickscoreError(Exception):
-    pass
+    """The base of every error that clickscore raises on purpose."""
 
 
 class InputError(ClickscoreError):
-    pass
+    """A file, setting or request that the user must change."""
 
 
 class BadValue(InputError):
-    pass
+    """One cell or JSON value that cannot be parsed. The caller adds where it came from."""
 
 
 class BadColumn(InputError):
-    def __init__(self, place: str, column: str, cause: object) -> None:
-        super().__init__(place, column, cause)
-        self.place, self.column, self.cause = place, column, str(cause)
+    """A bad value in a table, with its column and its location: the file, and the row if that is known."""
+
+    def __init__(self, location: str, column: str, cause: object) -> None:
+        super().__init__(location, column, cause)
+        self.location, self.column, self.cause = location, column, str(cause)
 
     def __str__(self) -> str:
-        return f"{self.place}, column '{self.column}': {self.cause}"
+        return f"{self.location}, column '{self.column}': {self.cause}"
 
 
 class TooLarge(InputError):
-    pass
+    """An input that is past a stated limit."""
 
 
 class UnsupportedEncoding(InputError):
-    pass
+    """A request body in an encoding that the server does not read."""
 
 
 class NotFound(ClickscoreError):
-    pass
+    """A repository, model or version that does not exist."""
 
 
 class BundleError(ClickscoreError):
-    pass
+    """A stored version or rollout state that is corrupt, is of a newer format, or fails its checks."""
 
 
 class Unavailable(ClickscoreError):
-    pass
+    """A failure that may pass, so the caller can try again."""
 
 
 class StoreDown(Unavailable):
-    pass
+    """The feature store cannot be read."""
 
 
 class Overloaded(Unavailable):
-    pass
+    """The server has no capacity for the request."""
 
 
 class DeadlinePassed(ClickscoreError):
-    pass
+    """The request's deadline passed before it was answered."""
 
 
 def quoted(value: object) -> str:
-    """A user's value as it appears in a message: on one line, and short."""
+    """Format a user's value for a message: in quotes if it is text, on one line, and short."""
     text = repr(value[:80] if isinstance(value, str) else value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A clause naming the nearest known name, or nothing if none is near."""
-    nearest = get_close_matches(name[:200], [each[:200] for each in known], n=1, cutoff=cutoff)
+    """Return a clause that suggests the nearest known name, or "" if none is as similar as `cutoff`."""
+    nearest = get_close_matches(name[:200], [candidate[:200] for candidate in known], n=1, cutoff=cutoff)
     return f" (did you mean {quoted(nearest[0])}?)" if nearest else ""

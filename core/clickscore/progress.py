@@ -1,4 +1,4 @@
-"""Output for people. Progress goes to stderr: bars on a terminal, plain lines elsewhere."""
+"""Console output. Progress goes to stderr: bars on a terminal, plain lines elsewhere."""
 
 import sys
 import time
@@ -12,12 +12,13 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def say(line: str) -> None:
+    """Print a line on stderr, at once."""
     print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each count of rows done."""
+    """Show the progress of a task. Yields a function to call with the number of rows done since its last call."""
     if sys.stderr.isatty():
         columns = [
             *Progress.get_default_columns(),
@@ -26,13 +27,13 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
         ]
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(label, total=total)
-            yield lambda rows: bar.advance(task, rows)
+            yield lambda num_rows: bar.advance(task, num_rows)
         return
     done, last_line = 0, time.monotonic()
 
-    def advance(rows: int) -> None:
+    def advance(num_rows: int) -> None:
         nonlocal done, last_line
-        done += rows
+        done += num_rows
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             say(f"{label}: {done:,}{f' of {total:,}' if total else ''} rows")
@@ -41,6 +42,6 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """A table as plain lines, which are never wrapped or cut."""
+    """Format a table as lines with aligned columns, which are never wrapped or cut."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,4 +1,8 @@
-"""What a model reads: its features, which side of a request each is on, and where each comes from."""
+"""What a model reads: its features, which side of a request each is on, and where each comes from.
+
+A feature is on one of three *sides*. The context has one value for a whole request, and a candidate has one for each
+ad. A bias, such as an ad's position, is learned from the log and served at its default.
+"""
 
 import re
 from collections.abc import Iterable
@@ -25,7 +29,7 @@ FORMAT_VERSION = 2  # of the bundles that this release writes
 EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3}  # in microseconds
 ANY_EPOCH, EXCEL_DAYS = "epoch", "excel"
 
-_SETTINGS_OF_TYPES = {
+_TYPES_BY_SETTING = {
     "buckets": ["number"],
     "zone": ["timestamp"],
     "format": ["timestamp"],
@@ -35,33 +39,38 @@ _SETTINGS_OF_TYPES = {
 }
 
 
-def _checked_time_format(given: str) -> str:
+def _validate_time_format(value: str) -> str:
     names, moment = [*EPOCH_UNITS, ANY_EPOCH, EXCEL_DAYS], datetime(2024, 3, 17, tzinfo=UTC)
     with suppress(ValueError, re.error):
-        if given in names or datetime.strptime(moment.strftime(given), given).date() == moment.date():
-            return given
+        if value in names or datetime.strptime(moment.strftime(value), value).date() == moment.date():
+            return value
     raise ValueError(
-        f"{quoted(given)} is not a time format; give a pattern with year, month and day, such as '%y%m%d%H', "
+        f"{quoted(value)} is not a time format; give a pattern with year, month and day, such as '%y%m%d%H', "
         f"or one of {', '.join(names)}"
     )
 
 
 def check_time_options(time: str | None, time_format: str | None) -> None:
-    """A command's --time and --time-format."""
+    """Validate a command's --time and --time-format."""
     if time_format and not time:
         raise InputError("--time-format needs --time, to name the column")
     try:
-        _checked_time_format(time_format or ANY_EPOCH)
+        _validate_time_format(time_format or ANY_EPOCH)
     except ValueError as error:
         raise InputError(f"--time-format: {error}") from None
 
 
-TimeFormat = Annotated[str, AfterValidator(_checked_time_format)]
+TimeFormat = Annotated[str, AfterValidator(_validate_time_format)]
 EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
 Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
 
 
 class Feature(BaseConfig):
+    """One feature's type and settings, as docs/configuration.md describes them.
+
+    A new feature type starts at `type`. The docstring of `clickscore.encoding` lists the other steps.
+    """
+
     type: Literal["category", "number", "list", "timestamp"] = "category"
     optional: bool = False
     min_count: PositiveInt | None = None
@@ -79,14 +88,14 @@ class Feature(BaseConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand_bare_type(cls, given: Any) -> Any:
-        return {"type": given} if isinstance(given, str) else given
+    def _expand_bare_type(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.from_ is None) != (self.at is None):
             raise ValueError("'from' and 'at' go together: the map, and the column to look up in it")
-        for setting, types in _SETTINGS_OF_TYPES.items():
+        for setting, types in _TYPES_BY_SETTING.items():
             if getattr(self, setting) is not None and self.type not in types:
                 raise ValueError(f"'{setting}' needs type: {' or '.join(types)}")
         if self.shares and (self.min_count or self.max_values or self.hash_buckets):
@@ -102,11 +111,13 @@ class Feature(BaseConfig):
 
     @property
     def is_single(self) -> bool:
-        """Whether a value is one row of the embedding table. Otherwise its rows are summed."""
+        """Whether a value encodes to exactly one embedding id. Otherwise its ids' embeddings are summed."""
         return self.type in ("category", "number")
 
 
 class Entity(BaseConfig):
+    """A kind of record, such as a user or an ad, that is looked up by key in a table or in the feature store."""
+
     key: Name
     table_key: Name | None = None
     columns: tuple[Name, ...] | None = None
@@ -116,15 +127,19 @@ class Entity(BaseConfig):
 
     @field_validator("cache", mode="before")
     @classmethod
-    def _check_cache(cls, given: object) -> object:
-        given = "off" if given is False else given  # YAML reads a bare `off` as false
-        if given not in (None, "tracked", "off"):
-            seconds(str(given))
-        return given
+    def _check_cache(cls, value: object) -> object:
+        value = "off" if value is False else value  # YAML reads a bare `off` as false
+        if value not in (None, "tracked", "off"):
+            seconds(str(value))
+        return value
 
 
 class Schema(BaseConfig):
-    """A *column* is any name that a log or a request can supply: a feature, a key or a map."""
+    """A model's entities and features, and what follows from them.
+
+    A *column* is any name that a log or a request can supply: a feature, a key or a map. An entity's columns are named
+    ENTITY.COLUMN.
+    """
 
     entities: dict[EntityName, Entity] = Field(default_factory=dict)
     context: dict[Name, Feature] = Field(default_factory=dict)
@@ -146,8 +161,8 @@ class Schema(BaseConfig):
             for name, feature in self.on(side).items():
                 self._check_feature(side, name, feature)
         if unused := [name for name in self.entities if name not in self.entity_sides]:
-            near = did_you_mean(unused[0], [name.partition(".")[0] for name in self.features])
-            raise ValueError(f"no feature uses entity '{unused[0]}'{near}; name one as {unused[0]}.COLUMN")
+            hint = did_you_mean(unused[0], [name.partition(".")[0] for name in self.features])
+            raise ValueError(f"no feature uses entity '{unused[0]}'{hint}; name one as {unused[0]}.COLUMN")
         return self
 
     def _check_feature(self, side: Side, name: str, feature: Feature) -> None:
@@ -162,10 +177,12 @@ class Schema(BaseConfig):
             raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")
 
     def on(self, side: Side) -> dict[str, Feature]:
+        """Return one side's features, by name."""
         return {"context": self.context, "candidate": self.candidate, "bias": self.bias}[side]
 
     @cached_property
     def features(self) -> dict[str, Feature]:
+        """All features by name: the context's, the candidate's, then the biases. Embedding ids follow this order."""
         return self.context | self.candidate | self.bias
 
     @cached_property
@@ -173,7 +190,7 @@ class Schema(BaseConfig):
         """Every column that the model depends on, with its side."""
         sides: dict[str, Side] = {}
 
-        def place(column: str, side: Side) -> None:
+        def assign(column: str, side: Side) -> None:
             if sides.get(column) == side:
                 return
             if sides.setdefault(column, side) != side:
@@ -183,14 +200,14 @@ class Schema(BaseConfig):
                 )
             match self._resolve(column):
                 case FromRecord(key=key):
-                    place(key, side)
+                    assign(key, side)
                 case FromMap(map=map_column, key=key):
-                    place(map_column, "context")
-                    place(key, "candidate")
+                    assign(map_column, "context")
+                    assign(key, "candidate")
 
         for side in SIDES:
             for name in self.on(side):
-                place(name, side)
+                assign(name, side)
         return sides
 
     @cached_property
@@ -219,6 +236,7 @@ class Schema(BaseConfig):
 
     @cached_property
     def entity_sides(self) -> dict[str, Side]:
+        """The side of each entity that the model uses."""
         return {entity: side for name, side in self.column_sides.items() if (entity := self.entity_of(name))}
 
     @cached_property
@@ -233,10 +251,11 @@ class Schema(BaseConfig):
 
     @cached_property
     def ids(self) -> frozenset[str]:
-        """Columns whose values name something, so that every digit counts."""
+        """Columns that hold identifiers (keys, categories and lists), so that every digit counts."""
         return self.keys | {name for name, feature in self.features.items() if feature.type in ("category", "list")}
 
     def entity_of(self, column: str) -> str | None:
+        """Return the entity that a column such as user.age belongs to, or None."""
         entity, dot, _ = column.partition(".")
         return entity if dot and entity in self.entities else None
 
@@ -249,13 +268,14 @@ class Schema(BaseConfig):
         return self.entities[entity].table_key or self.stored_name(self.entities[entity].key)
 
     def columns_of(self, entity: str) -> list[str]:
+        """List the entity's columns that the model depends on."""
         return [column for column in self.column_sides if self.entity_of(column) == entity]
 
     def is_optional(self, column: str) -> bool:
         return column in self.features and self.features[column].optional
 
     def request_columns(self, sides: Iterable[Side] = ("context", "candidate")) -> list[str]:
-        """What a caller supplies when the store has the rest."""
+        """List the columns that a caller must supply when the feature store has the rest."""
         return [
             column
             for column, side in self.column_sides.items()
@@ -263,9 +283,12 @@ class Schema(BaseConfig):
         ]
 
     def describe(self) -> dict[str, Any]:
-        """For people: every feature's type, and only the other settings that are set."""
-        described = self.model_dump(mode="json", exclude_defaults=True)
+        """Return the schema as JSON data for display: every feature's type, and only the other settings that are set.
+
+        `Manifest.checksum` hashes this, so a change here changes every version's checksum.
+        """
+        description = self.model_dump(mode="json", exclude_defaults=True)
         for side in SIDES:
             for name, feature in self.on(side).items():
-                described[side][name]["type"] = feature.type
-        return described
+                description[side][name]["type"] = feature.type
+        return description

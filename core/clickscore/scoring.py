@@ -1,4 +1,4 @@
-"""Score rows offline, with the encoder and the graph that serve."""
+"""Offline scoring, with the same encoder and graph as the service."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,68 +21,78 @@ from clickscore.tables.reader import VERBATIM, TableFile, TableSource, open_tabl
 from clickscore.tables.writer import write_table
 from clickscore.values.chunks import Chunk, Indices
 
-_NOTABLE_RISE = 0.2  # in a feature's missing or unseen share; the drift alert has the same
+_DRIFT_WARNING_RISE = 0.2  # in a feature's missing or unseen share; the drift alert has the same
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 128, 4096  # on a CPU, a batch's tensors should stay in its cache
 
 
 class Model:
-    """One published version. Get it from `clickscore.load`."""
+    """One published version, loaded for offline scoring. Get it from `clickscore.load`."""
 
     def __init__(self, name: str, version: int, bundle: Bundle, batch_rows: int) -> None:
         self.name, self.version, self.manifest = name, version, bundle.manifest
         self._bundle, self._batch_rows = bundle, batch_rows
 
     def score(self, rows: TableSource, tables: Mapping[str, TableSource] | None = None) -> Scores:
-        """A click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
-        files = self._open(rows, ())
-        scores = np.concatenate([np.empty(0), *(own for _, own in self._scored(files, tables or {}, (), JoinStats()))])
+        """Return a click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
+        files = self._open_table(rows, ())
+        scores = np.concatenate(
+            [
+                np.empty(0),
+                *(chunk_scores for _, chunk_scores in self._score_chunks(files, tables or {}, (), JoinStats())),
+            ]
+        )
         for line in skipped_rows(files):
             say(line)
         return scores
 
     def score_to_file(self, rows: str, tables: Mapping[str, str], out: Path, keep: Sequence[str] = ()) -> int:
-        """Write the `keep` columns and a `score` column, in bounded memory. `out` changes only if all are scored."""
-        files, keep = self._open(rows, keep), list(dict.fromkeys(keep))
+        """Write the `keep` columns and a `score` column, in bounded memory, and return the number of rows.
+
+        `out` changes only if every row is scored.
+        """
+        files, keep = self._open_table(rows, keep), list(dict.fromkeys(keep))
         inputs = [*(file.address for file in files), *tables.values()]
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
             raise InputError(f"--out {out} is one of the inputs; choose another name")
         if "score" in keep:
             raise InputError("--keep score: the output has its own column of that name; rename the input's")
-        matches, coverage, count = JoinStats(), CoverageCounter(self._bundle.encoder), 0
+        join_stats, coverage, num_rows = JoinStats(), CoverageCounter(self._bundle.encoder), 0
 
         def frames() -> Iterator[pl.DataFrame]:
-            nonlocal count
-            for chunk, scores in self._scored(files, tables, keep, matches, coverage):
+            nonlocal num_rows
+            for chunk, scores in self._score_chunks(files, tables, keep, join_stats, coverage):
                 yield pl.DataFrame({name: chunk.columns[VERBATIM + name] for name in keep} | {"score": scores})
-                count += len(scores)
+                num_rows += len(scores)
                 advance(len(scores))
-            if not count:
+            if not num_rows:
                 yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | {"score": pl.Float64})
 
         with progress("scoring") as advance:
             write_table(frames(), out)
-        for line in [*skipped_rows(files), *map(matches.line, matches.tried), *self._drift(coverage)]:
+        for line in [*skipped_rows(files), *map(join_stats.line, join_stats.tried), *self._drift_warnings(coverage)]:
             say(line)
-        return count
+        return num_rows
 
-    def _drift(self, coverage: CoverageCounter) -> Iterator[str]:
+    def _drift_warnings(self, coverage: CoverageCounter) -> Iterator[str]:
+        """Yield a warning for each feature that is missing or unseen much more often than in training."""
         for name, shares in coverage.shares().items():
             for state, share in shares.items():
                 usual = getattr(self.manifest.coverage.get(name), state, 0)
-                if share > usual + _NOTABLE_RISE:
+                if share > usual + _DRIFT_WARNING_RISE:
                     yield (
                         f"warning: {share:.0%} of the values of '{name}' are {state}, against {usual:.0%} in training; "
                         "check that they are written as they were then"
                     )
 
-    def _scored(
+    def _score_chunks(
         self,
         files: list[TableFile],
         tables: Mapping[str, TableSource],
         keep: Sequence[str],
-        matches: JoinStats,
+        join_stats: JoinStats,
         coverage: CoverageCounter | None = None,
     ) -> Iterator[tuple[Chunk, Scores]]:
+        """Join, encode and score the files. Yields each chunk with its scores, and adds to the two counters."""
         schema = self._bundle.schema
         for entity in tables.keys() - schema.entities.keys():
             raise InputError(
@@ -91,15 +101,15 @@ class Model:
         features = [*schema.context, *schema.candidate]
         joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
         for chunk in (chunk for file in files for chunk in joiner.chunks(file, verbatim=keep)):
-            matches.add(joined := joiner.join(chunk))
+            join_stats.add(joined := joiner.join(chunk))
             columns = self._bundle.encoder.encode_columns(joined)
             for start in range(0, len(chunk), SCAN_ROWS):
                 if coverage:
                     coverage.add(take_batch(columns, slice(start, start + SCAN_ROWS)))
             yield chunk, probabilities(self._logits(columns, len(chunk)))
 
-    def _open(self, rows: TableSource, keep: Sequence[str]) -> list[TableFile]:
-        """A model that was trained on files without a header also scores such files."""
+    def _open_table(self, rows: TableSource, keep: Sequence[str]) -> list[TableFile]:
+        """Open the rows to score. A model that was trained on files without a header also scores such files."""
         schema, data = self._bundle.schema, self.manifest.config["data"]
         expected = [*schema.column_sides, *keep, *filter(None, [schema.time])]
         files, headerless = open_table(rows, expected), data["columns"]
@@ -109,19 +119,20 @@ class Model:
             return open_table(rows, expected, headerless)
         return files
 
-    def _logits(self, columns: Columns, count: int) -> Logits:
-        logits = np.empty(count, np.float32)
+    def _logits(self, columns: Columns, num_rows: int) -> Logits:
+        """Run the rows graph in parallel batches, and return (num_rows,) logits in the rows' order."""
+        logits = np.empty(num_rows, np.float32)
 
-        def run(rows: Indices) -> None:
-            logits[rows] = self._bundle.rows_session.logits(take_batch(columns, rows))
+        def run(indices: Indices) -> None:
+            logits[indices] = self._bundle.rows_session.logits(take_batch(columns, indices))
 
         lengths = {name: column.lengths for name, column in columns.items() if isinstance(column, Ragged)}
-        parallel_map(run, self._bundle.batch_limits.groups(lengths, count, self._batch_rows))
+        parallel_map(run, self._bundle.batch_limits.groups(lengths, num_rows, self._batch_rows))
         return logits
 
 
 def load(name: str, version: int | None = None, repository: str | Path = "models", device: Device = "auto") -> Model:
-    """Open a version, by default the served one. It is verified first."""
+    """Verify and load a version of a model: by default, the served one."""
     catalog, runtime = Catalog(Repository(repository), name), runtime_options(device, threads=1)
     version = catalog.choose(version)
     return Model(name, version, catalog.open(version, runtime), _GPU_BATCH_ROWS if runtime.cuda else _CPU_BATCH_ROWS)

@@ -84,7 +84,9 @@ class Rollouts(RuleBasedStateMachine):
 
     def is_damaged(self, version):
         """Its manifest is whole, so a server that has it loaded has no cause to look at its files again."""
-        return version.number in self.repository.versions("m") and Catalog(self.repository, "m").refusal(version.number)
+        return version.number in self.repository.versions("m") and Catalog(self.repository, "m").load_failure(
+            version.number
+        )
 
     def command(self, name, *arguments):
         with suppress(ClickscoreError):
@@ -121,7 +123,7 @@ class Rollouts(RuleBasedStateMachine):
             before = Catalog(self.repository, "m").served
             if self.command("prune", keep) and before:
                 catalog = Catalog(self.repository, "m")
-                most = keep + 6 + len(catalog.damaged_ahead())
+                most = keep + 6 + len(catalog.damaged_preferred_versions())
                 state = catalog.rollout.promoted | catalog.rollout.withdrawn | catalog.rollout.on_trial
                 assert catalog.served == before and max(len(catalog.versions), len(state)) <= most
                 assert len(list((self.folder / "models/m/.claims").iterdir())) <= most + 2

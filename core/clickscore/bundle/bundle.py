@@ -1,4 +1,4 @@
-"""One version, opened: its encoder and graphs, proven against the logits that PyTorch gave."""
+"""Load one version's encoder and graphs, and check them against the logits that PyTorch gave at export."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,11 +20,11 @@ GOLDEN_FILE = "golden.json"
 LOGIT_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 1e-5  # of a logit past 10, such as a very long list can give, where float32 has no such digits
 _TF32_LOGIT_TOLERANCE = 2e-2
-_CHECKED_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
+_CHECK_BATCH_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
 
 
 class GoldenRequest(StoredModel):
-    """A request with every feature inline, and PyTorch's answer."""
+    """A stored request with every feature inline, and PyTorch's logit for each candidate."""
 
     context: dict[str, Any]
     candidates: list[dict[str, Any]]
@@ -35,14 +35,25 @@ GOLDEN_LIST = TypeAdapter(list[GoldenRequest])
 
 
 class TowerSplit(NamedTuple):
-    """The slate graph in two. `head` takes its inputs, and the outputs that `tower` gives for the candidates."""
+    """The slate graph in two parts, so that what depends only on a candidate can be cached.
+
+    `tower` takes the candidates' inputs. `head` takes the slate graph's inputs and the tower's outputs.
+    """
 
     tower: Session
     head: Session
 
 
 class Bundle:
-    """`folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them."""
+    """One version, loaded and checked. Construction raises BundleError if it cannot be trusted.
+
+    Its graphs give the same logits. The *rows* graph takes a context for each candidate, and the *slate* graph one
+    context for all. `tower_split` is the slate graph in two parts. With `runtime.padded` only the rows graph is loaded,
+    and a GPU has no tower split.
+
+    `folder` is a verified copy. Its files are memory-mapped, so nothing may rewrite them. The checks run their graphs
+    through `runner`.
+    """
 
     def __init__(self, folder: Path, runtime: RuntimeOptions, runner: SessionRunner = call) -> None:
         self.runner = runner
@@ -50,13 +61,15 @@ class Bundle:
         self.schema = self.manifest.features
         try:
             self.encoder = Encoder.load(self.schema, folder)
-            most_cells = GPU_CELLS if runtime.cuda else CPU_CELLS
-            self.batch_limits = BatchLimits(self.encoder, self.manifest.config.get("model", {}), most_cells)
-            reduced = "float16" if runtime.cuda else "int8"
-            suffix = f"_{reduced}" if f"rows_{reduced}" in self.manifest.graphs and not runtime.exact else ""
-            rows = Session(folder / self.manifest.graphs["rows" + suffix], runtime)
+            max_cells = GPU_CELLS if runtime.cuda else CPU_CELLS
+            self.batch_limits = BatchLimits(self.encoder, self.manifest.config.get("model", {}), max_cells)
+            precision = "float16" if runtime.cuda else "int8"
+            suffix = f"_{precision}" if f"rows_{precision}" in self.manifest.graphs and not runtime.exact else ""
+            rows_session = Session(folder / self.manifest.graphs["rows" + suffix], runtime)
             device = "cuda" if runtime.cuda else "cpu"
-            self.rows_session = PaddedSession(rows, device, self.batch_limits) if runtime.padded else rows
+            self.rows_session = (
+                PaddedSession(rows_session, device, self.batch_limits) if runtime.padded else rows_session
+            )
             self.slate_session = (
                 None if runtime.padded else Session(folder / self.manifest.graphs["slate" + suffix], runtime)
             )
@@ -78,32 +91,34 @@ class Bundle:
             raise BundleError(f"cannot be loaded: {' '.join(str(error).split())[:300]}") from error
 
     def encode(self, request: GoldenRequest) -> tuple[Inputs, Inputs]:
+        """Encode a golden request. Returns the context's inputs, of one row, and the candidates'."""
         context = self.encoder.encode_rows([request.context], "context")
         return context, self.encoder.encode_rows(request.candidates, "candidate")
 
     def check(self, requests: Sequence[GoldenRequest]) -> None:
+        """Raise BundleError unless every loaded graph gives these requests' logits, within the tolerance."""
         for request in requests:
             context, candidates = self.encode(request)
             inputs = repeat_context(context, len(request.candidates)) | candidates
-            for rows, group in self.batch_limits.split(inputs, _CHECKED_ROWS):
+            for indices, group in self.batch_limits.split(inputs, _CHECK_BATCH_ROWS):
                 for role, logits in self.runner(partial(self._logits_by_role, context, group)).items():
-                    errors = np.abs(logits - (expected := np.take(request.logits, rows)))
+                    errors = np.abs(logits - (expected := np.take(request.logits, indices)))
                     if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
                         raise BundleError(f"the {role} graph's logits differ from PyTorch's by {errors.max():.2g}")
 
     def _logits_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Logits]:
-        """`inputs` are the rows graph's, which repeat `context`."""
+        """Run each loaded graph. `inputs` are the rows graph's, which repeat `context` for each candidate."""
         candidates = {name: ids for name, ids in inputs.items() if name not in context}
-        answers = {"rows": self.rows_session.logits(inputs)}
+        logits = {"rows": self.rows_session.logits(inputs)}
         if self.slate_session:
-            answers["slate"] = self.slate_session.logits(context | candidates)
+            logits["slate"] = self.slate_session.logits(context | candidates)
         if self.tower_split:
-            answers["head"] = self.tower_split.head.logits(
+            logits["head"] = self.tower_split.head.logits(
                 context | candidates | self.tower_split.tower.outputs(candidates)
             )
-        return answers
+        return logits
 
 
-def repeat_context(context: Inputs, rows: int) -> Inputs:
-    """One context as the rows graph takes it: once for each candidate."""
-    return context if rows == 1 else {name: block.repeat(rows, axis=0) for name, block in context.items()}
+def repeat_context(context: Inputs, num_rows: int) -> Inputs:
+    """Repeat one context for each candidate, as the rows graph takes it."""
+    return context if num_rows == 1 else {name: ids.repeat(num_rows, axis=0) for name, ids in context.items()}

@@ -1,4 +1,4 @@
-"""A bundle's description of itself. It names neither its model nor its version: its folder does."""
+"""A bundle's manifest.json, and the parsing of stored JSON."""
 
 import hashlib
 import json
@@ -24,10 +24,14 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
 
 class StoredModel(BaseModel):
+    """The base of pydantic models that are stored as JSON. Their field names are part of the stored format."""
+
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True)
 
 
 class FileEntry(StoredModel):
+    """The size and checksum of one of a bundle's files."""
+
     bytes: int
     sha256: str
 
@@ -38,13 +42,15 @@ class FileEntry(StoredModel):
 
 
 class Coverage(StoredModel):
-    """Shares of a feature's values."""
+    """The shares of a feature's values that were missing, and that were not in its vocabulary."""
 
     missing: float
     unseen: float
 
 
 class Manifest(StoredModel):
+    """A bundle's description of itself. It names neither its model nor its version: its folder does."""
+
     format_version: int = FORMAT_VERSION
     created: datetime
     trained_until: datetime | None
@@ -58,8 +64,8 @@ class Manifest(StoredModel):
 
     @field_validator("features")
     @classmethod
-    def _as_its_format_reads(cls, schema: Schema, info: ValidationInfo) -> Schema:
-        """Format 1 has its own grammar for text, and takes any number as a time."""
+    def _apply_format_1_rules(cls, schema: Schema, info: ValidationInfo) -> Schema:
+        """Mark a format 1 schema as such. That format has its own grammar for text, and takes any number as a time."""
         if info.data.get("format_version") != 1:
             return schema
         content = schema.model_dump()
@@ -83,15 +89,17 @@ class Manifest(StoredModel):
 
     @property
     def checksum(self) -> str:
-        """Of what decides the scores: the served files, and the features."""
+        """A digest of what decides the scores: the served files and the schema."""
         files = [(name, self.files[name].sha256) for name in sorted(self.serving_files)]
         return hashlib.sha256(json.dumps([files, self.features.describe()]).encode()).hexdigest()[:16]
 
     @property
     def serving_files(self) -> list[str]:
+        """The files that a server needs, besides the manifest."""
         return [name for name in self.files if name not in _NOT_SERVED]
 
     def verify(self, folder: Path, names: list[str]) -> None:
+        """Raise BundleError unless each named file in `folder` has its recorded size and checksum."""
         for name in names:
             if not (folder / name).is_file():
                 raise BundleError(f"{name} is missing")
@@ -102,20 +110,20 @@ class Manifest(StoredModel):
                 raise BundleError(f"{name} does not match its checksum")
 
 
-def parse_stored(kind: type[T], content: bytes, name: str, newest_format: int) -> T:
-    """A stored JSON object, unless a later release wrote it."""
+def parse_stored(model_type: type[T], content: bytes, name: str, newest_format: int) -> T:
+    """Parse the stored JSON file `name`. Raises BundleError if it is invalid, or if a later release wrote it."""
     try:
-        given = json.loads(content)
+        parsed = json.loads(content)
     except (ValueError, RecursionError):
-        given = None
-    if not isinstance(given, dict) or not isinstance(given.get("format_version"), int):
+        parsed = None
+    if not isinstance(parsed, dict) or not isinstance(parsed.get("format_version"), int):
         raise BundleError(f"{name} is incomplete or corrupt")
-    if given["format_version"] > newest_format:
+    if parsed["format_version"] > newest_format:
         raise BundleError(
-            f"{name} has format {given['format_version']}, and this release reads up to {newest_format}; "
+            f"{name} has format {parsed['format_version']}, and this release reads up to {newest_format}; "
             "upgrade clickscore"
         )
     try:
-        return kind.model_validate(given)
+        return model_type.model_validate(parsed)
     except ValidationError as error:
         raise BundleError(f"{name} is not valid: {first_problem(error)}") from None

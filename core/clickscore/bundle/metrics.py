@@ -1,4 +1,4 @@
-"""The figures that training records in a bundle's manifest."""
+"""The metrics that training records in a bundle's manifest."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 
 
 class _Metrics(BaseModel):
-    """The base of stored figures. Only those that were given are written, and unknown ones are kept."""
+    """The base of stored metrics. Only fields that were set are written, and unknown ones are kept."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 

@@ -1,4 +1,8 @@
-"""The `clickscore` command. Commands import what they need when they run, so that it starts quickly."""
+"""The `clickscore` command. Commands import what they need when they run, so that it starts quickly.
+
+commands.py  `score` and `models`; the other commands are in clickscore_training.cli and clickscore_service.cli
+options.py   options that several commands share
+"""
 
 import sys
 from importlib import import_module
@@ -12,6 +16,7 @@ _COMMAND_MODULES = ["clickscore_training.cli", "clickscore.cli.commands", "click
 
 
 def build_app() -> typer.Typer:
+    """Gather the commands of all three packages."""
     app = typer.Typer(
         help="Train click-through-rate models and serve them fast.",
         add_completion=False,
@@ -38,4 +43,5 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    """The console script's entry point."""
     sys.exit(run(sys.argv[1:]))

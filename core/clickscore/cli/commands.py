@@ -36,8 +36,8 @@ def score(
     from clickscore.tables.joins import parse_table_options
 
     model = load(name, version, repository, device)
-    rows = model.score_to_file(file, parse_table_options(table or []), out, keep or [])
-    say(f"wrote {rows:,} scores from {name} version {model.version} to {out}")
+    num_rows = model.score_to_file(file, parse_table_options(table or []), out, keep or [])
+    say(f"wrote {num_rows:,} scores from {name} version {model.version} to {out}")
 
 
 @models.command("list")
@@ -47,13 +47,13 @@ def list_versions(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Show each version's state, and why it is held or refused."""
-    from clickscore.registry.listing import listing
+    from clickscore.registry.listing import format_listing
     from clickscore.registry.repository import Repository
 
-    print(listing(Repository(repository), name, as_json))
+    print(format_listing(Repository(repository), name, as_json))
 
 
-def _operations(repository: str, name: str) -> "RolloutCommands":
+def _rollout_commands(repository: str, name: str) -> "RolloutCommands":
     from clickscore.registry.operations import RolloutCommands
     from clickscore.registry.repository import Repository
 
@@ -63,25 +63,25 @@ def _operations(repository: str, name: str) -> "RolloutCommands":
 @models.command()
 def promote(name: ModelName, version: Version, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
     """Release a held, withdrawn, canary or shadow version."""
-    print(_operations(repository, name).promote(version))
+    print(_rollout_commands(repository, name).promote(version))
 
 
 @models.command()
 def rollback(name: ModelName, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
     """Withdraw the served version. Later versions still go live."""
-    print(_operations(repository, name).rollback())
+    print(_rollout_commands(repository, name).rollback())
 
 
 @models.command()
 def pin(name: ModelName, version: Version, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
     """Serve this version, whatever is published later."""
-    print(_operations(repository, name).pin(version))
+    print(_rollout_commands(repository, name).pin(version))
 
 
 @models.command()
 def unpin(name: ModelName, repository: RepositoryPath = DEFAULT_REPOSITORY) -> None:
     """Follow the newest good version again."""
-    print(_operations(repository, name).pin(None))
+    print(_rollout_commands(repository, name).pin(None))
 
 
 @models.command()
@@ -92,7 +92,7 @@ def canary(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Send a share of traffic to a version."""
-    print(_operations(repository, name).canary(version, percent))
+    print(_rollout_commands(repository, name).canary(version, percent))
 
 
 @models.command()
@@ -103,7 +103,7 @@ def shadow(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Also score requests with a version, and report the difference in the metrics."""
-    print(_operations(repository, name).shadow(version, stop))
+    print(_rollout_commands(repository, name).shadow(version, stop))
 
 
 @models.command()
@@ -113,7 +113,7 @@ def repair(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Restore a damaged state.json from its backup."""
-    print(_operations(repository, name).repair(pin))
+    print(_rollout_commands(repository, name).repair(pin))
 
 
 @models.command()
@@ -123,4 +123,4 @@ def prune(
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
     """Delete old versions, except the served one, the one before it, and a pin, canary or shadow."""
-    print(_operations(repository, name).prune(keep))
+    print(_rollout_commands(repository, name).prune(keep))

@@ -1,4 +1,4 @@
-"""The shares of each feature's values that are missing, and that training never saw."""
+"""Count how often each feature is missing, or has a value that is not in its vocabulary."""
 
 import numpy as np
 
@@ -9,20 +9,22 @@ SCAN_ROWS = 4096  # a batch for `add`: with lists of 1,000 it takes 16 MB, and f
 
 
 class CoverageCounter:
+    """Counts missing and unseen ids over encoded batches. Each member of a list counts, and padding does not."""
+
     def __init__(self, encoder: Encoder) -> None:
-        self._blocks = encoder.input_specs()
-        self._counts = {block.name: np.zeros((3, len(block.fields)), np.int64) for block in self._blocks}
+        self._specs = encoder.input_specs()
+        self._counts = {spec.name: np.zeros((3, len(spec.fields)), np.int64) for spec in self._specs}
 
     def add(self, inputs: Inputs) -> None:
-        for block in self._blocks:
-            ids = inputs[block.name].reshape(-1, len(block.fields))
-            missing, unseen = np.array([(field.missing, field.unseen) for field in block.fields], np.int32).T
-            self._counts[block.name] += [found.sum(axis=0) for found in (ids != PADDING, ids == missing, ids == unseen)]
+        for spec in self._specs:
+            ids = inputs[spec.name].reshape(-1, len(spec.fields))
+            missing, unseen = np.array([(field.missing, field.unseen) for field in spec.fields], np.int32).T
+            self._counts[spec.name] += [mask.sum(axis=0) for mask in (ids != PADDING, ids == missing, ids == unseen)]
 
     def shares(self) -> dict[str, dict[str, float]]:
-        """By feature, and then by `missing` and `unseen`."""
+        """Return the shares so far, by feature and then by "missing" and "unseen"."""
         return {
             field.name: {"missing": missing / max(total, 1), "unseen": unseen / max(total, 1)}
-            for block in self._blocks
-            for field, (total, missing, unseen) in zip(block.fields, self._counts[block.name].T.tolist(), strict=True)
+            for spec in self._specs
+            for field, (total, missing, unseen) in zip(spec.fields, self._counts[spec.name].T.tolist(), strict=True)
         }

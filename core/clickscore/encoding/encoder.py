@@ -1,4 +1,4 @@
-"""All of a model's fields, laid out as the inputs of its graphs."""
+"""The encoder: all of a model's fields, laid out as the inputs of its graphs."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from clickscore.cpus import parallel_map
 from clickscore.encoding.fields import CategoryField, Field, ListField, NumberField, TimestampField
 from clickscore.encoding.parsing import ParsedColumn, parse_features
-from clickscore.encoding.ragged import PADDING, IdArray, Ragged, padded
+from clickscore.encoding.ragged import PADDING, IdArray, Ragged, pad_lists
 from clickscore.schema import SIDES, Schema, Side
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.grammar import Grammar
@@ -51,6 +51,13 @@ class InputSpec:
 
 
 class Encoder:
+    """Turns a model's raw feature values into embedding ids, grouped by graph input.
+
+    All fields share one embedding table of `num_embeddings` ids, in which each has a range. `vocabularies` has the
+    sorted hashes of each category or list that shares no other's, and `edges` has each number's bucket edges. The
+    constructor chooses the `Field` class for each feature type.
+    """
+
     def __init__(
         self, schema: Schema, vocabularies: Mapping[str, Hashes], edges: Mapping[str, Sequence[float]]
     ) -> None:
@@ -63,9 +70,9 @@ class Encoder:
             elif feature.type == "timestamp":
                 field = TimestampField(name, feature, self.num_embeddings)
             else:
-                kind = ListField if feature.type == "list" else CategoryField
+                field_type = ListField if feature.type == "list" else CategoryField
                 hashes = _NO_HASHES if feature.shares else vocabularies[name]
-                field = kind(name, feature, self.num_embeddings, hashes, self.grammar)
+                field = field_type(name, feature, self.num_embeddings, hashes, self.grammar)
             self.fields[name] = field
             self.num_embeddings = field.end
         self.vocabularies = {
@@ -76,59 +83,70 @@ class Encoder:
         for field in self.fields.values():
             if isinstance(field, CategoryField) and field.feature.shares:
                 field.share(self.vocabularies[field.feature.shares])
-        self._input_specs = [block for side in SIDES for block in self._lay_out(side)]
+        self._input_specs = [spec for side in SIDES for spec in self._specs_for_side(side)]
 
-    def _lay_out(self, side: Side) -> list[InputSpec]:
+    def _specs_for_side(self, side: Side) -> list[InputSpec]:
+        """Lay out one side's inputs: one for all its single-valued fields, and one for each other field."""
         fields = [self.fields[name] for name in self.schema.on(side)]
         single = tuple(field for field in fields if field.feature.is_single)
         lists = [field for field in fields if not field.feature.is_single]
-        blocks = [InputSpec(f"{side}_list_{number}", side, "list", (field,)) for number, field in enumerate(lists)]
-        return [InputSpec(side, side, "fields", single), *blocks] if single else blocks
+        list_specs = [InputSpec(f"{side}_list_{index}", side, "list", (field,)) for index, field in enumerate(lists)]
+        return [InputSpec(side, side, "fields", single), *list_specs] if single else list_specs
 
     def input_specs(self, sides: Iterable[Side] = SERVED_SIDES) -> list[InputSpec]:
-        return [block for block in self._input_specs if block.side in sides]
+        """List the graph inputs of these sides: by default, those that a request has."""
+        return [spec for spec in self._input_specs if spec.side in sides]
 
     def most_varied(self, side: Side) -> str | None:
-        """The category with the most values: on the candidate's side, the nearest to naming the ad."""
+        """Name a side's category with the largest vocabulary.
+
+        On the candidate's side, it is the nearest to an ad id.
+        """
         names = [name for name, feature in self.schema.on(side).items() if feature.type == "category"]
         return max(names, key=lambda name: len(self.vocabularies[name].hashes), default=None)
 
     def encode_chunk(self, chunk: Chunk) -> Inputs:
-        """As one padded batch, which suits few rows or short lists."""
+        """Encode a chunk as one padded batch, which suits few rows or short lists."""
         return take_batch(self.encode_columns(chunk), slice(None))
 
     def encode_columns(self, chunk: Chunk) -> Columns:
+        """Encode a chunk's context and candidate features, leaving lists unpadded."""
         return self.encode_parsed(parse_features(chunk, self.schema, [*self.schema.context, *self.schema.candidate]))
 
-    def encode_parsed(self, readings: Mapping[str, ParsedColumn], sides: Iterable[Side] = SERVED_SIDES) -> Columns:
+    def encode_parsed(
+        self, parsed_columns: Mapping[str, ParsedColumn], sides: Iterable[Side] = SERVED_SIDES
+    ) -> Columns:
+        """Encode columns that `parse_features` has parsed, leaving lists unpadded."""
         encoded: dict[str, IdArray | Ragged] = {}
-        for block in self.input_specs(sides):
-            columns = parallel_map(lambda field: field.encode_column(readings[field.name]), block.fields)
+        for spec in self.input_specs(sides):
+            columns = parallel_map(lambda field: field.encode_column(parsed_columns[field.name]), spec.fields)
             # Stacked as rows and then turned: writing a column at a time would stride through all of memory each time.
-            encoded[block.name] = (
-                columns[0] if block.is_list else np.stack([each[:][:, 0] for each in columns]).T.copy()
+            encoded[spec.name] = (
+                columns[0] if spec.is_list else np.stack([column[:][:, 0] for column in columns]).T.copy()
             )
         return encoded
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]], side: Side) -> Inputs:
-        """Encode value by value, as the service does."""
+        """Encode one side of some rows as a padded batch, value by value, as the service does."""
         inputs = {}
-        for block in self.input_specs([side]):
-            encoded = [[each for field in block.fields for each in field.encode(row[field.name])] for row in rows]
-            inputs[block.name] = padded(
+        for spec in self.input_specs([side]):
+            encoded = [[id_ for field in spec.fields for id_ in field.encode(row[field.name])] for row in rows]
+            inputs[spec.name] = pad_lists(
                 np.fromiter(chain.from_iterable(encoded), np.int32), np.fromiter(map(len, encoded), np.int64)
             )
         return inputs
 
     def save(self, folder: Path) -> None:
+        """Write the bucket edges and the vocabularies. The schema is stored in the manifest."""
         edges = {name: {"edges": field.edges} for name, field in self.fields.items() if isinstance(field, NumberField)}
-        described = edges | {name: {"values": len(field.hashes)} for name, field in self.vocabularies.items()}
+        description = edges | {name: {"values": len(field.hashes)} for name, field in self.vocabularies.items()}
         hashes = [_NO_HASHES, *(field.hashes for field in self.vocabularies.values())]
-        (folder / _FIELDS_FILE).write_text(json.dumps(described))
+        (folder / _FIELDS_FILE).write_text(json.dumps(description))
         np.save(folder / _VOCABULARY_FILE, np.concatenate(hashes))
 
     @classmethod
     def load(cls, schema: Schema, folder: Path) -> Self:
+        """Read what `save` wrote. The vocabularies are memory-mapped."""
         hashes = np.asarray(np.load(folder / _VOCABULARY_FILE, mmap_mode="r"))
         vocabularies, edges, start = {}, {}, 0
         for name, field in json.loads((folder / _FIELDS_FILE).read_bytes()).items():
@@ -140,19 +158,20 @@ class Encoder:
         return cls(schema, vocabularies, edges)
 
 
-def take_batch(columns: Columns, rows: Indices | slice) -> Inputs:
-    return {name: column[rows] for name, column in columns.items()}
+def take_batch(columns: Columns, indices: Indices | slice) -> Inputs:
+    """Select some rows as a batch, with lists padded to the longest among them."""
+    return {name: column[indices] for name, column in columns.items()}
 
 
 def concat_batches(batches: Sequence[Inputs]) -> Inputs:
-    """Several batches as one. Lists are padded to the longest."""
+    """Concatenate batches. Lists are padded to the longest."""
     if len(batches) == 1:
         return batches[0]
     inputs = {}
     for name in batches[0]:
-        blocks = [batch[name] for batch in batches]
-        widths = {block.shape[1] for block in blocks}
+        arrays = [batch[name] for batch in batches]
+        widths = {ids.shape[1] for ids in arrays}
         if len(widths) > 1:
-            blocks = [np.pad(block, [(0, 0), (0, max(widths) - block.shape[1])]) for block in blocks]
-        inputs[name] = np.concatenate(blocks)
+            arrays = [np.pad(ids, [(0, 0), (0, max(widths) - ids.shape[1])]) for ids in arrays]
+        inputs[name] = np.concatenate(arrays)
     return inputs

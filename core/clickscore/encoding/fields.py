@@ -1,7 +1,7 @@
-"""One feature's share of the embedding table.
+"""A `Field` class for each feature type, which maps the feature's values to its range of embedding ids.
 
-Row 0 of the table is padding for lists, and stays zero. Each field then has a row for a missing
-value, a row for rare and unseen values, and a row for each known value or bucket.
+Id 0 is padding for lists, and its embedding stays zero. Each field then has an id for a missing value, an id for rare
+and unseen values, and an id for each known value or bucket.
 """
 
 from abc import ABC, abstractmethod
@@ -22,45 +22,53 @@ from clickscore.values.hashing import NO_HASH, Hashes, hash_members, positions, 
 from clickscore.values.scalars import number
 from clickscore.values.times import NO_TIME, time_of, to_datetime
 
-_EDGES_COMPARED_IN_TURN = 200  # up to here, that is quicker than a binary search
+_MAX_EDGES_FOR_LINEAR_SCAN = 200  # up to here, that is quicker than a binary search
 
 
 class Field(ABC):
-    def __init__(self, name: str, feature: Feature, start: int, known: int) -> None:
+    """One feature's encoder. Its ids are `missing`, `unseen`, and the known values' from `first_known` up to `end`.
+
+    A new feature type subclasses this, and is built in `Encoder.__init__`. Serving uses `encode` and training uses
+    `encode_column`, so the two must agree.
+    """
+
+    def __init__(self, name: str, feature: Feature, start: int, num_known: int) -> None:
         self.name, self.feature = name, feature
         self.missing, self.unseen, self.first_known = start, start + 1, start + 2
-        self.end = self.first_known + known
+        self.end = self.first_known + num_known
 
     @property
     def ids(self) -> IdArray:
+        """Every id of this field, including those that it shares with another."""
         return np.concatenate([[self.missing], np.arange(self.unseen, self.end)], dtype=np.int32)
 
     @abstractmethod
     def encode(self, value: object) -> list[int]:
-        """The rows of one raw value: one, unless they are to be summed."""
+        """Return the ids of one raw value: one id, or several whose embeddings are summed."""
 
     @abstractmethod
-    def encode_column(self, reading: ParsedColumn) -> IdArray | Ragged:
-        """The rows of a whole column: (rows, 1) unless they are to be summed."""
+    def encode_column(self, parsed: ParsedColumn) -> IdArray | Ragged:
+        """Return the ids of a whole column: (num_rows, 1) for a single-valued feature, and otherwise ragged."""
 
 
 class NumberField(Field):
-    """A value equal to an edge falls in the bucket above it."""
+    """A number, encoded as its bucket. A value equal to an edge falls in the bucket above it."""
 
     def __init__(self, name: str, feature: Feature, start: int, edges: Sequence[float]) -> None:
         super().__init__(name, feature, start, len(edges) + 1)
         self.edges = list(edges)
 
     def encode_one(self, value: object) -> int:
+        """Return the id of one raw value."""
         amount = value if type(value) is float and isfinite(value) else number(value)
         return self.missing if amount is None else self.first_known + bisect_right(self.edges, amount)
 
     def encode(self, value: object) -> list[int]:
         return [self.encode_one(value)]
 
-    def encode_column(self, reading: ParsedColumn) -> IdArray:
-        numbers = reading.values
-        if len(self.edges) <= _EDGES_COMPARED_IN_TURN:
+    def encode_column(self, parsed: ParsedColumn) -> IdArray:
+        numbers = parsed.values
+        if len(self.edges) <= _MAX_EDGES_FOR_LINEAR_SCAN:
             buckets: NDArray[Any] = np.zeros(len(numbers), np.uint8)
             for edge in self.edges:
                 buckets += (numbers >= edge).view(np.uint8)
@@ -70,7 +78,7 @@ class NumberField(Field):
 
 
 class TimestampField(Field):
-    """Two rows: the hour of the day and the weekday, in the feature's zone."""
+    """A time, encoded as two ids: the hour of the day and the weekday, in the feature's zone."""
 
     def __init__(self, name: str, feature: Feature, start: int) -> None:
         super().__init__(name, feature, start, 24 + 7)
@@ -84,18 +92,21 @@ class TimestampField(Field):
         moment = time_of(value, self.feature.format)
         return [self.missing] if moment is None else self._ids_at(moment)
 
-    def encode_column(self, reading: ParsedColumn) -> Ragged:
-        rows = [[self.missing] if moment == NO_TIME else self._ids_at(moment) for moment in reading.values.tolist()]
-        return Ragged.of(np.concatenate(rows, dtype=np.int32), np.array(list(map(len, rows))), reading.codes)
+    def encode_column(self, parsed: ParsedColumn) -> Ragged:
+        id_lists = [[self.missing] if moment == NO_TIME else self._ids_at(moment) for moment in parsed.values.tolist()]
+        return Ragged.of(np.concatenate(id_lists, dtype=np.int32), np.array(list(map(len, id_lists))), parsed.codes)
 
 
 def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
-    """With `hash_buckets`, the vocabulary holds bucket numbers, from 1, in place of hashes."""
+    """Map hashes to bucket numbers from 1, which the vocabulary of a feature with `hash_buckets` holds.
+
+    NO_HASH stays as it is, and so does every hash if there are no buckets.
+    """
     return np.where(hashes == NO_HASH, hashes, 1 + hashes % np.uint64(buckets)) if buckets else hashes
 
 
 class CategoryField(Field):
-    """`hashes` is sorted, and may be memory-mapped."""
+    """A category, encoded by its hash's index in the vocabulary `hashes`, which is sorted and may be memory-mapped."""
 
     def __init__(self, name: str, feature: Feature, start: int, hashes: Hashes, grammar: Grammar = CURRENT) -> None:
         super().__init__(name, feature, start, len(hashes))
@@ -103,38 +114,40 @@ class CategoryField(Field):
         self.hashes, self._searchable, self._buckets = hashes, hashes.data, feature.hash_buckets
 
     def share(self, owner: "CategoryField") -> None:
-        """Keep only the row for a missing value, and use the owner's rows for the rest."""
+        """Use the owner's vocabulary and ids. Only the id for a missing value stays this field's."""
         self.hashes, self._searchable, self._buckets = owner.hashes, owner._searchable, owner._buckets
         self.unseen, self.first_known, self.end = owner.unseen, owner.first_known, owner.end
 
-    def _id_of(self, wanted: int) -> int:
-        if wanted == NO_HASH:
+    def _id_of(self, hashed: int) -> int:
+        if hashed == NO_HASH:
             return self.missing
         if self._buckets:
-            wanted = 1 + wanted % self._buckets
+            hashed = 1 + hashed % self._buckets
         hashes = self._searchable
-        at = bisect_left(hashes, wanted)
-        return self.first_known + at if at < len(hashes) and hashes[at] == wanted else self.unseen
+        index = bisect_left(hashes, hashed)
+        return self.first_known + index if index < len(hashes) and hashes[index] == hashed else self.unseen
 
-    def ids_of_hashes(self, wanted: Hashes) -> IdArray:
-        rows = self.first_known + positions(self.hashes, in_buckets(wanted, self._buckets))  # -1 gives `unseen`
-        return np.where(wanted == NO_HASH, self.missing, rows).astype(np.int32)
+    def ids_of_hashes(self, hashes: Hashes) -> IdArray:
+        """Return the id of each hash."""
+        ids = self.first_known + positions(self.hashes, in_buckets(hashes, self._buckets))  # -1 gives `unseen`
+        return np.where(hashes == NO_HASH, self.missing, ids).astype(np.int32)
 
     def encode_one(self, value: object) -> int:
+        """Return the id of one raw value."""
         return self._id_of(value_hash(value, self._rule))
 
     def encode(self, value: object) -> list[int]:
         return [self.encode_one(value)]
 
-    def encode_column(self, reading: ParsedColumn) -> IdArray | Ragged:
-        return self.ids_of_hashes(reading.values).take(reading.codes)[:, None]
+    def encode_column(self, parsed: ParsedColumn) -> IdArray | Ragged:
+        return self.ids_of_hashes(parsed.values).take(parsed.codes)[:, None]
 
 
 class ListField(CategoryField):
-    """An empty list is missing."""
+    """A list of categories, encoded as an id for each member. An empty list is missing."""
 
     def encode(self, value: object) -> list[int]:
         return list(map(self._id_of, hash_members(value, self._rule)))
 
-    def encode_column(self, reading: ParsedColumn) -> Ragged:
-        return Ragged.of(self.ids_of_hashes(reading.values), reading.lengths, reading.codes)
+    def encode_column(self, parsed: ParsedColumn) -> Ragged:
+        return Ragged.of(self.ids_of_hashes(parsed.values), parsed.lengths, parsed.codes)

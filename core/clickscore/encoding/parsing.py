@@ -1,6 +1,6 @@
-"""The half of bulk encoding that needs no vocabulary: a column's raw values as hashes, numbers or times.
+"""The first step of bulk encoding, which needs no vocabulary: parse raw columns into hashes, numbers or times.
 
-Training keeps readings on disk between counting and encoding, so that it parses the log only once.
+Training keeps the parsed columns on disk between counting and encoding, so that it parses the log only once.
 """
 
 from collections.abc import Iterable
@@ -18,22 +18,29 @@ from clickscore.values.scalars import read_numbers
 from clickscore.values.times import NO_TIME, SECOND, read_times
 
 _QUARTER_HOUR = 900 * SECOND  # every zone's offset is a multiple of it
-_NONE = np.empty(0, np.int64)
+_EMPTY = np.empty(0, np.int64)
 
 
 class ParsedColumn(NamedTuple):
+    """One feature's parsed column.
+
+    Every type but a number is stored as its distinct values, with a code for each row.
+    """
+
     values: NDArray[Any]  # a number for each row; or the distinct hashes, times, or lists' members end to end
-    codes: Indices = _NONE  # each row's index into the distinct values or lists
-    lengths: NDArray[np.int64] = _NONE  # of the distinct lists
+    codes: Indices = _EMPTY  # each row's index into the distinct values or lists
+    lengths: NDArray[np.int64] = _EMPTY  # of the distinct lists
 
 
 def parse_features(chunk: Chunk, schema: Schema, names: Iterable[str]) -> dict[str, ParsedColumn]:
+    """Parse the named features' columns, in parallel."""
     names, grammar = list(names), Grammar.of(schema)
-    readings = parallel_map(lambda name: _read(chunk, name, schema.features[name], grammar), names)
-    return dict(zip(names, readings, strict=True))
+    parsed_columns = parallel_map(lambda name: _parse_column(chunk, name, schema.features[name], grammar), names)
+    return dict(zip(names, parsed_columns, strict=True))
 
 
-def _read(chunk: Chunk, name: str, feature: Feature, grammar: Grammar) -> ParsedColumn:
+def _parse_column(chunk: Chunk, name: str, feature: Feature, grammar: Grammar) -> ParsedColumn:
+    """Parse one column, by its feature's type. Times are rounded down to the quarter hour, so that few are distinct."""
     if feature.type == "number":
         return ParsedColumn(read_numbers(chunk, name))
     if feature.type == "category":

@@ -1,4 +1,4 @@
-"""Encoded lists, kept end to end so that one long list costs only its own length. Only a batch is padded."""
+"""Lists of ids, kept end to end so that one long list costs only its own length. Only a batch is padded."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ PADDING = 0
 
 @dataclass(frozen=True)
 class Ragged:
-    """A list for each row. Rows with the same list may share its members."""
+    """A list of ids for each row, as a span of `members`. Rows with the same list may share a span."""
 
     members: IdArray
     starts: NDArray[np.int64]
@@ -21,29 +21,29 @@ class Ragged:
 
     @classmethod
     def of(cls, members: IdArray, lengths: NDArray[np.int64], codes: Indices) -> "Ragged":
-        """From the distinct lists' members and lengths, and each row's index into those lists."""
+        """Build one from the distinct lists' members and lengths, and each row's index into those lists."""
         return cls(members, (lengths.cumsum() - lengths)[codes], lengths[codes])
 
-    def __getitem__(self, rows: Indices | slice) -> IdArray:
-        """(rows, their longest list), padded."""
-        starts, lengths = self.starts[rows], self.lengths[rows]
-        places = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
-        return padded(self.members[places], lengths)
+    def __getitem__(self, indices: Indices | slice) -> IdArray:
+        """Return some rows as a padded matrix: (num_rows, the length of their longest list)."""
+        starts, lengths = self.starts[indices], self.lengths[indices]
+        member_indices = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+        return pad_lists(self.members[member_indices], lengths)
 
     def uses(self) -> NDArray[np.int64]:
-        """How many rows hold each of `members`."""
+        """Count, for each entry of `members`, the rows whose span includes it."""
         size = len(self.members) + 1
         changes = np.bincount(self.starts, minlength=size) - np.bincount(self.starts + self.lengths, minlength=size)
         return changes.cumsum()[:-1]
 
 
-def renumbered(column: IdArray | Ragged, rows: IdArray) -> IdArray | Ragged:
-    """With each table row replaced by its entry in `rows`."""
-    return replace(column, members=rows[column.members]) if isinstance(column, Ragged) else rows[column]
+def renumbered(column: IdArray | Ragged, new_ids: IdArray) -> IdArray | Ragged:
+    """Replace each id in a column by its entry in `new_ids`."""
+    return replace(column, members=new_ids[column.members]) if isinstance(column, Ragged) else new_ids[column]
 
 
-def padded(members: IdArray, lengths: NDArray[np.int64]) -> IdArray:
-    """Lists that lie end to end, as one row each."""
-    block = np.full((len(lengths), lengths.max(initial=1)), PADDING, np.int32)
-    block[np.arange(block.shape[1]) < lengths[:, None]] = members
-    return block
+def pad_lists(members: IdArray, lengths: NDArray[np.int64]) -> IdArray:
+    """Turn lists that lie end to end into a matrix with a row for each, padded on the right."""
+    matrix = np.full((len(lengths), lengths.max(initial=1)), PADDING, np.int32)
+    matrix[np.arange(matrix.shape[1]) < lengths[:, None]] = members
+    return matrix

@@ -1,4 +1,4 @@
-"""What `clickscore models` does to a model's rollout. Each operation returns a line that says the outcome."""
+"""The `clickscore models` commands that change a model's rollout state or delete its versions."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,32 +12,40 @@ from clickscore.registry.rollout import Rollout
 
 
 class RolloutCommands:
+    """The commands for one model. Each makes its change under the model's lock, and returns a line to print."""
+
     def __init__(self, repository: Repository, name: str) -> None:
         repository.require(name)
         self._repository, self._name = repository, name
 
     def promote(self, version: int) -> str:
+        """Release a version from any hold, trial or withdrawal. A pin or a newer version still comes first."""
         catalog = self._change(lambda catalog: catalog.rollout.promote(version), using=version)
         if catalog.served == version:
             return _summary(catalog)
         return f"{_summary(catalog)}; to serve {version} instead: clickscore models pin {self._name} {version}"
 
     def rollback(self) -> str:
+        """Withdraw the served version. If damaged versions rank ahead of it, withdraw those instead."""
         damaged: list[int] = []
 
         def change(catalog: Catalog) -> Rollout:
-            damaged.extend(catalog.damaged_ahead() if catalog.served else ())
+            damaged.extend(catalog.damaged_preferred_versions() if catalog.served else ())
             return reduce(Rollout.withdraw, damaged or [catalog.choose(None)], catalog.rollout)
 
         catalog = self._change(change)
         note = (
-            f"; withdrew {_listed(damaged)}, whose files are damaged or gone, and which servers may still have had. "
+            f"; withdrew {_format_versions(damaged)}, whose files are damaged or gone, "
+            "and which servers may still have had. "
             f"If they were serving {catalog.served} already, roll back again"
         )
         return _summary(catalog) + note * bool(damaged)
 
     def repair(self, version: int | None) -> str:
-        """Replace a state file that cannot be read."""
+        """Replace an unreadable state file with its backup.
+
+        `version` is pinned, and is needed if there is no backup.
+        """
         with self._repository.locked(self._name):
             with suppress(BundleError):
                 return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
@@ -53,9 +61,11 @@ class RolloutCommands:
         return f"repaired; {_summary(Catalog(self._repository, self._name))}"
 
     def pin(self, version: int | None) -> str:
+        """Pin a version, or unpin with None."""
         return _summary(self._change(lambda catalog: catalog.rollout.pin(version), using=version))
 
     def canary(self, version: int, percent: float) -> str:
+        """Send a share of traffic to a version. A `percent` of 0 ends the canary."""
         if not 0 <= percent <= 100:
             raise InputError("PERCENT must be from 0 to 100")
         if percent == 0:
@@ -63,6 +73,7 @@ class RolloutCommands:
         return _summary(self._change(lambda catalog: catalog.rollout.with_canary(version, percent), version))
 
     def shadow(self, version: int, stop: bool) -> str:
+        """Make a version the shadow, or end that with `stop`."""
         if stop:
             return self._end_trial(version, "shadow", lambda rollout: rollout.with_shadow(None))
         return _summary(self._change(lambda catalog: catalog.rollout.with_shadow(version), using=version))
@@ -76,38 +87,42 @@ class RolloutCommands:
         return _summary(self._change(change))
 
     def prune(self, keep: int) -> str:
+        """Delete all but the newest `keep` versions, and those that are in use or that a rollback would need."""
         with self._repository.locked(self._name):
             catalog = Catalog(self._repository, self._name)
-            servable, damaged = catalog.servable(), catalog.damaged_ahead()
+            servable, damaged = catalog.servable(), catalog.damaged_preferred_versions()
             kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *islice(servable, 2)}
             if catalog.served is not None:  # under a pin, the next in line is a newer one
                 kept.update(islice((version for version in catalog.servable() if version < catalog.served), 1))
-            doomed = [version for version in catalog.versions if version not in kept]
-            for version in doomed:
+            to_delete = [version for version in catalog.versions if version not in kept]
+            for version in to_delete:
                 self._repository.delete(self._name, version)
             abandoned = self._repository.tidy(self._name, damaged)
-            if (rollout := catalog.rollout.keeping(kept)) != catalog.rollout:
+            if (rollout := catalog.rollout.restrict_to(kept)) != catalog.rollout:
                 self._repository.write_rollout(self._name, rollout)
         remaining = [version for version in catalog.versions if version in kept]
-        unfinished = f"; deleted the unfinished {_listed(abandoned)}" * bool(abandoned)
-        return f"{self._name}: deleted {_listed(doomed)}; kept {_listed(remaining)}{unfinished}"
+        unfinished = f"; deleted the unfinished {_format_versions(abandoned)}" * bool(abandoned)
+        return f"{self._name}: deleted {_format_versions(to_delete)}; kept {_format_versions(remaining)}{unfinished}"
 
     def _change(self, change: Callable[[Catalog], Rollout], using: int | None = None) -> Catalog:
-        """Apply a change, unless it uses a broken version or leaves nothing to serve."""
+        """Apply a change, unless the version that it is `using` is broken or it leaves nothing to serve.
+
+        Returns the catalog after the change.
+        """
         results = []
 
-        def checked(rollout: Rollout) -> Rollout:
+        def apply_checked(rollout: Rollout) -> Rollout:
             self._repository.require(self._name, using)
             before = Catalog(self._repository, self._name, rollout)
-            if using is not None and (refusal := before.refusal(using)):
-                raise BundleError(f"version {using} of '{self._name}' cannot be served: {refusal}")
-            after = before.under(change(before))
+            if using is not None and (load_failure := before.load_failure(using)):
+                raise BundleError(f"version {using} of '{self._name}' cannot be served: {load_failure}")
+            after = before.with_rollout(change(before))
             if after.served is None and before.served is not None:
                 raise InputError(f"that would leave '{self._name}' with no version to serve; nothing changed")
             results.append(after)
             return after.rollout
 
-        self._repository.change_rollout(self._name, checked)
+        self._repository.change_rollout(self._name, apply_checked)
         return results[0]
 
 
@@ -123,5 +138,5 @@ def _summary(catalog: Catalog) -> str:
     return f"{catalog.name}: {', '.join(parts)}"
 
 
-def _listed(versions: list[int]) -> str:
+def _format_versions(versions: list[int]) -> str:
     return ", ".join(map(str, versions)) or "none"

@@ -1,4 +1,4 @@
-"""Which versions take traffic, as pure functions that the commands and the servers share."""
+"""Decide which versions take traffic. These are pure functions, which the commands and the servers share."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -10,33 +10,40 @@ Holds = Mapping[int, list[str]]  # for each published version, why it was publis
 
 
 class VersionId(NamedTuple):
-    """A number alone names no version: a repository that is rebuilt gives its numbers out again."""
+    """A version's identity. Its number is not enough, since a rebuilt repository gives its numbers out again."""
 
     number: int
     checksum: str
 
 
 class Roles(NamedTuple, Generic[V]):
+    """The version in each role, if any.
+
+    A canary answers a share of requests; a shadow scores them but never answers.
+    """
+
     served: V | None = None
     canary: V | None = None
     shadow: V | None = None
 
 
 class Step(NamedTuple):
+    """What a server should do next: the versions to route to, and those to load."""
+
     roles: Roles[VersionId]  # to route to now; every other loaded version is to be unloaded
     to_load: frozenset[VersionId]
 
 
 def wanted(rollout: Rollout, holds: Holds, is_usable: Callable[[int], bool]) -> Roles[int]:
-    """What the repository asks for, of the versions that pass their checks."""
+    """Return the version that should have each role, among the published ones that pass `is_usable`."""
 
-    def first(*numbers: int | None) -> int | None:
+    def first_usable(*numbers: int | None) -> int | None:
         return next(
             (number for number in numbers if number is not None and number in holds and is_usable(number)), None
         )
 
     _, canary, shadow = rollout.named
-    return Roles(first(*rollout.preference(holds)), first(canary), first(shadow))
+    return Roles(first_usable(*rollout.preference(holds)), first_usable(canary), first_usable(shadow))
 
 
 def next_step(
@@ -46,12 +53,15 @@ def next_step(
     refused: Collection[VersionId],
     served: VersionId | None,
 ) -> Step:
-    """One server's move toward `wanted`. `versions` are the repository's, with their holds.
+    """Decide one server's next move toward `wanted`. `versions` are the repository's, with their hold reasons.
 
-    Until the wanted version is loaded, the best that is loaded serves, but no other than a pinned one goes live.
-    Where none may, the version that is `served` now stays: wrong as it is, it is better than no answer.
+    Until the desired version is loaded, the best loaded one serves. But while a pinned version is awaited, no other
+    goes live. If no version may go live, the one that is `served` now stays, since it is better than no answer.
     """
-    ids, holds = {each.number: each for each in versions}, {each.number: own for each, own in versions.items()}
+    ids, holds = (
+        {version.number: version for version in versions},
+        {version.number: reasons for version, reasons in versions.items()},
+    )
     goal = wanted(rollout, holds, lambda number: ids[number] in loaded or ids[number] not in refused)
     ready = wanted(rollout, holds, lambda number: ids[number] in loaded)
     best, canary, shadow = (None if number is None else ids[number] for number in ready)

@@ -1,4 +1,4 @@
-"""Which versions of a model take traffic. Pure decisions; the repository stores the state."""
+"""A model's rollout state, and its transitions. The repository stores it, and policy.py decides from it."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Self
@@ -11,11 +11,19 @@ STATE_FORMAT_VERSION = 1
 
 
 class Canary(StoredModel):
+    """A version that answers a share of the traffic."""
+
     version: int
     percent: Annotated[float, Field(gt=0, le=100)]
 
 
 class Rollout(StoredModel):
+    """What operators have asked for one model: the content of state.json. A transition returns a new state.
+
+    By default the newest version is served. A *held* version is not, until it is promoted or pinned. A version is held
+    if its manifest says so, or once it has been a canary or a shadow.
+    """
+
     format_version: int = STATE_FORMAT_VERSION
     pinned: int | None = None
     canary: Canary | None = None
@@ -25,12 +33,16 @@ class Rollout(StoredModel):
     withdrawn: frozenset[int] = frozenset()
 
     def hold_reasons(self, version: int, published_holds: list[str]) -> list[str]:
+        """List why a version is held, given the reasons in its manifest. The list is empty if it is not held."""
         if version in self.promoted:
             return []
         return published_holds or (["on trial as a canary or shadow"] if version in self.on_trial else [])
 
     def preference(self, published_holds: Mapping[int, list[str]]) -> list[int]:
-        """The versions that may be served, best first. The first that passes its checks is served."""
+        """List the versions that may be served: the pinned one, then the newest first.
+
+        The first that passes its checks is served.
+        """
         eligible = [
             version
             for version, holds in sorted(published_holds.items(), reverse=True)
@@ -40,9 +52,11 @@ class Rollout(StoredModel):
         return list(dict.fromkeys(pinned + eligible))
 
     def roles(self, version: int) -> list[str]:
-        """What the state asks of a version, beside being served in its turn."""
+        """List which of "pinned", "canary" and "shadow" a version is."""
         return [
-            role for role, named in zip(("pinned", "canary", "shadow"), self.named, strict=True) if named == version
+            role
+            for role, assigned in zip(("pinned", "canary", "shadow"), self.named, strict=True)
+            if assigned == version
         ]
 
     @property
@@ -52,22 +66,25 @@ class Rollout(StoredModel):
 
     @property
     def in_use(self) -> set[int]:
+        """The versions that are pinned, the canary or the shadow."""
         return set(filter(None, self.named))
 
-    def keeping(self, versions: Collection[int]) -> Self:
-        """With nothing remembered of any other version."""
+    def restrict_to(self, versions: Collection[int]) -> Self:
+        """Forget that any version but these was promoted, on trial or withdrawn."""
         sets = {"promoted": self.promoted, "on_trial": self.on_trial, "withdrawn": self.withdrawn}
-        return self._with(**{name: own.intersection(versions) for name, own in sets.items()})
+        return self._with(**{name: numbers.intersection(versions) for name, numbers in sets.items()})
 
     def promote(self, version: int) -> Self:
-        return self._without_trial(version)._with(
+        """Release a version from any hold or withdrawal, and end its trial."""
+        return self._end_trial(version)._with(
             promoted=self.promoted | {version},
             on_trial=self.on_trial - {version},
             withdrawn=self.withdrawn - {version},
         )
 
     def withdraw(self, version: int) -> Self:
-        return self._without_trial(version)._with(
+        """Take a version out of service, and out of any role that it has."""
+        return self._end_trial(version)._with(
             withdrawn=self.withdrawn | {version}, pinned=None if self.pinned == version else self.pinned
         )
 
@@ -75,19 +92,20 @@ class Rollout(StoredModel):
         return self._with(pinned=version)
 
     def with_canary(self, version: int, percent: float) -> Self:
+        """Make a version the canary, which puts it on trial. A `percent` of 0 ends that version's canary."""
         if percent == 0:
             return self._with(canary=None) if "canary" in self.roles(version) else self
-        return self._trying(version)._with(canary=Canary(version=version, percent=percent))
+        return self._start_trial(version)._with(canary=Canary(version=version, percent=percent))
 
     def with_shadow(self, version: int | None) -> Self:
-        return (self if version is None else self._trying(version))._with(shadow=version)
+        """Make a version the shadow, which puts it on trial. None ends the shadow."""
+        return (self if version is None else self._start_trial(version))._with(shadow=version)
 
-    def _trying(self, version: int) -> Self:
-        return self._without_trial(version)._with(
-            on_trial=self.on_trial | {version}, promoted=self.promoted - {version}
-        )
+    def _start_trial(self, version: int) -> Self:
+        return self._end_trial(version)._with(on_trial=self.on_trial | {version}, promoted=self.promoted - {version})
 
-    def _without_trial(self, version: int) -> Self:
+    def _end_trial(self, version: int) -> Self:
+        """Stop a version being the canary or the shadow. It stays in `on_trial`."""
         return self._with(**{role: None for role in self.roles(version) if role != "pinned"})
 
     def _with(self, **changes: object) -> Self:

@@ -1,1 +1,6 @@
-"""Running a bundle's graphs with ONNX Runtime."""
+"""Running a bundle's graphs with ONNX Runtime.
+
+session.py       `Session`: one loaded graph, on the CPU or a GPU
+padded.py        `PaddedSession`: a session run at fixed batch sizes, as CUDA graphs need
+batch_limits.py  how many rows one run may take, given the lengths of their lists
+"""

@@ -31,105 +31,114 @@ _CELLS_PER_COMBINATION = 6  # its product, and its row of the table, as int64; a
 
 
 class BatchLimits:
-    """One model's limit on a run. `model` is the manifest's model settings. Safe to call from several threads.
+    """One model's limit on the size of a run, in cells. Safe to call from several threads.
 
-    With `slate`, a run takes one row of context, so what depends on the context alone is not counted for each row.
+    `model` is the manifest's model settings. Where a method takes `slate`, that means a run with one row of context, so
+    what depends on the context alone is not counted for each row.
     """
 
-    def __init__(self, encoder: Encoder, model: Mapping[str, Any], most_cells: int) -> None:
-        blocks = {field.name: block for block in encoder.input_specs() for field in block.fields}
-        lists = {name: block for name, block in blocks.items() if block.is_list}
-        self.most_cells = most_cells
-        self.max_lengths = {block.name: _max_length(block.fields[0].feature) for block in lists.values()}
-        self._features = {block.name: name for name, block in lists.items()}
+    def __init__(self, encoder: Encoder, model: Mapping[str, Any], max_cells: int) -> None:
+        specs = {field.name: spec for spec in encoder.input_specs() for field in spec.fields}
+        lists = {name: spec for name, spec in specs.items() if spec.is_list}
+        self.most_cells = max_cells
+        self.max_lengths = {spec.name: _max_length(spec.fields[0].feature) for spec in lists.values()}
+        self._features = {spec.name: name for name, spec in lists.items()}
         # The list inputs whose lengths multiply, and whether only the context is involved -> cells for each product.
         terms: Counter[tuple[tuple[str, ...], bool]] = Counter()
-        for block in lists.values():
-            terms[_term([block])] += _embedding_width(model, len(blocks)) + _CELLS_BESIDE_EMBEDDING
-        for cross in _crosses(model, list(blocks)) if lists else ():
-            terms[_term([blocks[name] for name in cross])] += _CELLS_PER_COMBINATION
-        self._terms = [(names, of_context, cells) for (names, of_context), cells in terms.items() if names]
+        for spec in lists.values():
+            terms[_term_key([spec])] += _embedding_width(model, len(specs)) + _CELLS_BESIDE_EMBEDDING
+        for cross in _crosses(model, list(specs)) if lists else ():
+            terms[_term_key([specs[name] for name in cross])] += _CELLS_PER_COMBINATION
+        self._terms = [(names, is_context_only, cells) for (names, is_context_only), cells in terms.items() if names]
         self._large_crosses = [
             names for names, _, _ in self._terms if prod(map(self.max_lengths.__getitem__, names)) > MAX_COMBINATIONS
         ]
 
     def cells(self, lengths: Lengths, slate: bool = False) -> tuple[Any, Any]:
-        """The cells that a run takes once, and those for a row: an array if some lengths are."""
+        """Return the cells that a run takes once, and those for each row. Lengths that are arrays give arrays."""
         once = per_row = 0
-        for names, of_context, weight in self._terms:
+        for names, is_context_only, weight in self._terms:
             cells: Any = weight
             for name in names:
                 cells = cells * lengths[name]
-            if slate and of_context:
+            if slate and is_context_only:
                 once = once + cells
             else:
                 per_row = per_row + cells
         return once, per_row
 
     def widths(self, longest: int) -> dict[str, int]:
-        """Each list input's width when all are padded to `longest`, as far as they can be that long."""
-        return {name: min(longest, most) for name, most in self.max_lengths.items()}
+        """Return each list input's width when all are padded to `longest`, or to their own maximum if that is less."""
+        return {name: min(longest, max_length) for name, max_length in self.max_lengths.items()}
 
     def rows_that_fit(self, widths: Mapping[str, int], slate: bool = False) -> int:
-        """How many rows of these widths are within the limit. At 0, a row needs a run of its own."""
+        """Return how many rows of these widths are within the limit. At 0, a row needs a run of its own."""
         return int(self.most_cells // max(1, self.cells(widths, slate)[1]))
 
     def check(self, lengths: Lengths) -> None:
-        """Refuse a row that is too large even for a run of its own."""
+        """Raise TooLarge for a row that is too large even for a run of its own."""
         for names in self._large_crosses:
-            if (most := np.max(prod(lengths[name] for name in names), initial=0)) > MAX_COMBINATIONS:
+            if (largest := np.max(prod(lengths[name] for name in names), initial=0)) > MAX_COMBINATIONS:
                 crossed = " x ".join(f"'{self._features[name]}'" for name in names)
                 raise TooLarge(
-                    f"the cross {crossed} has {most:,} combinations in one row, over the limit of "
+                    f"the cross {crossed} has {largest:,} combinations in one row, over the limit of "
                     f"{MAX_COMBINATIONS:,}; shorten these lists, or give the features a max_length"
                 )
 
-    def groups(self, lengths: Lengths, rows: int, most_rows: int, slate: bool = False) -> Iterator[Indices]:
-        """The row indices of each run: every row once, and rows with lists of like lengths together.
+    def groups(self, lengths: Lengths, num_rows: int, max_rows: int, slate: bool = False) -> Iterator[Indices]:
+        """Yield the row indices of each run: every row once, and rows with lists of similar lengths together.
 
-        A group has up to `most_rows` rows. Padded to its own longest lists it is within the limit, or is one row.
+        A group has up to `max_rows` rows. Padded to its own longest lists it is within the limit, or is one row.
         """
         self.check(lengths)
-        if self.rows_that_fit(_longest(lengths), slate) >= min(rows, most_rows):
-            yield from (np.arange(start, min(start + most_rows, rows)) for start in range(0, rows, most_rows))
+        if self.rows_that_fit(_longest(lengths), slate) >= min(num_rows, max_rows):
+            yield from (np.arange(start, min(start + max_rows, num_rows)) for start in range(0, num_rows, max_rows))
             return
-        columns = {name: np.broadcast_to(own, rows).astype(np.int64) for name, own in lengths.items()}
-        order, start = np.lexsort([np.frexp(own)[1] for own in columns.values()]), 0  # by powers of two
-        while start < rows:
-            window = order[start : start + most_rows]
-            widths = {name: np.maximum.accumulate(own[window]) for name, own in columns.items()}
+        columns = {
+            name: np.broadcast_to(list_lengths, num_rows).astype(np.int64) for name, list_lengths in lengths.items()
+        }
+        order, start = (
+            np.lexsort([np.frexp(list_lengths)[1] for list_lengths in columns.values()]),
+            0,
+        )  # by powers of two
+        while start < num_rows:
+            window = order[start : start + max_rows]
+            widths = {name: np.maximum.accumulate(list_lengths[window]) for name, list_lengths in columns.items()}
             cells = self.cells(widths, slate)[1] * np.arange(1, len(window) + 1)  # of each prefix of the window
             size = max(1, int(np.count_nonzero(cells <= self.most_cells)))
             yield window[:size]
             start += size
 
-    def split(self, inputs: Inputs, most_rows: int) -> Iterator[tuple[Indices, Inputs]]:
-        """Padded inputs by `groups`: each group's row indices, and its inputs without the padding that it can spare."""
+    def split(self, inputs: Inputs, max_rows: int) -> Iterator[tuple[Indices, Inputs]]:
+        """Split a padded batch by `groups`. Yields each group's row indices, and its inputs without spare padding."""
         lengths = {name: np.count_nonzero(inputs[name] != PADDING, axis=1) for name in self.max_lengths}
-        for rows in self.groups(lengths, len(next(iter(inputs.values()))), most_rows):
-            widths = _longest({name: own[rows] for name, own in lengths.items()})
-            yield rows, {name: ids[rows, : widths.get(name)] for name, ids in inputs.items()}
+        for indices in self.groups(lengths, len(next(iter(inputs.values()))), max_rows):
+            widths = _longest({name: list_lengths[indices] for name, list_lengths in lengths.items()})
+            yield indices, {name: ids[indices, : widths.get(name)] for name, ids in inputs.items()}
 
 
 def _longest(lengths: Lengths) -> dict[str, int]:
-    return {name: int(np.max(own, initial=1)) for name, own in lengths.items()}
+    return {name: int(np.max(list_lengths, initial=1)) for name, list_lengths in lengths.items()}
 
 
 def _max_length(feature: Feature) -> int:
+    """Return the most ids that one value of a feature can have."""
     return 2 if feature.type == "timestamp" else feature.max_length or MAX_LIST_LENGTH
 
 
-def _term(blocks: Sequence[InputSpec]) -> tuple[tuple[str, ...], bool]:
-    names = sorted(block.name for block in blocks if block.is_list)
-    return tuple(names), all(block.side == "context" for block in blocks)
+def _term_key(specs: Sequence[InputSpec]) -> tuple[tuple[str, ...], bool]:
+    """Return the list inputs among `specs`, whose lengths multiply, and whether all of `specs` are the context's."""
+    names = sorted(spec.name for spec in specs if spec.is_list)
+    return tuple(names), all(spec.side == "context" for spec in specs)
 
 
-def _embedding_width(model: Mapping[str, Any], fields: int) -> int:
-    """FFM has a vector for each field, and FGCNN up to two tables."""
-    return int(model.get("dim", 0)) * {"ffm": fields, "fgcnn": 2}.get(model.get("type", ""), 1)
+def _embedding_width(model: Mapping[str, Any], num_fields: int) -> int:
+    """Return the floats that are looked up for one id. FFM has a vector for each field, and FGCNN up to two tables."""
+    return int(model.get("dim", 0)) * {"ffm": num_fields, "fgcnn": 2}.get(model.get("type", ""), 1)
 
 
 def _crosses(model: Mapping[str, Any], features: list[str]) -> list[Sequence[str]]:
+    """List the model's feature crosses. Poly2 crosses every pair."""
     if model.get("type") == "poly2":
         return list(combinations(features, 2))
     return list(model.get("classifier", model).get("crosses", ()))

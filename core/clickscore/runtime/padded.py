@@ -22,6 +22,8 @@ _NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a 
 
 @dataclass
 class _Buffers:
+    """The device buffers of one batch shape, bound to the session."""
+
     inputs: dict[str, Any]
     outputs: dict[str, Any]
     binding: Any
@@ -36,34 +38,38 @@ def _run_options(graph_id: int) -> Any:
 
 
 class PaddedSession:
-    """Call it from one thread at a time. Padding is row 0 of the tables, which every graph accepts."""
+    """Wraps a `Session` to pad each batch to a fixed shape. Call it from one thread at a time.
 
-    def __init__(self, graph: Session, device: str, batching: BatchLimits) -> None:
-        self._session, self._device, self._batch_limits = graph.session, device, batching
-        self._output_names = graph.output_names
-        self._widths = {width: batching.widths(width) for width in _LIST_WIDTHS}
-        self._most_rows = {width: batching.rows_that_fit(own) for width, own in self._widths.items()}
+    Padding is id 0, which every graph accepts. A batch may have at most the last of BATCH_SIZES rows.
+    """
+
+    def __init__(self, session: Session, device: str, batch_limits: BatchLimits) -> None:
+        self._session, self._device, self._batch_limits = session.session, device, batch_limits
+        self._output_names = session.output_names
+        self._widths = {width: batch_limits.widths(width) for width in _LIST_WIDTHS}
+        self._max_rows = {width: batch_limits.rows_that_fit(widths) for width, widths in self._widths.items()}
         self._buffers: dict[tuple[int, int], _Buffers] = {}
 
     def logits(self, inputs: Inputs) -> Logits:
         return self.outputs(inputs)[LOGIT]
 
     def outputs(self, inputs: Inputs) -> Tensors:
-        rows = len(next(iter(inputs.values())))
-        size = next(each for each in BATCH_SIZES if each >= rows)
+        """Run the graph, and return its outputs by name, without the padding rows."""
+        num_rows = len(next(iter(inputs.values())))
+        size = next(size for size in BATCH_SIZES if size >= num_rows)
         longest = max((inputs[name].shape[1] for name in self._batch_limits.max_lengths), default=0)
-        width = next(each for each in _LIST_WIDTHS if each >= longest)
-        if size > self._most_rows[width]:
-            return self._run(self._bind(inputs, rows, _NOT_CAPTURED), inputs, rows)
+        width = next(width for width in _LIST_WIDTHS if width >= longest)
+        if size > self._max_rows[width]:
+            return self._run(self._bind(inputs, num_rows, _NOT_CAPTURED), inputs, num_rows)
         padded, widths = {}, self._widths[width]
         for name, ids in inputs.items():
             padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), ids.dtype)
-            padded[name][:rows, : ids.shape[1]] = ids
+            padded[name][:num_rows, : ids.shape[1]] = ids
         if (size, width) not in self._buffers:
             self._buffers[size, width] = self._bind(padded, size, 1 + len(self._buffers))
-        return self._run(self._buffers[size, width], padded, rows)
+        return self._run(self._buffers[size, width], padded, num_rows)
 
-    def _run(self, buffers: _Buffers, inputs: Inputs, rows: int) -> Tensors:
+    def _run(self, buffers: _Buffers, inputs: Inputs, num_rows: int) -> Tensors:
         for name, ids in inputs.items():
             buffers.inputs[name].update_inplace(np.ascontiguousarray(ids))
         if not buffers.runs_to_capture:
@@ -76,9 +82,11 @@ class PaddedSession:
                 capture_lock.release()
         else:  # a session is being opened, so a later run captures
             self._session.run_with_iobinding(buffers.binding, _run_options(_NOT_CAPTURED))
-        return {name: value.numpy()[:rows].copy() for name, value in buffers.outputs.items()}
+        return {name: value.numpy()[:num_rows].copy() for name, value in buffers.outputs.items()}
 
     def _bind(self, example: Inputs, size: int, graph_id: int) -> _Buffers:
+        """Allocate and bind device buffers for inputs shaped like `example`."""
+
         def on_device(shape: tuple[int, ...], dtype: type) -> Any:
             return OrtValue.ortvalue_from_shape_and_type(list(shape), dtype, self._device, 0)
 

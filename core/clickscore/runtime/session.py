@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions: encoded rows in, logits out."""
+"""ONNX Runtime sessions: embedding ids in, logits out."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -34,6 +34,8 @@ capture_lock = Lock()
 
 @dataclass(frozen=True)
 class RuntimeOptions:
+    """Where and how a bundle's graphs run."""
+
     cuda: bool = False
     threads: int = 1
     tf32: bool = False
@@ -43,6 +45,7 @@ class RuntimeOptions:
 
 
 def runtime_options(device: Device, threads: int) -> RuntimeOptions:
+    """Resolve a --device option. "auto" falls back to the CPU, and "cuda" raises InputError if CUDA does not work."""
     problem = None if device == "cpu" else _cuda_problem()
     if device == "cuda" and problem:
         raise InputError(f"--device cuda: {problem}")
@@ -51,7 +54,10 @@ def runtime_options(device: Device, threads: int) -> RuntimeOptions:
 
 @cache
 def _cuda_problem() -> str | None:
-    """The GPU build lists CUDA even without a driver, so the only proof is to run something."""
+    """Say why CUDA cannot be used, or return None.
+
+    The GPU build lists CUDA even without a driver, so this runs a graph.
+    """
     if _CUDA not in onnxruntime.get_available_providers():
         return "this ONNX Runtime has no CUDA support; replace onnxruntime with onnxruntime-gpu[cuda,cudnn]"
     try:
@@ -70,9 +76,12 @@ def _preload_cuda() -> None:
 
 @cache
 def _has_vnni() -> bool:
-    """Without it, sums of int8 products overflow unless ONNX Runtime takes a path that is half as quick."""
-    facts = Path("/proc/cpuinfo")
-    return facts.exists() and "_vnni" in facts.read_text()
+    """Whether the CPU has VNNI.
+
+    Without it, sums of int8 products overflow unless ONNX Runtime takes a path that is half as fast.
+    """
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "_vnni" in cpuinfo.read_text()
 
 
 def _open_session(path: Path, runtime: RuntimeOptions) -> Any:
@@ -83,8 +92,8 @@ def _open_session(path: Path, runtime: RuntimeOptions) -> Any:
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
     options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
-    of_cuda = {"use_tf32": int(runtime.tf32), "enable_cuda_graph": int(runtime.cuda_graphs)}
-    providers: list[Any] = [(_CUDA, of_cuda), _CPU] if runtime.cuda else [_CPU]
+    cuda_options = {"use_tf32": int(runtime.tf32), "enable_cuda_graph": int(runtime.cuda_graphs)}
+    providers: list[Any] = [(_CUDA, cuda_options), _CPU] if runtime.cuda else [_CPU]
     with capture_lock if runtime.cuda_graphs else nullcontext():
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
     if runtime.cuda and _CUDA not in session.get_providers():
@@ -104,12 +113,12 @@ class Session:
         return dict(zip(self.output_names, self.session.run(self.output_names, inputs), strict=True))
 
     def logits(self, inputs: Tensors) -> Logits:
-        """Run a model's graph for the click's logit alone."""
+        """Run a model's graph, and return the click logits: (num_rows,)."""
         return self.outputs(inputs)[LOGIT]
 
 
 def probabilities(logits: NDArray[np.floating[Any]]) -> Scores:
-    """In float64: ONNX Runtime's own sigmoid is 1% low at a logit of -13, and 0 at -18."""
+    """Return the sigmoid of logits, in float64. ONNX Runtime's own is 1% low at a logit of -13, and 0 at -18."""
     odds = np.exp(np.minimum(logits, 700, dtype=np.float64))
     scores: Scores = odds / (1 + odds)
     return scores

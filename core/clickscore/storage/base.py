@@ -1,4 +1,4 @@
-"""What a repository needs of its storage. Paths are relative, with '/'. Every failure is an OSError."""
+"""The interface that a repository needs of its storage."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Stamp:
-    """Differs whenever a file's content may."""
+class FileStamp:
+    """A file's size and time of change. It differs whenever the file's content may have changed."""
 
     bytes: int
     changed: float  # seconds since 1970
@@ -16,33 +16,44 @@ class Stamp:
 
 
 class Storage(Protocol):
+    """A tree of files. Paths are relative to its root and use '/'. Every failure is an OSError.
+
+    Listing a folder that does not exist gives nothing, and is no error.
+    """
+
     address: str
     poll_seconds: float
     lists_cheaply: bool
 
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Whether the root exists."""
 
     def children(self, folder: str) -> list[str]:
-        """The names directly in a folder."""
+        """List the names of the files and folders directly in a folder."""
 
-    def holding(self, folder: str, name: str) -> dict[str, Stamp]:
-        """The folders directly in a folder that have a file of this name, each with that file's stamp."""
+    def subfolders_with(self, folder: str, name: str) -> dict[str, FileStamp]:
+        """Find the folders directly in `folder` that have a file called `name`, each with that file's stamp."""
 
-    def files(self, folder: str) -> dict[str, Stamp]:
-        """The files directly in a folder."""
+    def files(self, folder: str) -> dict[str, FileStamp]:
+        """List the files directly in a folder, each with its stamp."""
 
-    def read(self, path: str) -> bytes: ...
+    def read(self, path: str) -> bytes:
+        """Return a file's content. Raises FileNotFoundError if there is none."""
 
-    def download(self, path: str, destination: Path) -> None: ...
+    def download(self, path: str, destination: Path) -> None:
+        """Copy a file to a local path."""
 
     def write(self, path: str, content: bytes | Path) -> None:
-        """Readers see all of it or none."""
+        """Write bytes, or copy a local file, atomically: readers see all of it or none."""
 
     def create(self, path: str) -> bool:
-        """Make an empty file, unless it exists. Of several callers, one gets True."""
+        """Create an empty file, unless it exists. Of several concurrent callers, exactly one gets True."""
 
     def try_lock(self, path: str) -> Callable[[], None] | None:
-        """A function that unlocks, or None if another holds the lock. A holder that dies soon loses it."""
+        """Take a lock without waiting. Returns a function that releases it, or None if another has it.
+
+        A holder that dies loses the lock soon after.
+        """
 
     def delete(self, path: str) -> None:
-        """A file, or a folder with all that it holds; nothing if there is none."""
+        """Delete a file, or a folder with all that it holds. A path that does not exist is no error."""

@@ -1,4 +1,4 @@
-"""Storage in a folder. Servers poll it, so listing uses plain strings: a Path costs more than the call."""
+"""Storage in a local folder."""
 
 import fcntl
 import os
@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from threading import get_ident
 
-from clickscore.storage.base import Stamp
+from clickscore.storage.base import FileStamp
 
 
 class LocalStorage:
+    """`Storage` in a folder. Servers poll it, so listing uses plain strings: a Path costs more than the system call."""
+
     poll_seconds, lists_cheaply = 0.25, True
 
     def __init__(self, root: Path) -> None:
@@ -29,20 +31,20 @@ class LocalStorage:
     def children(self, folder: str) -> list[str]:
         return [entry.name for entry in self._scan(folder)]
 
-    def holding(self, folder: str, name: str) -> dict[str, Stamp]:
+    def subfolders_with(self, folder: str, name: str) -> dict[str, FileStamp]:
         stamps = {}
         for entry in self._scan(folder):
             with suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(f"{entry.path}/{name}")  # noqa: PTH116
-                stamps[entry.name] = Stamp(status.st_size, status.st_ctime)
+                stamps[entry.name] = FileStamp(status.st_size, status.st_ctime)
         return stamps
 
-    def files(self, folder: str) -> dict[str, Stamp]:
+    def files(self, folder: str) -> dict[str, FileStamp]:
         stamps = {}
         for entry in self._scan(folder):
             with suppress(FileNotFoundError):
                 if entry.is_file():
-                    stamps[entry.name] = Stamp(entry.stat().st_size, entry.stat().st_ctime)
+                    stamps[entry.name] = FileStamp(entry.stat().st_size, entry.stat().st_ctime)
         return stamps
 
     def read(self, path: str) -> bytes:
@@ -52,18 +54,18 @@ class LocalStorage:
         shutil.copyfile(self._root / path, destination)
 
     def write(self, path: str, content: bytes | Path) -> None:
-        target = self._in_made_folder(path)
-        unfinished = target.with_name(f".{target.name}.{os.getpid()}-{get_ident()}.partial")
+        target = self._make_parent(path)
+        temporary = target.with_name(f".{target.name}.{os.getpid()}-{get_ident()}.partial")
         if isinstance(content, bytes):
-            unfinished.write_bytes(content)
+            temporary.write_bytes(content)
         else:
-            shutil.copyfile(content, unfinished)
-        with unfinished.open("rb") as file:
+            shutil.copyfile(content, temporary)
+        with temporary.open("rb") as file:
             os.fsync(file.fileno())
-        unfinished.replace(target)
+        temporary.replace(target)
 
     def create(self, path: str) -> bool:
-        target = self._in_made_folder(path)
+        target = self._make_parent(path)
         try:
             target.touch(exist_ok=False)
         except FileExistsError:
@@ -71,8 +73,8 @@ class LocalStorage:
         return True
 
     def try_lock(self, path: str) -> Callable[[], None] | None:
-        """The kernel's lock, which ends with its process."""
-        target = self._in_made_folder(path)
+        """Take the kernel's `flock`, which ends with its process."""
+        target = self._make_parent(path)
         file = target.open("a")
         with suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,7 +88,8 @@ class LocalStorage:
         file.close()
         return None
 
-    def _in_made_folder(self, path: str) -> Path:
+    def _make_parent(self, path: str) -> Path:
+        """Create a file's folder, and return the file's full path."""
         (self._root / path).parent.mkdir(parents=True, exist_ok=True)
         return self._root / path
 

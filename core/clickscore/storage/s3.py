@@ -1,4 +1,4 @@
-"""Storage in an S3 bucket, set up by the usual AWS_* variables. The service must honour If-None-Match."""
+"""Storage in an S3 bucket."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,23 +10,25 @@ from threading import Event, Thread
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from clickscore.storage.base import Stamp
+from clickscore.storage.base import FileStamp
 
 # A lock's holder rewrites it this often, and loses it after so long without: sooner would risk two holders.
 _RENEWAL_SECONDS, _LEASE_SECONDS = 1, 8
 
 
 class S3Storage:
+    """`Storage` under an S3 prefix, set up by the usual AWS_* variables. The service must honour If-None-Match."""
+
     poll_seconds, lists_cheaply = 1.0, False
 
     def __init__(self, address: str) -> None:
         self.address = address.rstrip("/")
-        is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-        with self._explained():
+        is_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+        with self._as_os_errors():
             self._store = S3Store.from_url(
                 self.address,
                 client_options={
-                    "allow_http": is_plain,
+                    "allow_http": is_http,
                     "timeout": timedelta(minutes=30),
                     "read_timeout": timedelta(seconds=20),
                 },
@@ -34,7 +36,8 @@ class S3Storage:
             )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_os_errors(self) -> Iterator[None]:
+        """Turn the client's errors into OSErrors with a one-line message."""
         try:
             yield
         except BaseError as error:
@@ -46,58 +49,61 @@ class S3Storage:
         self.children("")  # a prefix always exists, but its bucket may not
         return True
 
-    def walk(self, folder: str) -> dict[str, Stamp]:
-        """Every file at any depth, by its path from `folder`."""
-        with self._explained():
-            found = self._store.list(folder or None).collect()
+    def walk(self, folder: str) -> dict[str, FileStamp]:
+        """List every file at any depth, by its path from `folder`."""
+        with self._as_os_errors():
+            entries = self._store.list(folder or None).collect()
         return {
-            each["path"].removeprefix(folder).lstrip("/"): Stamp(
-                each["size"], each["last_modified"].timestamp(), each["e_tag"]
+            entry["path"].removeprefix(folder).lstrip("/"): FileStamp(
+                entry["size"], entry["last_modified"].timestamp(), entry["e_tag"]
             )
-            for each in found
+            for entry in entries
         }
 
-    def holding(self, folder: str, name: str) -> dict[str, Stamp]:
+    def subfolders_with(self, folder: str, name: str) -> dict[str, FileStamp]:
         paths = ((path.partition("/"), stamp) for path, stamp in self.walk(folder).items())
         return {child: stamp for (child, _, inner), stamp in paths if inner == name}
 
     def children(self, folder: str) -> list[str]:
-        with self._explained():
-            found = self._store.list_with_delimiter(folder or None)
+        with self._as_os_errors():
+            listing = self._store.list_with_delimiter(folder or None)
         return [
             path.rpartition("/")[2]
-            for path in [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+            for path in [*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])]
         ]
 
-    def files(self, folder: str) -> dict[str, Stamp]:
+    def files(self, folder: str) -> dict[str, FileStamp]:
         return {path: stamp for path, stamp in self.walk(folder).items() if "/" not in path}
 
     def read(self, path: str) -> bytes:
-        with self._explained():
+        with self._as_os_errors():
             return bytes(self._store.get(path).bytes())
 
     def download(self, path: str, destination: Path) -> None:
-        with self._explained():
+        with self._as_os_errors():
             parts = self._store.get(path)
             with destination.open("wb") as file:
                 file.writelines(parts)
 
     def write(self, path: str, content: bytes | Path) -> None:
-        with self._explained():
+        with self._as_os_errors():
             self._store.put(path, content)
 
     def create(self, path: str) -> bool:
-        with self._explained(), suppress(AlreadyExistsError, PreconditionError):
+        with self._as_os_errors(), suppress(AlreadyExistsError, PreconditionError):
             self._store.put(path, b"", mode="create")
             return True
         return False
 
     def try_lock(self, path: str) -> Callable[[], None] | None:
-        """A lease, timed by the service's own clock."""
+        """Take a lease, which a thread renews until it is released.
+
+        Its age is measured against a file written for the purpose, so only the service's own clock counts.
+        """
         if not self.create(path):
-            with self._explained(), suppress(FileNotFoundError):
+            with self._as_os_errors(), suppress(FileNotFoundError):
                 self._store.put(clock := f"{path}.clock", b"")
-                now, renewed = (self._store.head(each)["last_modified"] for each in (clock, path))
+                now, renewed = (self._store.head(key)["last_modified"] for key in (clock, path))
                 self._store.delete([clock, path] if (now - renewed).total_seconds() > _LEASE_SECONDS else clock)
             if not self.create(path):
                 return None
@@ -110,12 +116,12 @@ class S3Storage:
 
         def unlock() -> None:
             is_released.set()
-            renewing.join()
+            renewer.join()
             self.delete(path)
 
-        (renewing := Thread(target=renew, daemon=True)).start()
+        (renewer := Thread(target=renew, daemon=True)).start()
         return unlock
 
     def delete(self, path: str) -> None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._as_os_errors(), suppress(FileNotFoundError):
             self._store.delete([f"{path}/{inner}" for inner in self.walk(path) if inner] or path)

@@ -1,11 +1,11 @@
-"""Typed columns, reduced to the types of JSON with the values that a text export would show."""
+"""Convert typed columns to the types of JSON, with the values that a text export would show."""
 
 from typing import Any
 
 import polars as pl
 
 from clickscore.errors import BadValue
-from clickscore.values.chunks import ROWS_AS_OBJECTS
+from clickscore.values.chunks import PYTHON_BATCH_ROWS
 from clickscore.values.scalars import cell_text
 
 TRAILING_ZEROS = r"\.0+$|(\.[0-9]*[1-9])0+$"  # of a decimal; the group is what stays
@@ -15,7 +15,7 @@ _UUID_GROUPS = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 
 
 def plain_column(column: pl.Series) -> pl.Series:
-    """Raises BadValue for a column that holds no text or numbers."""
+    """Convert a column to text, numbers, booleans, or lists and maps of those. Raises BadValue if it cannot."""
     dtype = column.dtype
     if dtype in (pl.String, pl.Boolean) or dtype.is_integer():
         return column
@@ -46,7 +46,7 @@ def _plain(column: pl.Expr, dtype: Any) -> pl.Expr:
 
 
 def _holds_uuids(column: pl.Series) -> bool:
-    """Polars gives Parquet's UUID as 16 bytes, and its unannotated text as bytes too."""
+    """Whether a binary column holds UUIDs. Polars gives Parquet's UUIDs and its unannotated text both as bytes."""
     if not (column.bin.size() == 16).all():
         return False
     try:
@@ -55,8 +55,8 @@ def _holds_uuids(column: pl.Series) -> bool:
         return True
 
 
-def rounded_rows(column: pl.Series) -> pl.Series:
-    """The rows of a column of narrow floats, or of lists of them, that are too large to be exact as ids."""
+def inexact_id_indices(column: pl.Series) -> pl.Series:
+    """Find the rows of a float32 or float16 column, or of lists of those, that are too large to be exact as ids."""
     if isinstance(column.dtype, pl.List | pl.Array) and column.dtype.inner in _EXACT_BELOW:
         lists = column.arr.to_list() if isinstance(column.dtype, pl.Array) else column
         column = lists.list.eval(pl.element().abs()).list.max()
@@ -66,7 +66,7 @@ def rounded_rows(column: pl.Series) -> pl.Series:
 
 
 def series_of(values: list[Any]) -> pl.Series:
-    """Python values as a column: in their own type if they share one, else as text that means the same."""
+    """Build a column from Python values: in their own type if they share one, and else as text that means the same."""
     types = set(map(type, values)) - {type(None)}
     if types <= {str}:
         return pl.Series(values, dtype=pl.String)
@@ -80,13 +80,13 @@ def series_of(values: list[Any]) -> pl.Series:
 
 
 def as_text(column: pl.Series) -> pl.Series:
-    """Text that means the same, with lists and maps as JSON."""
-    parts = (column.slice(start, ROWS_AS_OBJECTS) for start in range(0, len(column), ROWS_AS_OBJECTS))
+    """Convert a column to text that means the same, with lists and maps as JSON."""
+    parts = (column.slice(start, PYTHON_BATCH_ROWS) for start in range(0, len(column), PYTHON_BATCH_ROWS))
     return pl.Series(column.name, [cell_text(value) for part in parts for value in part.to_list()], pl.String)
 
 
 def concatenated(parts: list[pl.Series]) -> pl.Series:
-    """Files, and chunks of JSON Lines, may give one column different types."""
+    """Concatenate a column's chunks. Their types may differ, from file to file or within JSON Lines."""
     if all(part.dtype == parts[0].dtype for part in parts):
         return pl.concat(parts, rechunk=True)
     return series_of([value for part in parts for value in part.to_list()])

@@ -1,4 +1,4 @@
-"""Paths, globs, folders and s3:// addresses in; files on this machine out."""
+"""Resolve paths, globs, folders and s3:// addresses to files on this machine."""
 
 import glob
 import re
@@ -14,21 +14,23 @@ from typing import Any
 from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.storage import is_remote, open_storage
-from clickscore.storage.base import Stamp
+from clickscore.storage.base import FileStamp
 from clickscore.tables.parts import is_hidden, is_part, refuse_copies, refuse_table_formats
 
 
 @dataclass(frozen=True)
 class LocalFile:
+    """One file of a table: its `address` for messages, and the local `path` to read it from."""
+
     address: str
     path: Path
 
 
 def locate(patterns: Iterable[str | Path]) -> list[LocalFile]:
-    """Each file once, however many patterns or links lead to it."""
+    """List the files that the patterns match: each once, however many patterns or links lead to it."""
     files: dict[Path, LocalFile] = {}
     for pattern in patterns:
-        found = _remote(str(pattern)) if is_remote(pattern) else _local(Path(pattern))
+        found = _locate_remote(str(pattern)) if is_remote(pattern) else _locate_local(Path(pattern))
         if not found:
             raise InputError(f"no file matches {pattern}")
         for file in found:
@@ -38,13 +40,13 @@ def locate(patterns: Iterable[str | Path]) -> list[LocalFile]:
 
 
 def _fixed_folder(pattern: str) -> str:
-    """A pattern's start, up to the name that has its first wildcard."""
+    """Return a pattern's start, up to the name that has its first wildcard."""
     fixed = re.split(r"[*?\[]", pattern)[0]
     return pattern if fixed == pattern else fixed.rpartition("/")[0]
 
 
-def _parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
-    """The paths that hold rows. Their first `depth` names are the user's own choice."""
+def _select_parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
+    """List the paths that hold rows. Their first `depth` names are the user's own choice, so are not judged."""
     parts = []
     for path, size in sorted(sizes.items()):
         if is_part("/".join(names := path.split("/")[depth:]), size, pattern):
@@ -54,7 +56,7 @@ def _parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[str]:
     return parts
 
 
-def _local(pattern: Path) -> list[LocalFile]:
+def _locate_local(pattern: Path) -> list[LocalFile]:
     matches = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
     for match in matches:
         if not (match.is_dir() or match.is_file()):
@@ -64,13 +66,16 @@ def _local(pattern: Path) -> list[LocalFile]:
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     folder = str(pattern) if pattern.exists() else _fixed_folder(str(pattern))
     sizes = {str(file): file.stat().st_size for file in files}
-    parts = sorted(map(Path, _parts(sizes, len(Path(folder).parts), str(pattern))))
+    parts = sorted(map(Path, _select_parts(sizes, len(Path(folder).parts), str(pattern))))
     refuse_table_formats((str(part.absolute()) for part in parts), _local_names)
     return [LocalFile(str(part), part) for part in parts]
 
 
 def _walk(folder: Path) -> list[Path]:
-    """Also follows links to folders, and fails on a folder that cannot be listed: either would lose rows."""
+    """List a folder's files at any depth.
+
+    It follows links to folders, and fails on a folder that cannot be listed. Skipping either would lose rows.
+    """
     files, folders, seen = list[Path](), [folder], set[Path]()
     while folders:
         if (real := (current := folders.pop()).resolve()) not in seen:
@@ -84,8 +89,8 @@ def _local_names(folder: str) -> list[str]:
     return [entry.name for entry in Path(folder).glob("*")]
 
 
-def _remote(pattern: str) -> list[LocalFile]:
-    """Objects are downloaded once, and kept until the process ends: training reads each several times."""
+def _locate_remote(pattern: str) -> list[LocalFile]:
+    """Download the objects that a pattern matches. They are kept until the process ends, as training rereads them."""
     bucket, _, key = pattern.removeprefix("s3://").rstrip("/").partition("/")
     root = f"s3://{bucket}" if pattern.startswith("s3://") else pattern
     storage: Any = open_storage(root)
@@ -94,39 +99,40 @@ def _remote(pattern: str) -> list[LocalFile]:
     if folder == key and not stamps:
         parent, _, name = key.rpartition("/")
         stamp = storage.files(parent).get(name)
-        return [LocalFile(f"{root}/{key}", _downloaded(root, key, stamp))] if stamp else []
-    listed: dict[str, list[str]] = {}
+        return [LocalFile(f"{root}/{key}", _download(root, key, stamp))] if stamp else []
+    names_by_folder: dict[str, list[str]] = {}
     for parent, _, name in (path.rpartition("/") for path in stamps):
-        listed.setdefault(parent, []).append(name)
+        names_by_folder.setdefault(parent, []).append(name)
 
     def names_in(other: str) -> list[str]:
         if other.startswith(f"{folder}/".lstrip("/")):
-            return listed.get(other, [])
+            return names_by_folder.get(other, [])
         with suppress(OSError):  # a policy may allow listing only the table's own prefix
             return list(storage.children(other))
         return []
 
     sizes = {path: stamp.bytes for path, stamp in stamps.items() if folder == key or _matches(path, key)}
-    parts = _parts(sizes, len(Path(folder).parts), key)
+    parts = _select_parts(sizes, len(Path(folder).parts), key)
     refuse_table_formats(parts, names_in, f"{root}/")
-    return [LocalFile(f"{root}/{path}", _downloaded(root, path, stamps[path])) for path in parts]
+    return [LocalFile(f"{root}/{path}", _download(root, path, stamps[path])) for path in parts]
 
 
 def _matches(path: str, pattern: str) -> bool:
-    """As on a disk: `*` stays within one name, `**` spans any, and a matching folder brings its files."""
+    """Match as on a disk: `*` stays within one name, `**` spans any, and a matching folder brings its files."""
     if "**" in pattern:
         return fnmatchcase(path, pattern.replace("**/", "*"))
-    names, wanted = path.split("/"), pattern.split("/")
-    return len(names) >= len(wanted) and all(map(fnmatchcase, names, wanted))
+    names, pattern_names = path.split("/"), pattern.split("/")
+    return len(names) >= len(pattern_names) and all(map(fnmatchcase, names, pattern_names))
 
 
 @cache
-def _downloads() -> "TemporaryDirectory[str]":
+def _download_folder() -> "TemporaryDirectory[str]":
     return TemporaryDirectory(prefix="clickscore-downloads-")
 
 
 @cache
-def _downloaded(root: str, path: str, _: Stamp) -> Path:
-    target = Path(mkdtemp(dir=_downloads().name)) / Path(path).name
+def _download(root: str, path: str, _: FileStamp) -> Path:
+    """Download an object once. Its stamp is part of the cache's key, so a changed object is downloaded again."""
+    target = Path(mkdtemp(dir=_download_folder().name)) / Path(path).name
     open_storage(root).download(path, target)
     return target

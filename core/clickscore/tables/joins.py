@@ -1,4 +1,4 @@
-"""A log and its entity tables in; chunks with one column for each feature out."""
+"""Join a log to its entity tables, to give chunks with one column for each feature."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,12 +22,11 @@ from clickscore.values.scalars import read_numbers
 from clickscore.values.times import read_times
 
 
-def open_entity_table(
-    schema: Schema, entity: str, patterns: TableSource, every_column: bool = False
-) -> list[TableFile]:
+def open_entity_table(schema: Schema, entity: str, source: TableSource, every_column: bool = False) -> list[TableFile]:
+    """Open an entity's table, expecting its key, its time and the columns that the model uses."""
     settings = schema.entities[entity]
     expected = [schema.table_key(entity), *map(schema.stored_name, schema.columns_of(entity))]
-    return open_table(patterns, [*expected, *filter(None, [settings.time])], settings.columns, every_column)
+    return open_table(source, [*expected, *filter(None, [settings.time])], settings.columns, every_column)
 
 
 def _nulls(count: int) -> pl.Series:
@@ -35,11 +34,15 @@ def _nulls(count: int) -> pl.Series:
 
 
 def in_some_file(files: Sequence[TableFile], names: Iterable[str]) -> list[str]:
-    """An optional column may be absent from a table's older parts. One that all parts lack is a mistake."""
+    """List the names that at least one file has.
+
+    An optional column may be absent from a table's older parts. One that all parts lack is a mistake.
+    """
     return [name for name in names if any(file.find(name) for file in files)]
 
 
 def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
+    """Parse a chunk's column `name` as the schema's `column`, only to raise BadColumn for a bad cell."""
     feature, grammar = schema.features.get(column), Grammar.of(schema)
     if feature and feature.type == "number":
         read_numbers(chunk, name)
@@ -51,10 +54,10 @@ def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
 class EntityTable:
     """The columns of an entity's table that a model needs, checked and held in memory."""
 
-    def __init__(self, schema: Schema, entity: str, patterns: TableSource, columns: Sequence[str]) -> None:
+    def __init__(self, schema: Schema, entity: str, source: TableSource, columns: Sequence[str]) -> None:
         settings, grammar = schema.entities[entity], Grammar.of(schema)
         files, stored = (
-            open_entity_table(schema, entity, patterns),
+            open_entity_table(schema, entity, source),
             {name: schema.stored_name(name) for name in columns},
         )
         self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
@@ -76,17 +79,24 @@ class EntityTable:
             parts = [chunk.columns[name] for chunk in chunks]
             self.columns[column] = concatenated([as_text(part) if part.dtype.is_nested() else part for part in parts])
 
-    def column(self, name: str, rows: Indices) -> pl.Series:
-        return self.columns[name].gather(pl.Series(rows).replace(NO_ROW, None))
+    def column(self, name: str, indices: Indices) -> pl.Series:
+        """Gather a column's values at these row indices, with null for NO_ROW."""
+        return self.columns[name].gather(pl.Series(indices).replace(NO_ROW, None))
 
 
 @dataclass(frozen=True)
 class JoinedChunk(Chunk):
+    """A chunk of the log, with the joined columns added."""
+
     table_rows: dict[str, Indices]  # for each joined entity, the table row that each row matched
 
 
 class Joiner:
-    """A column in the log beats the same column in a table. Missing columns are reported at construction."""
+    """Adds to a log's chunks the features that come from entity tables and user x ad maps.
+
+    A column in the log wins over the same column in a table. Construction loads the tables, and reports missing
+    columns. Those in `may_be_absent` are filled with nulls instead.
+    """
 
     def __init__(
         self,
@@ -96,7 +106,7 @@ class Joiner:
         features: Iterable[str],
         may_be_absent: Iterable[str] = (),
     ) -> None:
-        self._schema, self._patterns, self._grammar = schema, tables, Grammar.of(schema)
+        self._schema, self._table_sources, self._grammar = schema, tables, Grammar.of(schema)
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}
         self._from_log = {
@@ -109,23 +119,25 @@ class Joiner:
         }
 
     def chunks(self, file: TableFile, also: Iterable[str] = (), verbatim: Iterable[str] = ()) -> Iterator[Chunk]:
-        """A file of the log, with the columns that `join` needs and those named."""
+        """Read a file of the log, with the columns that `join` needs and those named."""
         schema = self._schema
-        stamps = [(name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"]
-        dates = undecided_dates([*stamps, (schema.time, schema.time_format)])
+        timestamps = [
+            (name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"
+        ]
+        dates = undecided_dates([*timestamps, (schema.time, schema.time_format)])
         return file.chunks(
             [*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else (), verbatim
         )
 
     def _log_columns(self, file: TableFile, column: str) -> list[str]:
-        """The log's columns that `column` is worked out from."""
+        """List the log's columns that `column` is derived from, and note in `_from_tables` what tables must supply."""
         if file.find(column) is not None:
             return [column]
         source = self._schema.sources[column]
         if isinstance(source, FromMap):
             return self._log_columns(file, source.map) + self._log_columns(file, source.key)
         entity = source.entity if isinstance(source, FromRecord) else None
-        if isinstance(source, FromRecord) and source.entity in self._patterns:
+        if isinstance(source, FromRecord) and source.entity in self._table_sources:
             self._from_tables.setdefault(source.entity, {})[column] = None
             columns = self._log_columns(file, source.key)
             if self._schema.entities[source.entity].time and self._schema.time:
@@ -138,17 +150,19 @@ class Joiner:
         return []
 
     def join(self, chunk: Chunk) -> JoinedChunk:
+        """Return the chunk with a column for every feature."""
         joined = JoinedChunk(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
         for name in self._features:
             self._fill(joined, name)
         return joined
 
     def table_rows(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
-        """Each row's match in these entities' tables, without the work of joining their columns."""
+        """Find each row's match in these entities' tables, without the work of joining their columns."""
         joined = JoinedChunk(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
         return {entity: self._match(joined, entity) for entity in entities}
 
     def _fill(self, chunk: JoinedChunk, column: str) -> None:
+        """Add a column to the chunk, after those that it is derived from."""
         if column in chunk.columns:
             return
         match self._schema.sources[column]:
@@ -164,46 +178,52 @@ class Joiner:
                 chunk.columns[column] = _nulls(len(chunk))
 
     def _match(self, chunk: JoinedChunk, entity: str) -> Indices:
+        """Find each row's index in an entity's table, as of the row's time if the table has times."""
         settings = self._schema.entities[entity]
         self._fill(chunk, settings.key)
         time = settings.time and self._schema.time
         before = read_times(chunk, time, self._schema.time_format) if time else None
         return self.tables[entity].index.rows_of(read_hashes(chunk, settings.key, self._grammar.key), before)
 
-    def _from_map(self, chunk: Chunk, source: str, at: str, default: object) -> pl.Series:
-        """Each distinct map is parsed once and then dropped: all of them as dicts would take gigabytes."""
-        keys, key_codes = chunk.convert(at, self._grammar.key)
-        maps, map_codes = chunk.distinct(source)
+    def _from_map(self, chunk: Chunk, map_column: str, key_column: str, default: object) -> pl.Series:
+        """Look up each row's key in that row's map.
+
+        Each distinct map is parsed once and then dropped: all of them as dicts would take gigabytes.
+        """
+        keys, key_codes = chunk.convert(key_column, self._grammar.key)
+        maps, map_codes = chunk.distinct(map_column)
         order, parse = np.argsort(map_codes, kind="stable"), self._grammar.map
-        wanted, counts = map(keys.__getitem__, key_codes[order].tolist()), iter(np.bincount(map_codes).tolist())
+        keys_by_map, counts = map(keys.__getitem__, key_codes[order].tolist()), iter(np.bincount(map_codes).tolist())
         found = maps.each(
-            source, lambda cell: list(map(parse(cell).get, islice(wanted, next(counts)), repeat(default)))
+            map_column, lambda cell: list(map(parse(cell).get, islice(keys_by_map, next(counts)), repeat(default)))
         )
         return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
 
 
 class JoinStats:
-    """How many rows of a log each table had a row for."""
+    """Counts, for each entity, the log's rows that were looked up in its table, and those that matched."""
 
     def __init__(self) -> None:
         self.tried: Counter[str] = Counter()
         self.found: Counter[str] = Counter()
 
     def add(self, chunk: JoinedChunk) -> None:
-        for entity, rows in chunk.table_rows.items():
-            self.tried[entity] += len(rows)
-            self.found[entity] += int((rows != NO_ROW).sum())
+        for entity, indices in chunk.table_rows.items():
+            self.tried[entity] += len(indices)
+            self.found[entity] += int((indices != NO_ROW).sum())
 
     def shares(self) -> dict[str, float]:
+        """Return the share of rows that matched, by entity."""
         return {entity: self.found[entity] / tried for entity, tried in self.tried.items()}
 
     def line(self, entity: str) -> str:
+        """Describe one entity's join in a line."""
         found, tried = self.found[entity], self.tried[entity]
         return f"join {entity}: matched {found:,} of {tried:,} rows ({found / tried:.1%})"
 
 
 def parse_table_options(options: Iterable[str], usage: str = "--table takes ENTITY=FILE") -> dict[str, str]:
-    """`--table ENTITY=FILE` options, by entity."""
+    """Parse `--table ENTITY=FILE` options into paths by entity."""
     tables: dict[str, str] = {}
     for option in options:
         entity, _, path = option.partition("=")

@@ -1,4 +1,4 @@
-"""Which row of an entity's table belongs to a key, now or as of some time."""
+"""Find the row of an entity's table that belongs to a key, now or as of some time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,11 +15,14 @@ from clickscore.values.times import Times, read_times
 
 
 class RepeatedKey(InputError):
-    pass
+    """Two rows of an entity's table have the same key, and the same time if the table has times."""
 
 
 class KeyIndex:
-    """Holds a few integers a row, whatever the table's width."""
+    """An index of a table's rows by key and time. It holds a few integers a row, whatever the table's width.
+
+    Rows are counted from 0, across all the files. Construction raises InputError for an empty or repeated key.
+    """
 
     def __init__(
         self,
@@ -36,27 +39,28 @@ class KeyIndex:
             hashes.append(read_hashes(chunk, key, grammar.key))
             times.append(read_times(chunk, time, time_format) if time else np.zeros(len(chunk), np.int64))
             if (empty := hashes[-1] == NO_HASH).any():
-                raise InputError(f"{chunk.place(int(empty.argmax()))}: the key '{key}' is empty")
+                raise InputError(f"{chunk.location(int(empty.argmax()))}: the key '{key}' is empty")
         if not hashes:
             raise InputError(f"{files[0].address} has no rows")
         self._hashes, key_ranks = np.unique(np.concatenate(hashes), return_inverse=True)
         self._times, time_ranks = np.unique(np.concatenate(times), return_inverse=True)
-        places = key_ranks * len(self._times) + time_ranks  # orders rows by key, then time
-        self._rows = np.argsort(places, kind="stable")
-        self._places = places[self._rows]
-        if len(repeats := np.flatnonzero(np.diff(self._places) == 0)):
-            raise self._repeat_error(*self._rows[repeats[0] : repeats[0] + 2])
+        sort_keys = key_ranks * len(self._times) + time_ranks  # orders rows by key, then time
+        self._row_indices = np.argsort(sort_keys, kind="stable")
+        self._sort_keys = sort_keys[self._row_indices]
+        if len(repeats := np.flatnonzero(np.diff(self._sort_keys) == 0)):
+            raise self._repeat_error(*self._row_indices[repeats[0] : repeats[0] + 2])
 
     def rows_of(self, keys: Hashes, before: Times | None = None) -> Indices:
-        """Each key's latest row that is strictly before its time, or NO_ROW."""
+        """Find the index of each key's latest row, or NO_ROW. With `before`, only strictly earlier rows count."""
         start = positions(self._hashes, keys) * len(self._times)
         earlier = len(self._times) if before is None else np.searchsorted(self._times, before)
-        last = np.searchsorted(self._places, start + earlier) - 1
-        found = (start >= 0) & (last >= 0) & (self._places[last] >= start)
-        return np.where(found, self._rows[last], NO_ROW)
+        last = np.searchsorted(self._sort_keys, start + earlier) - 1
+        found = (start >= 0) & (last >= 0) & (self._sort_keys[last] >= start)
+        return np.where(found, self._row_indices[last], NO_ROW)
 
     def is_latest(self) -> NDArray[np.bool_]:
-        latest = np.zeros(len(self._rows), bool)
+        """Return, for each row of the table, whether it is its key's latest."""
+        latest = np.zeros(len(self._row_indices), bool)
         latest[self.rows_of(self._hashes)] = True
         return latest
 
@@ -64,13 +68,14 @@ class KeyIndex:
         for file in self._files:
             yield from file.chunks([self._key, self._time] if self._time else [self._key], self._dates, self._ids)
 
-    def _repeat_error(self, *rows: int) -> RepeatedKey:
-        start, places, key = 0, [], None
+    def _repeat_error(self, *indices: int) -> RepeatedKey:
+        """Build the error for two rows with one key. It reads the table again to find their locations."""
+        start, locations, key = 0, [], None
         for chunk in self._chunks():
-            for row in rows:
-                if start <= row < start + len(chunk):
-                    places.append(chunk.place(row - start))
-                    key = chunk.columns[self._key][int(row - start)]
+            for index in indices:
+                if start <= index < start + len(chunk):
+                    locations.append(chunk.location(index - start))
+                    key = chunk.columns[self._key][int(index - start)]
             start += len(chunk)
         remedy = f" at the same '{self._time}'" if self._time else "; if this is a history, name its time column"
-        return RepeatedKey(f"{places[0]} and {places[1]} have the same {self._key} {quoted(key)}{remedy}")
+        return RepeatedKey(f"{locations[0]} and {locations[1]} have the same {self._key} {quoted(key)}{remedy}")

@@ -1,4 +1,4 @@
-"""Which files in a table's folder hold its rows."""
+"""Decide which files in a table's folder are *parts*, which hold its rows, and refuse folders that would mislead."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -21,25 +21,31 @@ _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata": "Ic
 
 
 def is_part(path: str, size: int, pattern: str) -> bool:
-    """`path` starts below the pattern's fixed folder. What the pattern itself spells out is never left out."""
-    asked, names = pattern.split("/"), path.split("/")
-    if not size or any(is_hidden(name) and name not in asked for name in names):
+    """Whether a file holds rows: it is not empty, hidden, unfinished or a sidecar such as a checksum.
+
+    `path` starts below the pattern's fixed folder. A name that the pattern itself spells out is never left out.
+    """
+    pattern_names, names = pattern.split("/"), path.split("/")
+    if not size or any(is_hidden(name) and name not in pattern_names for name in names):
         return False
-    return not any(rule.search(names[-1]) and not rule.search(asked[-1]) for rule in (_UNFINISHED, _SIDECAR))
+    return not any(rule.search(names[-1]) and not rule.search(pattern_names[-1]) for rule in (_UNFINISHED, _SIDECAR))
 
 
 def is_hidden(name: str) -> bool:
-    """Spark and Hive name their own files and folders so: _SUCCESS, _temporary, .part.crc. _day=1 is a partition."""
+    """Whether a name is that of Spark's or Hive's own files, such as _SUCCESS or .part.crc. _day=1 is a partition."""
     return name.startswith(".") or (name.startswith("_") and ("=" not in name or name.startswith("_tmp")))
 
 
 def refuse_table_formats(paths: Iterable[str], names_in: Callable[[str], Collection[str]], root: str = "") -> None:
-    """`names_in` lists a folder, and gives nothing for one that is not there."""
+    """Raise InputError if a Parquet file is inside a Delta Lake, Hudi or Iceberg table.
+
+    `names_in` lists a folder, and gives nothing for one that is not there.
+    """
     folders = {folder for path in paths if path.endswith(".parquet") for folder in PurePosixPath(path).parents}
     for folder in sorted(folders):
         for marker, name in _TABLE_FORMATS.items():
             found = names_in(str(folder / marker))
-            if any(marker != "metadata" or each.endswith(".metadata.json") for each in found):
+            if any(marker != "metadata" or entry.endswith(".metadata.json") for entry in found):
                 raise InputError(
                     f"{root}{folder} is a table of {name}, whose folder also holds deleted rows; "
                     "export its current rows as plain Parquet"
@@ -47,7 +53,7 @@ def refuse_table_formats(paths: Iterable[str], names_in: Callable[[str], Collect
 
 
 def refuse_copies(addresses: Collection[str]) -> None:
-    """A file beside its compressed copy would give each row twice."""
+    """Raise InputError for a file beside its compressed copy, which would give each row twice."""
     for address in addresses:
         if (plain := re.sub(r"\.(gz|bz2|xz|zst)$", "", address)) != address and plain in addresses:
             raise InputError(f"{plain} and {address} look like the same rows twice; remove one, or name the files")

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import polars as pl
 
 from clickscore.errors import BadColumn, BadValue, InputError, did_you_mean
-from clickscore.tables.dtypes import plain_column, rounded_rows
+from clickscore.tables.dtypes import inexact_id_indices, plain_column
 from clickscore.tables.files import LocalFile, locate
 from clickscore.tables.formats.base import ROW, FormatReader, ParquetReader
 from clickscore.tables.formats.delimited import DelimitedReader
@@ -21,11 +21,11 @@ from clickscore.tables.formats.text import DECOMPRESSION_ERRORS, TextFile
 from clickscore.values.chunks import Chunk
 from clickscore.values.dates import has_slashed_dates, is_day_first, year_first
 from clickscore.values.names import NameIndex
-from clickscore.values.scalars import lost_digits
+from clickscore.values.scalars import lost_digits_error
 
 
 class DataFrame(Protocol):
-    """From pandas or Polars."""
+    """A pandas or Polars data frame."""
 
     @property
     def columns(self) -> Any: ...
@@ -36,13 +36,14 @@ VERBATIM = "\0verbatim "
 
 
 class DateOrders:
-    """Whether each column of a table writes the day first. All files are read for it, once it is needed."""
+    """Remembers whether each column of a table writes the day first. All files are read for that, on first need."""
 
     def __init__(self) -> None:
         self.files: list[TableFile] = []
         self._day_first: dict[str, bool | None] = {}
 
-    def resolved(self, name: str, column: pl.Series) -> pl.Series:
+    def resolve(self, name: str, column: pl.Series) -> pl.Series:
+        """Rewrite a chunk of a column with its dates year first, if the whole table shows their order."""
         if not has_slashed_dates(column):
             return column
         if name not in self._day_first:
@@ -53,24 +54,31 @@ class DateOrders:
 
 
 class TableFile:
-    def __init__(self, address: str, content: FormatReader, date_orders: DateOrders) -> None:
-        self.address, self._format, self._date_orders = address, content, date_orders
-        self._partitions = _hive_partitions(address, content.names)
-        self.names = NameIndex([*content.names, *self._partitions])
+    """One file of a table, or a data frame, in any format. Hive partitions in its path count as columns.
+
+    Construction adds it to `date_orders.files`.
+    """
+
+    def __init__(self, address: str, reader: FormatReader, date_orders: DateOrders) -> None:
+        self.address, self._format, self._date_orders = address, reader, date_orders
+        self._partitions = _hive_partitions(address, reader.names)
+        self.names = NameIndex([*reader.names, *self._partitions])
         date_orders.files.append(self)
 
     @property
     def skipped(self) -> Counter[str]:
-        """Rows that the latest pass left out, by the reason."""
+        """The number of rows that the latest pass left out, by reason."""
         return self._format.skipped
 
     def find(self, name: str) -> str | None:
+        """Return the file's spelling of a column's name, or None if it has no such column."""
         try:
             return self.names.find(name)
         except InputError as error:
             raise InputError(f"{self.address}: column {error}") from None
 
     def require(self, name: str, remedy: str = "") -> str:
+        """Return the file's spelling of a column's name, or raise an InputError with `remedy` in its message."""
         found = self.find(name)
         if found is None:
             self.refuse_if_nested(name)
@@ -79,7 +87,7 @@ class TableFile:
         return found
 
     def refuse_if_nested(self, name: str) -> None:
-        """For a column such as user.age that the file lacks, although it may hold the value inside `user`."""
+        """Raise InputError if an absent column such as user.age may be nested inside a column `user`."""
         parent = name.partition(".")[0]
         if parent != name and self.find(parent):
             for chunk in islice(self.chunks([parent]), 1):
@@ -91,40 +99,41 @@ class TableFile:
     def chunks(
         self, names: Iterable[str], dates: Collection[str] = (), ids: Collection[str] = (), verbatim: Iterable[str] = ()
     ) -> Iterator[Chunk]:
-        """The named columns, under the caller's spelling of their names.
+        """Read the named columns in chunks, under the caller's spelling of their names.
 
-        In `dates`, a date such as 01/03/2024 is rewritten year first if the table shows its order. In `ids`, a
-        narrow float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under
-        VERBATIM and its name.
+        In `dates`, a date such as 01/03/2024 is rewritten year first if the table shows its order. In `ids`, a narrow
+        float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under the key VERBATIM +
+        its name.
         """
-        spelled = {name: self.require(name) for name in names} | {
+        spellings = {name: self.require(name) for name in names} | {
             VERBATIM + name: self.require(name) for name in verbatim
         }
-        stored = [name for name in dict.fromkeys(spelled.values()) if name not in self._partitions]
-        with _explained(self.address):
+        stored = [name for name in dict.fromkeys(spellings.values()) if name not in self._partitions]
+        with _as_input_errors(self.address):
             for frame in filter(len, self._format.frames(stored)):
                 columns = frame.rechunk().to_dict()
                 for name, value in self._partitions.items():
                     columns[name] = pl.repeat(value, len(frame), dtype=pl.String, eager=True)
                 chunk = Chunk({}, self.address, columns[ROW].to_numpy())
-                for name, own in spelled.items():
-                    for row in rounded_rows(columns[own]).head(1) if name in ids else ():
-                        raise BadColumn(chunk.place(row), name, lost_digits(columns[own][row]))
+                for name, spelling in spellings.items():
+                    for row in inexact_id_indices(columns[spelling]).head(1) if name in ids else ():
+                        raise BadColumn(chunk.location(row), name, lost_digits_error(columns[spelling][row]))
                     try:
-                        is_kept = name.startswith(VERBATIM) and columns[own].dtype not in (pl.Binary, pl.Duration)
+                        is_kept = name.startswith(VERBATIM) and columns[spelling].dtype not in (pl.Binary, pl.Duration)
                         column = (
-                            columns[own]
-                            if is_kept and not columns[own].dtype.is_nested()
-                            else plain_column(columns[own])
+                            columns[spelling]
+                            if is_kept and not columns[spelling].dtype.is_nested()
+                            else plain_column(columns[spelling])
                         )
                     except BadValue as error:
                         raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
-                    chunk.columns[name] = self._date_orders.resolved(own, column) if name in dates else column
+                    chunk.columns[name] = self._date_orders.resolve(spelling, column) if name in dates else column
                 yield chunk
 
 
 @contextmanager
-def _explained(address: str) -> Iterator[None]:
+def _as_input_errors(address: str) -> Iterator[None]:
+    """Turn a failure to read a file into an InputError that names it."""
     try:
         yield
     except UnicodeDecodeError:
@@ -136,18 +145,19 @@ def _explained(address: str) -> Iterator[None]:
 def open_table(
     source: TableSource, expected: Collection[str], columns: Sequence[str] | None = None, every_column: bool = False
 ) -> list[TableFile]:
-    """`expected` names help to find the header; `columns` names those of files without one. Empty parts are left out.
+    """Open each file of a table, and leave out the empty ones.
 
-    Without `every_column`, a name that first appears late in JSON Lines is found only if it is expected.
+    `expected` names help to find the header. `columns` names the columns of files without a header. Without
+    `every_column`, a name that first appears late in JSON Lines is found only if it is expected.
     """
     patterns, date_orders = [source] if isinstance(source, str | Path) else source, DateOrders()
     if not isinstance(patterns, Sequence):
         return [TableFile("the frame", FrameReader(source), date_orders)]
     located = locate(patterns)
     for file in located:
-        with _explained(file.address):
-            if (content := _open_format(file, expected, columns, every_column)).names:
-                TableFile(file.address, content, date_orders)
+        with _as_input_errors(file.address):
+            if (reader := _open_format(file, expected, columns, every_column)).names:
+                TableFile(file.address, reader, date_orders)
     if not date_orders.files:
         raise InputError(f"{located[0].address} is empty")
     return date_orders.files
@@ -156,7 +166,7 @@ def open_table(
 def _open_format(
     file: LocalFile, expected: Collection[str], columns: Sequence[str] | None, every_column: bool
 ) -> FormatReader:
-    """By content before name: Hive calls a part 000000_0, whatever it holds."""
+    """Choose a file's reader, by its content before its name: Hive calls a part 000000_0, whatever it holds."""
     with file.path.open("rb") as content:
         if content.read(4) == b"PAR1" or file.path.suffix.lower() in (".parquet", ".pq"):
             return ParquetReader(file.path)
@@ -168,7 +178,7 @@ def _open_format(
 
 
 def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
-    """A line for each reason that the latest pass left rows out."""
+    """Yield a message for each reason that the latest pass left rows out."""
     files = list(files)
     for reason, count in sum((file.skipped for file in files), Counter[str]()).items():
         first, *others = (file.address for file in files if file.skipped[reason])
@@ -176,7 +186,7 @@ def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
 
 
 def _hive_partitions(address: str, stored: Sequence[str]) -> dict[str, str | None]:
-    """Columns that exist only as folder names, such as day=2024-03-01."""
+    """Return the columns that exist only as folder names, such as day=2024-03-01, with their values."""
     partitions: dict[str, str | None] = {}
     for folder in address.split("/")[:-1]:
         name, equals, value = folder.partition("=")

@@ -1,4 +1,4 @@
-"""The rules that give raw values their meaning. A bundle is read by those of its format, for as long as it lives."""
+"""The rules that give raw values their meaning, for each bundle format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ Rule = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Grammar:
+    """The parsing rules of one bundle format. A bundle is always read by the rules that built its vocabulary."""
+
     category: TextRule
     key: TextRule
     members: Callable[..., list[str]]
@@ -22,10 +24,14 @@ class Grammar:
 
     @staticmethod
     def of(schema: Schema) -> "Grammar":
+        """Return the grammar of a schema's bundle format."""
         return _FORMAT_1 if schema.format_version == 1 else CURRENT
 
     def rule(self, feature: Feature) -> Rule:
-        """From a raw value to a text, a number, a list of texts or a time. None, or no members, is missing."""
+        """Return the function that parses a feature's raw value into a text, a number, a list of texts or a time.
+
+        It gives None, or an empty list, for a missing value.
+        """
         if feature.type == "list":
             return partial(self.members, separator=feature.separator, max_length=feature.max_length)
         if feature.type == "timestamp":
@@ -34,6 +40,7 @@ class Grammar:
 
     @property
     def map(self) -> Rule:
+        """The function that parses a user x ad map."""
         return partial(mapping, key=self.key)
 
 

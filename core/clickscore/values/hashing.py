@@ -1,4 +1,4 @@
-"""Values as the hashes of their canonical text, one at a time or a column at a time."""
+"""Values as the 64-bit hashes of their canonical text, one at a time or a column at a time."""
 
 import re
 from array import array
@@ -22,21 +22,23 @@ _MAY_CHANGE = r"[^!-~]|\.|^-?[0-9][eE][+-]|^(?i:true|false)?$|^(" + "|".join(map
 
 
 def text_hash(text: str) -> int:
+    """Hash canonical text. Stored vocabularies hold these hashes, so the function can never change."""
     return xxh3_64_intdigest(text.encode())
 
 
 def value_hash(value: object, rule: TextRule = canonical_text) -> int:
+    """Hash the text that `rule` gives for a raw value. A missing value gives NO_HASH."""
     text = rule(value)
     return NO_HASH if text is None else xxh3_64_intdigest(text.encode())
 
 
 def hash_members(value: object, rule: Callable[[object], list[str]]) -> list[int]:
-    """An empty list has one member, which is missing."""
+    """Hash each member of a raw list. An empty list gives one member, NO_HASH."""
     return list(map(text_hash, rule(value))) or [NO_HASH]
 
 
 def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indices]:
-    """The hashes of a column's distinct values, and each row's index into them."""
+    """Return the hashes of a column's distinct values, and each row's index into them."""
     distinct, codes = chunk.distinct(name)
     texts = distinct.columns[name]
     hashes, is_plain = np.empty(len(distinct), np.uint64), np.zeros(len(distinct), bool)
@@ -50,6 +52,7 @@ def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indice
 
 
 def read_hashes(chunk: Chunk, name: str, rule: TextRule) -> Hashes:
+    """Return the hash of each row's value, with NO_HASH for missing."""
     hashes, codes = hash_column(chunk, name, rule)
     return hashes[codes]
 
@@ -57,7 +60,10 @@ def read_hashes(chunk: Chunk, name: str, rule: TextRule) -> Hashes:
 def hash_lists(
     chunk: Chunk, name: str, rule: Callable[[object], list[str]]
 ) -> tuple[Hashes, NDArray[np.int64], Indices]:
-    """The distinct lists' members end to end, those lists' lengths, and each row's index into them."""
+    """Hash a column of lists.
+
+    Returns the distinct lists' members end to end, those lists' lengths, and each row's index into those lists.
+    """
     hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
 
     def add(value: object) -> int:
@@ -68,10 +74,10 @@ def hash_lists(
     return np.array(hashes, np.uint64), np.array(lengths, np.int64), codes
 
 
-def positions(ordered: Hashes, wanted: Hashes) -> NDArray[np.int64]:
-    """Where each wanted hash stands in a sorted array, or NO_ROW."""
-    if not len(ordered):
-        return np.full(len(wanted), NO_ROW)
-    order, found = np.argsort(wanted), np.empty(len(wanted), np.int64)
-    found[order] = np.searchsorted(ordered[:-1], wanted[order])  # in order, each search starts in the cache
-    return np.where(ordered[found] == wanted, found, NO_ROW)
+def positions(sorted_hashes: Hashes, queries: Hashes) -> NDArray[np.int64]:
+    """Find each query's index in `sorted_hashes`, or NO_ROW if it is absent."""
+    if not len(sorted_hashes):
+        return np.full(len(queries), NO_ROW)
+    order, found = np.argsort(queries), np.empty(len(queries), np.int64)
+    found[order] = np.searchsorted(sorted_hashes[:-1], queries[order])  # in order, each search starts in the cache
+    return np.where(sorted_hashes[found] == queries, found, NO_ROW)

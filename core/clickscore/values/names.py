@@ -1,4 +1,4 @@
-"""Column names match exactly, else trimmed and case-folded."""
+"""Match column names: exactly if possible, and otherwise trimmed and case-folded."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,12 @@ from clickscore.errors import InputError, quoted
 
 
 def folded(name: str) -> str:
+    """Trim and case-fold a name."""
     return name.strip().casefold()
 
 
 class NameIndex:
-    """A set of names that can be searched by a near spelling."""
+    """A set of names that can be searched without regard to case and surrounding spaces."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.all = list(names)
@@ -18,9 +19,10 @@ class NameIndex:
         for name in self.all:
             self.folded.setdefault(folded(name), []).append(name)
 
-    def find(self, wanted: str) -> str | None:
-        alike = self.folded.get(folded(wanted), [])
-        matches = [name for name in alike if name == wanted] or alike
+    def find(self, query: str) -> str | None:
+        """Return the stored spelling of a name, or None. Raises InputError if several match equally well."""
+        candidates = self.folded.get(folded(query), [])
+        matches = [name for name in candidates if name == query] or candidates
         if len(matches) > 1:
-            raise InputError(f"{quoted(wanted)} could be {' or '.join(map(quoted, matches[:3]))}; rename one")
+            raise InputError(f"{quoted(query)} could be {' or '.join(map(quoted, matches[:3]))}; rename one")
         return matches[0] if matches else None

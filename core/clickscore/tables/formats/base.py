@@ -15,6 +15,8 @@ _CHUNKS_PER_SLICE = 16  # of Parquet; more take more memory, and fewer decode a 
 
 
 class FormatReader(ABC):
+    """Reads one file in one format. `names` are its columns, as the file spells them."""
+
     names: list[str]
 
     def __init__(self) -> None:
@@ -22,27 +24,30 @@ class FormatReader(ABC):
 
     @abstractmethod
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """The named columns and ROW, a chunk at a time."""
+        """Yield the named columns and ROW, a chunk at a time. Each call reads the file from its start."""
 
     def advice(self) -> str:
-        """A clause for the error about a column that is not there."""
+        """Return a clause to add to the error about a missing column, or ""."""
         return ""
 
 
-def chunk_rows(columns: int) -> int:
-    return max(1, min(CHUNK_ROWS, _CHUNK_CELLS // max(columns, 1)))
+def chunk_rows(num_columns: int) -> int:
+    """Return the number of rows in a chunk of so many columns."""
+    return max(1, min(CHUNK_ROWS, _CHUNK_CELLS // max(num_columns, 1)))
 
 
 class ParquetReader(FormatReader):
+    """Reads a Parquet file, in bounded memory."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
         self.names = self._rows.collect_schema().names()
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """Polars decodes far ahead of a slow reader, so it is given one slice at a time."""
-        size, count = chunk_rows(len(names)), self._rows.select(pl.len()).collect().item()
+        """Yield chunks. Polars decodes far ahead of a slow consumer, so it is given one slice of the file at a time."""
+        size, num_rows = chunk_rows(len(names)), self._rows.select(pl.len()).collect().item()
         columns = [pl.nth(1 + self.names.index(name)) for name in names]
-        for start in range(0, count, size * _CHUNKS_PER_SLICE):
+        for start in range(0, num_rows, size * _CHUNKS_PER_SLICE):
             rows = self._rows.slice(start, size * _CHUNKS_PER_SLICE).with_row_index(ROW, 1 + start)
             yield from rows.select(*columns, ROW).collect_batches(chunk_size=size)

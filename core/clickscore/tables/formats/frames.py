@@ -1,4 +1,4 @@
-"""A pandas or Polars frame, read as a file would be."""
+"""Read a pandas or Polars data frame as a file would be read."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ from clickscore.tables.formats.base import ROW, FormatReader, chunk_rows
 
 
 class FrameReader(FormatReader):
+    """Reads a data frame in memory. Its rows are numbered from 0."""
+
     def __init__(self, frame: Any) -> None:
         super().__init__()
         self._frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
@@ -23,24 +25,25 @@ class FrameReader(FormatReader):
         frame = pl.DataFrame({ROW: pl.int_range(len(self._frame), eager=True), **columns})
         return frame.iter_slices(chunk_rows(len(names)))
 
-    def _column(self, at: int) -> pl.Series:
+    def _column(self, index: int) -> pl.Series:
         if isinstance(self._frame, pl.DataFrame):
-            return self._frame.to_series(at)
-        column = self._frame.iloc[:, at]  # polars.from_pandas would need PyArrow, and one type for each column
+            return self._frame.to_series(index)
+        column = self._frame.iloc[:, index]  # polars.from_pandas would need PyArrow, and one type for each column
         if type(column.dtype).__module__.startswith("numpy") and column.dtype.kind in "biufM":
             return pl.Series(column.to_numpy("datetime64[us]" if column.dtype.kind == "M" else None))
         if str(column.dtype).lower().startswith("float32"):  # a nullable one
             return pl.Series(column.to_numpy("float32", na_value=np.nan))
         return series_of(
-            [None if is_missing else _native(value) for value, is_missing in zip(column, column.isna(), strict=True)]
+            [None if is_missing else _to_python(value) for value, is_missing in zip(column, column.isna(), strict=True)]
         )
 
 
-def _native(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
+    """Convert a pandas cell to the types of JSON."""
     if isinstance(value, list | tuple | set | np.ndarray):
-        return [_native(member) for member in value]
+        return [_to_python(member) for member in value]
     if isinstance(value, dict):
-        return {str(_native(key)): _native(item) for key, item in value.items()}
+        return {str(_to_python(key)): _to_python(item) for key, item in value.items()}
     if getattr(value, "dtype", None) in ("float32", "float16"):
         return float(str(value))
     if isinstance(value, Decimal):

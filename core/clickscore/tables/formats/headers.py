@@ -1,4 +1,4 @@
-"""The first lines of delimited text: its separator, its columns' names, and where its rows begin."""
+"""Find delimited text's separator, its columns' names, and where its rows begin."""
 
 import csv
 import re
@@ -21,6 +21,8 @@ _MAX_FULL_LINES_ABOVE = 2  # a header may have levels; more lines as full as it 
 
 @dataclass(frozen=True)
 class Header:
+    """How a delimited file starts."""
+
     separator: str
     names: list[str]
     lines: int  # before the first row
@@ -29,24 +31,32 @@ class Header:
 
 
 def find_header(lines: list[str], expected: Collection[str], columns: Sequence[str] | None, address: str) -> Header:
-    """The line that has most of the `expected` names; or the given `columns`, if the file names none itself."""
-    readings = [
-        reading
+    """Choose the line and the separator that give the most of the `expected` names.
+
+    If `columns` are given and the file names none itself, they are the header.
+    """
+    candidates = [
+        candidate
         for start, line in enumerate(lines)
         for separator in _SEPARATORS + [" "] * _may_be_spaced(line)
-        if any((reading := _read(lines, start, separator)).names) and not re.fullmatch(r'"?sep=."?\s*', line)
+        if any((candidate := _parse_header(lines, start, separator)).names) and not re.fullmatch(r'"?sep=."?\s*', line)
     ]
-    if not readings:
+    if not candidates:
         return Header(",", [], len(lines))
     wanted = set(map(folded, columns or expected))
-    best = max(readings, key=lambda header: (_count(wanted, header), header.separator != " ", len(header.names)))
-    if columns and _count(wanted, best) < len(
+    best = max(
+        candidates, key=lambda header: (_count_matches(wanted, header), header.separator != " ", len(header.names))
+    )
+    if columns and _count_matches(wanted, best) < len(
         wanted
     ):  # a row may hold some of the names, but only the first may be a header
-        needed, is_first = set(map(folded, expected)), best.title_lines == readings[0].title_lines
-        if not (is_first and (2 * _count(wanted, best) > len(wanted) or 1 < len(needed) == _count(needed, best))):
-            return _headerless(readings, list(columns), int(lines[0].lstrip('"').startswith("sep=")), address)
-    above = [line for line in readings if line.separator == best.separator and line.lines <= best.title_lines]
+        needed, is_first = set(map(folded, expected)), best.title_lines == candidates[0].title_lines
+        if not (
+            is_first
+            and (2 * _count_matches(wanted, best) > len(wanted) or 1 < len(needed) == _count_matches(needed, best))
+        ):
+            return _headerless(candidates, list(columns), int(lines[0].lstrip('"').startswith("sep=")), address)
+    above = [line for line in candidates if line.separator == best.separator and line.lines <= best.title_lines]
     full = sum(sum(map(bool, line.names)) >= max(3, len(best.names)) for line in above)
     if full > _MAX_FULL_LINES_ABOVE:
         raise InputError(
@@ -56,12 +66,12 @@ def find_header(lines: list[str], expected: Collection[str], columns: Sequence[s
 
 
 def _may_be_spaced(line: str) -> bool:
-    """Runs of spaces line up columns, and would be taken for empty cells."""
+    """Whether a line may be separated by spaces. Runs of spaces align columns, and would be taken for empty cells."""
     return "  " not in line and not line.startswith(" ")
 
 
-def _read(lines: list[str], start: int, separator: str) -> Header:
-    """A line as a header. A name in quotes may go on in the next, as in "price<line break>(USD)"."""
+def _parse_header(lines: list[str], start: int, separator: str) -> Header:
+    """Parse one line as a header. A quoted name may go on in the next line, as in "price<line break>(USD)"."""
     texts = [line.replace("\r", "") for line in lines[start : start + 1 + _MAX_LINE_BREAKS]]
     texts = [text.replace("::", separator) for text in texts] if separator == DOUBLE_COLON else texts
     options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": separator != " "}
@@ -71,15 +81,18 @@ def _read(lines: list[str], start: int, separator: str) -> Header:
     return Header(separator, next(csv.reader(texts[:1], **options)), start + 1, start)
 
 
-def _count(names: set[str], header: Header) -> int:
+def _count_matches(names: set[str], header: Header) -> int:
     return len(names & set(map(folded, header.names)))
 
 
-def _headerless(readings: list[Header], columns: list[str], skipped: int, address: str) -> Header:
-    """No line is left out, however short."""
-    fitting = [line.separator for line in readings if len(line.names) == len(columns)]
+def _headerless(candidates: list[Header], columns: list[str], skipped: int, address: str) -> Header:
+    """Build the header of a file that has none, with the separator that most often gives as many cells as `columns`.
+
+    No line but the first `skipped` is left out, however short.
+    """
+    fitting = [candidate.separator for candidate in candidates if len(candidate.names) == len(columns)]
     if not fitting:
-        found = max(len(line.names) for line in readings if line.separator != " ")
+        found = max(len(candidate.names) for candidate in candidates if candidate.separator != " ")
         raise InputError(f"{address} has {found} columns, but {len(columns)} are named for it")
-    separator = max(fitting, key=lambda each: (each != " ", fitting.count(each)))
+    separator = max(fitting, key=lambda separator: (separator != " ", fitting.count(separator)))
     return Header(separator, columns, skipped, skipped, is_written=False)

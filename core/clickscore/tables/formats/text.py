@@ -1,4 +1,4 @@
-"""A text file, perhaps compressed, as blocks of whole lines."""
+"""Read a text file, perhaps compressed, as blocks of whole lines."""
 
 import bz2
 import gzip
@@ -41,13 +41,18 @@ _NOT_TEXT = {
 
 
 class TextFile:
-    """Compression is known by a file's first bytes, since exporters often name a part without a suffix."""
+    """A text file, perhaps compressed. Construction raises InputError for a format that is known not to be text.
+
+    Compression is detected from the first bytes, since exporters often name a part without a suffix.
+    """
 
     def __init__(self, file: LocalFile) -> None:
         self.address, self._path = file.address, file.path
         with file.path.open("rb") as raw:
             start = raw.read(8)
-        self._open = next((COMPRESSORS[kind] for kind, sign in _SIGNATURES.items() if re.match(sign, start)), open)
+        self._open = next(
+            (COMPRESSORS[suffix] for suffix, magic in _SIGNATURES.items() if re.match(magic, start)), open
+        )
         with self._open(self._path, "rb") as content:
             self.head: bytes = content.read(_HEAD_BYTES).removeprefix(BOM_UTF8)
         for signature, cause in _NOT_TEXT.items():
@@ -56,9 +61,9 @@ class TextFile:
         self._ends_lines_with_cr = bool(re.match(rb"[^\r\n]*\r++[^\n]", self.head))
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """About `size` bytes each. All end with a line feed, but for the last of a file that does not.
+        """Yield blocks of about `size` bytes. Each ends with a line feed, except the last of a file that does not.
 
-        Polars would map the whole file, and all of it would count as this process's memory.
+        Given the path, Polars would map the whole file, and all of it would count as this process's memory.
         """
         with self._open(self._path, "rb") as content:
             block = content.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
@@ -76,7 +81,7 @@ class TextFile:
                 yield block
 
     def first_lines(self, count: int) -> list[bytes]:
-        """With their line ends."""
+        """Return the first `count` lines, with their line ends."""
         lines: list[bytes] = []
         for block in self.blocks(_HEAD_BYTES):
             lines += split_lines(block)
@@ -86,5 +91,5 @@ class TextFile:
 
 
 def split_lines(block: bytes) -> list[bytes]:
-    """At line feeds only, which each line keeps."""
+    """Split a block at line feeds only. Each line keeps its own."""
     return BytesIO(block).readlines()
