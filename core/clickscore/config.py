@@ -60,5 +60,5 @@ def _validate_duration(value: object) -> object:
     return value
 
 
-Duration = Annotated[str, BeforeValidator(_validate_duration)]
+Duration = Annotated[str, BeforeValidator(_validate_duration)]  # kept as written; `seconds` converts it
 Share = Annotated[float, Field(ge=0, lt=1)]

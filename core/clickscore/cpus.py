@@ -10,6 +10,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_MAX_MAP_THREADS = 8  # more use more cores; fewer hold less work in memory at once, and contend less for the GIL
+
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Count the cores that this process may run on, or its container's CPU quota if that is less."""
@@ -33,13 +35,13 @@ def lower_thread_priority(niceness: int) -> None:
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Map on a thread pool, in order. It suits work in NumPy, Polars or ONNX Runtime, which release the GIL."""
-    with ThreadPoolExecutor(min(usable_cpus(), 8)) as threads:
+    with ThreadPoolExecutor(min(usable_cpus(), _MAX_MAP_THREADS)) as threads:
         return list(threads.map(work, items))
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:
     """Yield the same items, while another thread produces each one a step ahead of the caller."""
-    remaining = ([item] for item in items)
+    remaining = ([item] for item in items)  # each in a list, so that an empty list can mean the end
     with ThreadPoolExecutor(1) as thread:
         future = thread.submit(next, remaining, list[T]())
         while boxed := future.result():

@@ -17,6 +17,9 @@ ClickscoreError
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_QUOTED_CHARS = 80  # more show more of a bad value; fewer keep a message short
+_MAX_COMPARED_CHARS = 200  # of a name; more tell long names apart, at a cost that grows with the square
+
 
 class ClickscoreError(Exception):
     """The base of every error that clickscore raises on purpose."""
@@ -75,11 +78,12 @@ class DeadlinePassed(ClickscoreError):
 
 def quoted(value: object) -> str:
     """Format a user's value for a message: in quotes if it is text, on one line, and short."""
-    text = repr(value[:80] if isinstance(value, str) else value)
-    return text if len(text) <= 80 else text[:77] + "..."
+    text = repr(value[:_MAX_QUOTED_CHARS] if isinstance(value, str) else value)
+    return text if len(text) <= _MAX_QUOTED_CHARS else text[: _MAX_QUOTED_CHARS - 3] + "..."
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a clause that suggests the nearest known name, or "" if none is as similar as `cutoff`."""
-    nearest = get_close_matches(name[:200], [candidate[:200] for candidate in known], n=1, cutoff=cutoff)
+    choices = [choice[:_MAX_COMPARED_CHARS] for choice in known]
+    nearest = get_close_matches(name[:_MAX_COMPARED_CHARS], choices, n=1, cutoff=cutoff)
     return f" (did you mean {quoted(nearest[0])}?)" if nearest else ""

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_DEFAULT_MAX_MMAPS = 65_536  # glibc's default
+_TRIM_THRESHOLD_BYTES = 2**26  # the most that glibc's own adaptive threshold reaches; setting any ends the adapting
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -25,7 +27,7 @@ def reusing_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        _set_malloc_options(max_mmaps=65_536, trim_threshold_bytes=2**26)
+        _set_malloc_options(max_mmaps=_DEFAULT_MAX_MMAPS, trim_threshold_bytes=_TRIM_THRESHOLD_BYTES)
         return_freed_memory()
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES = 30  # without a terminal; more keeps a log short, and less shows a stall sooner
 
 
 def say(line: str) -> None:

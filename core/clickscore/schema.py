@@ -22,13 +22,14 @@ from clickscore.sources import FromMap, FromRecord, FromRequest, Source
 Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
 ENTITY_NAME = r"[a-z][a-z0-9_]*"
-MAX_LIST_LENGTH = 1000
+MAX_LIST_LENGTH = 1000  # members; more allows longer histories, and less bounds the cost of one row
 FORMAT_VERSION = 2  # of the bundles that this release writes
 
 # The names of time formats; any other is a pattern for `strptime`.
 EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3}  # in microseconds
 ANY_EPOCH, EXCEL_DAYS = "epoch", "excel"
 
+# The feature types that may have each setting.
 _TYPES_BY_SETTING = {
     "buckets": ["number"],
     "zone": ["timestamp"],
@@ -40,7 +41,8 @@ _TYPES_BY_SETTING = {
 
 
 def _validate_time_format(value: str) -> str:
-    names, moment = [*EPOCH_UNITS, ANY_EPOCH, EXCEL_DAYS], datetime(2024, 3, 17, tzinfo=UTC)
+    names = [*EPOCH_UNITS, ANY_EPOCH, EXCEL_DAYS]
+    moment = datetime(2024, 3, 17, tzinfo=UTC)  # a pattern must write this date and read it back
     with suppress(ValueError, re.error):
         if value in names or datetime.strptime(moment.strftime(value), value).date() == moment.date():
             return value
@@ -73,18 +75,18 @@ class Feature(BaseConfig):
 
     type: Literal["category", "number", "list", "timestamp"] = "category"
     optional: bool = False
-    min_count: PositiveInt | None = None
-    max_values: PositiveInt | None = None
+    min_count: PositiveInt | None = None  # a rarer value is encoded as unseen
+    max_values: PositiveInt | None = None  # the vocabulary keeps this many of the commonest
     hash_buckets: Annotated[int, Field(ge=2, le=2**30)] | None = None
-    shares: str | None = None
+    shares: str | None = None  # the feature whose vocabulary and embeddings this list uses
     zone: str | None = None
     format: TimeFormat | None = None
-    buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
+    buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None  # a count, or the edges
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
-    from_: str | None = Field(default=None, alias="from")
-    at: str | None = None
-    default: bool | int | float | str | None = None
+    from_: str | None = Field(default=None, alias="from")  # for a user x ad feature: the column of maps
+    at: str | None = None  # the column whose value is looked up in that map
+    default: bool | int | float | str | None = None  # for a key that the map lacks, or a bias's value in serving
 
     @model_validator(mode="before")
     @classmethod
@@ -118,12 +120,12 @@ class Feature(BaseConfig):
 class Entity(BaseConfig):
     """A kind of record, such as a user or an ad, that is looked up by key in a table or in the feature store."""
 
-    key: Name
-    table_key: Name | None = None
-    columns: tuple[Name, ...] | None = None
-    time: Name | None = None
+    key: Name  # the column of the log or the request that picks the record
+    table_key: Name | None = None  # the key's name in the entity's table, if that differs
+    columns: tuple[Name, ...] | None = None  # the table's column names, if it has no header
+    time: Name | None = None  # for a table of history: the column that says when each row was written
     time_format: TimeFormat | None = None
-    cache: str | None = None
+    cache: str | None = None  # how long a server keeps a record: "tracked" (until it changes), "off" or a duration
 
     @field_validator("cache", mode="before")
     @classmethod
@@ -145,7 +147,7 @@ class Schema(BaseConfig):
     context: dict[Name, Feature] = Field(default_factory=dict)
     candidate: dict[Name, Feature] = Field(min_length=1)
     bias: dict[Name, Feature] = Field(default_factory=dict)
-    time: Name | None = None
+    time: Name | None = None  # the log's time column
     time_format: TimeFormat | None = None
     format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # the bundle's, which says how values are read
 

@@ -21,8 +21,11 @@ from clickscore.tables.reader import VERBATIM, TableFile, TableSource, open_tabl
 from clickscore.tables.writer import write_table
 from clickscore.values.chunks import Chunk, Indices
 
-_DRIFT_WARNING_RISE = 0.2  # in a feature's missing or unseen share; the drift alert has the same
-_CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 128, 4096  # on a CPU, a batch's tensors should stay in its cache
+# A rise in a feature's missing or unseen share that earns a warning, as in the drift alert.
+# Less catches smaller mistakes; more gives fewer false alarms.
+_DRIFT_WARNING_RISE = 0.2
+_CPU_BATCH_ROWS = 128  # more spread a run's fixed cost; fewer keep a batch's tensors in the CPU's cache
+_GPU_BATCH_ROWS = 4096  # more keep the GPU busier; fewer take less of its memory
 
 
 class Model:
@@ -35,12 +38,8 @@ class Model:
     def score(self, rows: TableSource, tables: Mapping[str, TableSource] | None = None) -> Scores:
         """Return a click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
         files = self._open_table(rows, ())
-        scores = np.concatenate(
-            [
-                np.empty(0),
-                *(chunk_scores for _, chunk_scores in self._score_chunks(files, tables or {}, (), JoinStats())),
-            ]
-        )
+        scored_chunks = self._score_chunks(files, tables or {}, (), JoinStats())
+        scores = np.concatenate([np.empty(0), *(chunk_scores for _, chunk_scores in scored_chunks)])
         for line in skipped_rows(files):
             say(line)
         return scores
@@ -50,13 +49,16 @@ class Model:
 
         `out` changes only if every row is scored.
         """
-        files, keep = self._open_table(rows, keep), list(dict.fromkeys(keep))
+        files = self._open_table(rows, keep)
+        keep = list(dict.fromkeys(keep))
         inputs = [*(file.address for file in files), *tables.values()]
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
             raise InputError(f"--out {out} is one of the inputs; choose another name")
         if "score" in keep:
             raise InputError("--keep score: the output has its own column of that name; rename the input's")
-        join_stats, coverage, num_rows = JoinStats(), CoverageCounter(self._bundle.encoder), 0
+        join_stats = JoinStats()
+        coverage = CoverageCounter(self._bundle.encoder)
+        num_rows = 0
 
         def frames() -> Iterator[pl.DataFrame]:
             nonlocal num_rows
@@ -94,17 +96,19 @@ class Model:
     ) -> Iterator[tuple[Chunk, Scores]]:
         """Join, encode and score the files. Yields each chunk with its scores, and adds to the two counters."""
         schema = self._bundle.schema
-        for entity in tables.keys() - schema.entities.keys():
+        if unknown := tables.keys() - schema.entities.keys():
+            entity = next(iter(unknown))
             raise InputError(
                 f"the model has no entity '{entity}' for that table{did_you_mean(entity, schema.entities)}"
             )
         features = [*schema.context, *schema.candidate]
         joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
         for chunk in (chunk for file in files for chunk in joiner.chunks(file, verbatim=keep)):
-            join_stats.add(joined := joiner.join(chunk))
+            joined = joiner.join(chunk)
+            join_stats.add(joined)
             columns = self._bundle.encoder.encode_columns(joined)
-            for start in range(0, len(chunk), SCAN_ROWS):
-                if coverage:
+            if coverage:
+                for start in range(0, len(chunk), SCAN_ROWS):
                     coverage.add(take_batch(columns, slice(start, start + SCAN_ROWS)))
             yield chunk, probabilities(self._logits(columns, len(chunk)))
 
@@ -112,7 +116,8 @@ class Model:
         """Open the rows to score. A model that was trained on files without a header also scores such files."""
         schema, data = self._bundle.schema, self.manifest.config["data"]
         expected = [*schema.column_sides, *keep, *filter(None, [schema.time])]
-        files, headerless = open_table(rows, expected), data["columns"]
+        files = open_table(rows, expected)
+        headerless = data["columns"]  # the training files' column names, if they had no header
         if headerless and not any(files[0].find(name) for name in expected):
             if len(files[0].names.all) == len(headerless) - 1:
                 headerless = [name for name in headerless if name != data["label"]]
@@ -133,6 +138,7 @@ class Model:
 
 def load(name: str, version: int | None = None, repository: str | Path = "models", device: Device = "auto") -> Model:
     """Verify and load a version of a model: by default, the served one."""
-    catalog, runtime = Catalog(Repository(repository), name), runtime_options(device, threads=1)
+    catalog = Catalog(Repository(repository), name)
+    runtime = runtime_options(device, threads=1)
     version = catalog.choose(version)
     return Model(name, version, catalog.open(version, runtime), _GPU_BATCH_ROWS if runtime.cuda else _CPU_BATCH_ROWS)

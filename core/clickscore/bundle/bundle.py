@@ -17,10 +17,11 @@ from clickscore.runtime.padded import PaddedSession
 from clickscore.runtime.session import Logits, RuntimeOptions, Session, SessionRunner
 
 GOLDEN_FILE = "golden.json"
+# How far a graph's logit may be from PyTorch's. More allows for other hardware's rounding; less catches smaller faults.
 LOGIT_TOLERANCE = 1e-4
-_RELATIVE_TOLERANCE = 1e-5  # of a logit past 10, such as a very long list can give, where float32 has no such digits
-_TF32_LOGIT_TOLERANCE = 2e-2
-_CHECK_BATCH_ROWS = 512  # in one run: more needs fewer runs, and fewer needs less memory
+_RELATIVE_TOLERANCE = 1e-5  # takes over for a logit past 10, as a very long list can give, where float32 is coarser
+_TF32_LOGIT_TOLERANCE = 2e-2  # TF32 multiplies with a mantissa of 10 bits
+_CHECK_BATCH_ROWS = 512  # more need fewer runs; fewer need less memory
 
 
 class GoldenRequest(StoredModel):
@@ -64,24 +65,23 @@ class Bundle:
             max_cells = GPU_CELLS if runtime.cuda else CPU_CELLS
             self.batch_limits = BatchLimits(self.encoder, self.manifest.config.get("model", {}), max_cells)
             precision = "float16" if runtime.cuda else "int8"
-            suffix = f"_{precision}" if f"rows_{precision}" in self.manifest.graphs and not runtime.exact else ""
+            is_quantized = f"rows_{precision}" in self.manifest.graphs and not runtime.exact
+            suffix = f"_{precision}" if is_quantized else ""
+
             rows_session = Session(folder / self.manifest.graphs["rows" + suffix], runtime)
-            device = "cuda" if runtime.cuda else "cpu"
-            self.rows_session = (
-                PaddedSession(rows_session, device, self.batch_limits) if runtime.padded else rows_session
-            )
-            self.slate_session = (
-                None if runtime.padded else Session(folder / self.manifest.graphs["slate" + suffix], runtime)
-            )
-            tower_split = [
-                folder / file for role in TowerSplit._fields if (file := self.manifest.graphs.get(role + suffix))
-            ]
-            has_tower_split = tower_split and not (runtime.cuda or runtime.padded)
-            self.tower_split = (
-                TowerSplit(*(Session(file, runtime) for file in tower_split)) if has_tower_split else None
-            )
+            self.rows_session: Session | PaddedSession = rows_session
+            self.slate_session: Session | None = None
+            self.tower_split: TowerSplit | None = None
+            if runtime.padded:
+                self.rows_session = PaddedSession(rows_session, "cuda" if runtime.cuda else "cpu", self.batch_limits)
+            else:
+                self.slate_session = Session(folder / self.manifest.graphs["slate" + suffix], runtime)
+                files = [file for role in TowerSplit._fields if (file := self.manifest.graphs.get(role + suffix))]
+                if files and not runtime.cuda:
+                    self.tower_split = TowerSplit(*(Session(folder / file, runtime) for file in files))
+
             self._tolerance = _TF32_LOGIT_TOLERANCE if runtime.tf32 else LOGIT_TOLERANCE
-            if suffix and self.manifest.metrics.reduced:
+            if is_quantized and self.manifest.metrics.reduced:
                 self._tolerance += self.manifest.metrics.reduced.logit_tolerance
             self.golden = GOLDEN_LIST.validate_json((folder / GOLDEN_FILE).read_bytes())
             self.check(self.golden)
@@ -102,7 +102,8 @@ class Bundle:
             inputs = repeat_context(context, len(request.candidates)) | candidates
             for indices, group in self.batch_limits.split(inputs, _CHECK_BATCH_ROWS):
                 for role, logits in self.runner(partial(self._logits_by_role, context, group)).items():
-                    errors = np.abs(logits - (expected := np.take(request.logits, indices)))
+                    expected = np.take(request.logits, indices)
+                    errors = np.abs(logits - expected)
                     if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
                         raise BundleError(f"the {role} graph's logits differ from PyTorch's by {errors.max():.2g}")
 

@@ -15,8 +15,10 @@ from clickscore.schema import ANY_EPOCH, FORMAT_VERSION, SIDES, Schema
 
 MANIFEST_FILE = "manifest.json"
 # A server needs none of these.
-PARAMETERS_FILE, REPORT_FILE = "parameters.safetensors", "report.html"
-VALIDATED_FILE, LEARNED_ROWS_FILE = "validated.safetensors", "learned_rows.safetensors"
+PARAMETERS_FILE = "parameters.safetensors"  # the PyTorch weights
+REPORT_FILE = "report.html"
+VALIDATED_FILE = "validated.safetensors"  # the weights from before a refit on the validation rows
+LEARNED_ROWS_FILE = "learned_rows.safetensors"  # which rows of the log the model was trained on
 _NOT_SERVED = (PARAMETERS_FILE, REPORT_FILE, VALIDATED_FILE, LEARNED_ROWS_FILE)
 
 T = TypeVar("T", bound=BaseModel)
@@ -56,10 +58,10 @@ class Manifest(StoredModel):
     trained_until: datetime | None
     held: list[str]  # why it was published without going live
     features: Schema = Field(validation_alias="schema", serialization_alias="schema")
-    config: dict[str, Any]
+    config: dict[str, Any]  # the training config
     metrics: TrainingMetrics
     coverage: dict[str, Coverage]
-    graphs: dict[str, FileName]
+    graphs: dict[str, FileName]  # by role: rows, slate, tower or head, perhaps with _int8 or _float16
     files: dict[FileName, FileEntry]
 
     @field_validator("features")

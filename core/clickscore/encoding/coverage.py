@@ -5,7 +5,7 @@ import numpy as np
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.ragged import PADDING
 
-SCAN_ROWS = 4096  # a batch for `add`: with lists of 1,000 it takes 16 MB, and fewer rows mean more calls
+SCAN_ROWS = 4096  # in a batch for `add`; fewer mean more calls, and more take more memory (16 MB for lists of 1,000)
 
 
 class CoverageCounter:

@@ -18,11 +18,12 @@ from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.grammar import Grammar
 from clickscore.values.hashing import Hashes
 
-Inputs = dict[str, IdArray]  # a batch, by graph input
-Columns = Mapping[str, IdArray | Ragged]  # any number of rows, by graph input
+Inputs = dict[str, IdArray]  # a batch, by graph input: (num_rows, fields) or (num_rows, longest list)
+Columns = Mapping[str, IdArray | Ragged]  # any number of rows, by graph input, with lists unpadded
 SERVED_SIDES: tuple[Side, ...] = ("context", "candidate")
 
-_FIELDS_FILE, _VOCABULARY_FILE = "encoder.json", "vocabulary.npy"
+_FIELDS_FILE = "encoder.json"  # each number's edges, and each vocabulary's size
+_VOCABULARY_FILE = "vocabulary.npy"  # all vocabularies' hashes, end to end
 _NO_HASHES = np.empty(0, np.uint64)
 
 
@@ -120,7 +121,7 @@ class Encoder:
         encoded: dict[str, IdArray | Ragged] = {}
         for spec in self.input_specs(sides):
             columns = parallel_map(lambda field: field.encode_column(parsed_columns[field.name]), spec.fields)
-            # Stacked as rows and then turned: writing a column at a time would stride through all of memory each time.
+            # Stacked and then transposed: writing a column at a time would stride through all of memory each time.
             encoded[spec.name] = (
                 columns[0] if spec.is_list else np.stack([column[:][:, 0] for column in columns]).T.copy()
             )

@@ -22,7 +22,7 @@ from clickscore.values.hashing import NO_HASH, Hashes, hash_members, positions, 
 from clickscore.values.scalars import number
 from clickscore.values.times import NO_TIME, time_of, to_datetime
 
-_MAX_EDGES_FOR_LINEAR_SCAN = 200  # up to here, that is quicker than a binary search
+_MAX_EDGES_FOR_LINEAR_SCAN = 200  # up to here, comparing a column with each edge beats a binary search
 
 
 class Field(ABC):

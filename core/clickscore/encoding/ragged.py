@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from clickscore.values.chunks import Indices
 
 IdArray = NDArray[np.int32]
-PADDING = 0
+PADDING = 0  # the id that fills out a short list
 
 
 @dataclass(frozen=True)

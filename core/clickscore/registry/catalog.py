@@ -56,9 +56,8 @@ class Catalog:
         A server that loaded one before the damage still serves it.
         """
         holds = {version: list[str]() for version in self.versions} | self._repository.lost_versions(self.name)
-        return list(
-            takewhile(lambda version: version != self.served, self.rollout.preference(holds | dict(self._holds)))
-        )
+        preference = self.rollout.preference(holds | dict(self._holds))
+        return list(takewhile(lambda version: version != self.served, preference))
 
     def with_rollout(self, rollout: Rollout) -> "Catalog":
         """Return a catalog of the same versions under another rollout state. The two share their checks."""

@@ -10,7 +10,7 @@ from clickscore.storage.base import Storage
 
 Outcome = Literal["live", "held", "gone"]
 
-_FLOOR_FILE = "floor"  # no number up to the one in it is given out again, although its claim may be deleted
+_FLOOR_FILE = "floor"  # holds the highest deleted claim; no number up to that is given out again
 
 
 def version_numbers(names: Iterable[str]) -> list[int]:
@@ -25,7 +25,8 @@ class Claims:
     """
 
     def __init__(self, storage: Storage, model_folder: str) -> None:
-        self._storage, self._model_folder, self._folder = storage, model_folder, f"{model_folder}/.claims"
+        self._storage, self._model_folder = storage, model_folder
+        self._folder = f"{model_folder}/.claims"
 
     def all(self) -> list[int]:
         """List the claimed numbers, in rising order."""

@@ -34,12 +34,12 @@ class RolloutCommands:
             return reduce(Rollout.withdraw, damaged or [catalog.choose(None)], catalog.rollout)
 
         catalog = self._change(change)
-        note = (
-            f"; withdrew {_format_versions(damaged)}, whose files are damaged or gone, "
-            "and which servers may still have had. "
-            f"If they were serving {catalog.served} already, roll back again"
+        if not damaged:
+            return _summary(catalog)
+        return (
+            f"{_summary(catalog)}; withdrew {_format_versions(damaged)}, whose files are damaged or gone, "
+            f"and which servers may still have had. If they were serving {catalog.served} already, roll back again"
         )
-        return _summary(catalog) + note * bool(damaged)
 
     def repair(self, version: int | None) -> str:
         """Replace an unreadable state file with its backup.
@@ -90,9 +90,12 @@ class RolloutCommands:
         """Delete all but the newest `keep` versions, and those that are in use or that a rollback would need."""
         with self._repository.locked(self._name):
             catalog = Catalog(self._repository, self._name)
-            servable, damaged = catalog.servable(), catalog.damaged_preferred_versions()
+            servable = catalog.servable()
+            damaged = catalog.damaged_preferred_versions()
             kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *islice(servable, 2)}
-            if catalog.served is not None:  # under a pin, the next in line is a newer one
+            if (
+                catalog.served is not None
+            ):  # under a pin, the next servable version is a newer one, so keep an older too
                 kept.update(islice((version for version in catalog.servable() if version < catalog.served), 1))
             to_delete = [version for version in catalog.versions if version not in kept]
             for version in to_delete:
@@ -101,7 +104,7 @@ class RolloutCommands:
             if (rollout := catalog.rollout.restrict_to(kept)) != catalog.rollout:
                 self._repository.write_rollout(self._name, rollout)
         remaining = [version for version in catalog.versions if version in kept]
-        unfinished = f"; deleted the unfinished {_format_versions(abandoned)}" * bool(abandoned)
+        unfinished = f"; deleted the unfinished {_format_versions(abandoned)}" if abandoned else ""
         return f"{self._name}: deleted {_format_versions(to_delete)}; kept {_format_versions(remaining)}{unfinished}"
 
     def _change(self, change: Callable[[Catalog], Rollout], using: int | None = None) -> Catalog:

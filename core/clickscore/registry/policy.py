@@ -58,10 +58,8 @@ def next_step(
     Until the desired version is loaded, the best loaded one serves. But while a pinned version is awaited, no other
     goes live. If no version may go live, the one that is `served` now stays, since it is better than no answer.
     """
-    ids, holds = (
-        {version.number: version for version in versions},
-        {version.number: reasons for version, reasons in versions.items()},
-    )
+    ids = {version.number: version for version in versions}
+    holds = {version.number: reasons for version, reasons in versions.items()}
     goal = wanted(rollout, holds, lambda number: ids[number] in loaded or ids[number] not in refused)
     ready = wanted(rollout, holds, lambda number: ids[number] in loaded)
     best, canary, shadow = (None if number is None else ids[number] for number in ready)

@@ -18,9 +18,14 @@ from clickscore.storage.base import FileStamp
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
-_STATE_FILE, _BACKUP_FILE, _LOCK_FILE = "state.json", ".state.backup.json", ".lock"
+_STATE_FILE, _BACKUP_FILE = "state.json", ".state.backup.json"
+_LOCK_FILE = ".lock"
 _CHANGE_FILE = ".changed"  # at the root; every change rewrites it, so that one read shows whether there was any
-_ABANDONED_COPY_SECONDS = 3600  # for a folder that is being filled by hand; less could delete a slow copy
+# How long a version's folder that is being filled by hand may go without a write before it counts as abandoned.
+# Less frees its space sooner, but could delete a slow copy.
+_ABANDONED_COPY_SECONDS = 3600
+_LOCK_RETRY_SECONDS = 0.05  # less takes a freed lock sooner; more makes fewer requests to the storage
+_FIRST_NOTICE_SECONDS, _NEXT_NOTICE_SECONDS = 1, 10  # of waiting for a lock; less explains sooner, and more is quieter
 
 
 class Repository:
@@ -89,7 +94,8 @@ class Repository:
     def fetch(self, name: str, version: int, destination: Path, also: Iterable[str] = ()) -> None:
         """Copy the files that a server needs, and those in `also`, into an empty folder, and verify the copy."""
         self._storage.download(_path(name, version, MANIFEST_FILE), destination / MANIFEST_FILE)
-        manifest, present = Manifest.read(destination), self._storage.files(_path(name, version))
+        manifest = Manifest.read(destination)
+        present = self._storage.files(_path(name, version))
         needed = [*manifest.serving_files, *also]
         for file in present.keys() & needed:
             self._storage.download(_path(name, version, file), destination / file)
@@ -110,7 +116,8 @@ class Repository:
 
         The manifest, written last, makes it exist.
         """
-        manifest, claims = Manifest.read(bundle), Claims(self._storage, _path(name))
+        manifest = Manifest.read(bundle)
+        claims = Claims(self._storage, _path(name))
         with ExitStack() as publishing:
             with self.locked(name):  # so that `tidy` never finds a claim whose lock is yet to be taken
                 version = claims.take()
@@ -130,11 +137,12 @@ class Repository:
 
     def lost_versions(self, name: str) -> dict[int, list[str]]:
         """Find versions whose manifest is gone although no command deleted them, each with its hold reasons."""
-        claims, published = Claims(self._storage, _path(name)), set(self.versions(name))
+        claims = Claims(self._storage, _path(name))
+        published = set(self.versions(name))
         folders = version_numbers(self._storage.children(_path(name)))
         outcomes = {version: claims.outcome(version) for version in claims.all() if version not in published}
         return {
-            version: ["held"] * (outcome == "held")
+            version: ["held"] if outcome == "held" else []
             for version, outcome in outcomes.items()
             if outcome in ("live", "held")
             or (not outcome and version not in folders and not self._is_publishing(name, version))
@@ -157,13 +165,16 @@ class Repository:
 
         It also deletes the claims of versions that are gone. It leaves alone the versions in `keep_claims`.
         """
-        claims, abandoned = Claims(self._storage, _path(name)), []
-        claimed, folders = claims.all(), version_numbers(self._storage.children(_path(name)))
+        claims = Claims(self._storage, _path(name))
+        abandoned = []
+        claimed = claims.all()
+        folders = version_numbers(self._storage.children(_path(name)))
         in_progress = {version for version in {*claimed} - {*self.versions(name)} if self._is_publishing(name, version)}
         for version in sorted({*claimed, *folders} - in_progress - {*self.versions(name), *keep_claims}):
             last_write = max((stamp.changed for stamp in self._storage.files(_path(name, version)).values()), default=0)
             if version in claimed or time.time() - last_write > _ABANDONED_COPY_SECONDS:
-                abandoned += [version] * (version in folders)
+                if version in folders:
+                    abandoned.append(version)
                 self.delete(name, version)
         claims.keep_only({*self.versions(name), *in_progress, *keep_claims})
         return abandoned
@@ -204,12 +215,12 @@ class Repository:
 
     @contextmanager
     def _lock(self, path: str) -> Iterator[None]:
-        notice_at = time.monotonic() + 1
+        notice_at = time.monotonic() + _FIRST_NOTICE_SECONDS
         while not (unlock := self._storage.try_lock(path)):
             if time.monotonic() > notice_at:
-                notice_at += 10
+                notice_at += _NEXT_NOTICE_SECONDS
                 say(f"waiting for another command, which holds {self.address}/{path}")
-            time.sleep(0.05)
+            time.sleep(_LOCK_RETRY_SECONDS)
         try:
             yield
         finally:

@@ -24,6 +24,7 @@ def status_of(
     """Describe one version, given the version that is `served` and why this one failed to load, if it did."""
     roles, holds = rollout.roles(version), rollout.hold_reasons(version, published_holds)
     is_wanted = "pinned" in roles or not (holds or version in rollout.withdrawn)
+    # The first whose condition holds is the answer.
     answers: list[tuple[bool, State, str | None]] = [
         (version == served and not is_wanted, "withdrawn" if version in rollout.withdrawn else "held", _STILL_SERVED),
         (version == served, "served", "pinned" if "pinned" in roles else None),

@@ -21,13 +21,13 @@ from clickscore.values.chunks import Indices
 
 Lengths = Mapping[str, int | NDArray[np.int64]]  # by list input: each row's length, or one length for all rows
 
-# In one run. More spreads a run's fixed cost thinner; fewer takes less memory, and keeps other requests waiting less.
+# Cells in one run. More spread a run's fixed cost; fewer take less memory, and keep other requests waiting less.
 CPU_CELLS, GPU_CELLS = 2**21, 2**26
 # In one cross of one row, which cannot be split. More serves longer lists, at 24 bytes for each combination.
 MAX_COMBINATIONS = 2**23
 
 _CELLS_BESIDE_EMBEDDING = 4  # for a member: its id as int32 and as int64, and its first-order weight
-_CELLS_PER_COMBINATION = 6  # its product, and its row of the table, as int64; and its weight
+_CELLS_PER_COMBINATION = 6  # its product, and its id, as int64; and its weight
 
 
 class BatchLimits:
@@ -78,7 +78,8 @@ class BatchLimits:
     def check(self, lengths: Lengths) -> None:
         """Raise TooLarge for a row that is too large even for a run of its own."""
         for names in self._large_crosses:
-            if (largest := np.max(prod(lengths[name] for name in names), initial=0)) > MAX_COMBINATIONS:
+            largest = np.max(prod(lengths[name] for name in names), initial=0)
+            if largest > MAX_COMBINATIONS:
                 crossed = " x ".join(f"'{self._features[name]}'" for name in names)
                 raise TooLarge(
                     f"the cross {crossed} has {largest:,} combinations in one row, over the limit of "
@@ -97,10 +98,8 @@ class BatchLimits:
         columns = {
             name: np.broadcast_to(list_lengths, num_rows).astype(np.int64) for name, list_lengths in lengths.items()
         }
-        order, start = (
-            np.lexsort([np.frexp(list_lengths)[1] for list_lengths in columns.values()]),
-            0,
-        )  # by powers of two
+        order = np.lexsort([np.frexp(column)[1] for column in columns.values()])  # by length, in powers of two
+        start = 0
         while start < num_rows:
             window = order[start : start + max_rows]
             widths = {name: np.maximum.accumulate(list_lengths[window]) for name, list_lengths in columns.items()}

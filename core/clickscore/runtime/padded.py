@@ -14,9 +14,11 @@ from clickscore.encoding.encoder import Inputs
 from clickscore.runtime.batch_limits import BatchLimits
 from clickscore.runtime.session import LOGIT, Logits, Session, Tensors, capture_lock
 
+# The fixed shapes. More of them waste less work on padding; fewer need less device memory and a shorter warm-up.
 BATCH_SIZES = (16, 128, 512, 2048)
+_LIST_WIDTHS = (8, 64, 1000)  # the last must be at least MAX_LIST_LENGTH
+
 RUNS_TO_CAPTURE = 3  # ONNX Runtime has captured a shape's CUDA graph after this many runs
-_LIST_WIDTHS = (8, 64, 1000)
 _NOT_CAPTURED = -1  # ONNX Runtime's graph id for a run that is not to become a CUDA graph
 
 
@@ -61,7 +63,8 @@ class PaddedSession:
         width = next(width for width in _LIST_WIDTHS if width >= longest)
         if size > self._max_rows[width]:
             return self._run(self._bind(inputs, num_rows, _NOT_CAPTURED), inputs, num_rows)
-        padded, widths = {}, self._widths[width]
+        widths = self._widths[width]
+        padded = {}
         for name, ids in inputs.items():
             padded[name] = np.zeros((size, widths.get(name) or ids.shape[1]), ids.dtype)
             padded[name][:num_rows, : ids.shape[1]] = ids

@@ -19,16 +19,16 @@ Logits = NDArray[np.float32]
 Tensors = dict[str, NDArray[Any]]
 Scores = NDArray[np.float64]
 Device = Literal["auto", "cpu", "cuda"]
-SessionRunner = Callable[
-    [Callable[[], Any]], Any
-]  # calls a function on the thread that runs graphs, and gives its result
+# Calls a function on the thread that runs graphs, and returns its result.
+SessionRunner = Callable[[Callable[[], Any]], Any]
 
 # The outputs of a model's graph. The probability is for other runtimes: see `probabilities`.
 LOGIT, PROBABILITY = "logit", "probability"
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
-# Opening a session synchronises the device and allocates on it. Either breaks a capture on any other thread.
+# Held to open a session, and to capture a CUDA graph. Opening synchronises the device and allocates on it, and either
+# breaks a capture on any other thread.
 capture_lock = Lock()
 
 
@@ -37,11 +37,11 @@ class RuntimeOptions:
     """Where and how a bundle's graphs run."""
 
     cuda: bool = False
-    threads: int = 1
-    tf32: bool = False
-    padded: bool = False  # every request on the rows graph, in batches of fixed sizes
-    cuda_graphs: bool = False
-    exact: bool = False  # never a bundle's int8 or float16 graphs
+    threads: int = 1  # ONNX Runtime's intra-op threads
+    tf32: bool = False  # faster and less exact matrix products on a GPU
+    padded: bool = False  # run every request on the rows graph, in batches of fixed sizes
+    cuda_graphs: bool = False  # capture each fixed size as a CUDA graph, and replay it
+    exact: bool = False  # never use a bundle's int8 or float16 graphs
 
 
 def runtime_options(device: Device, threads: int) -> RuntimeOptions:
@@ -89,7 +89,7 @@ def _open_session(path: Path, runtime: RuntimeOptions) -> Any:
         _preload_cuda()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = runtime.threads
-    options.log_severity_level = 3
+    options.log_severity_level = 3  # errors only
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning uses up a CPU quota
     options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
     cuda_options = {"use_tf32": int(runtime.tf32), "enable_cuda_graph": int(runtime.cuda_graphs)}

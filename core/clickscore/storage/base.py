@@ -12,7 +12,7 @@ class FileStamp:
 
     bytes: int
     changed: float  # seconds since 1970
-    tag: str | None = None
+    tag: str | None = None  # an object's ETag
 
 
 class Storage(Protocol):
@@ -21,9 +21,9 @@ class Storage(Protocol):
     Listing a folder that does not exist gives nothing, and is no error.
     """
 
-    address: str
-    poll_seconds: float
-    lists_cheaply: bool
+    address: str  # of the root
+    poll_seconds: float  # a server's default interval between checks for changes
+    lists_cheaply: bool  # whether a server can afford to list it at every poll
 
     def exists(self) -> bool:
         """Whether the root exists."""

@@ -14,10 +14,12 @@ from clickscore.storage.base import FileStamp
 class LocalStorage:
     """`Storage` in a folder. Servers poll it, so listing uses plain strings: a Path costs more than the system call."""
 
-    poll_seconds, lists_cheaply = 0.25, True
+    poll_seconds = 0.25  # less notices a change sooner; more makes fewer system calls
+    lists_cheaply = True
 
     def __init__(self, root: Path) -> None:
-        self._root, self.address = root, str(root.resolve())
+        self._root = root
+        self.address = str(root.resolve())
 
     def exists(self) -> bool:
         return self._root.is_dir()

@@ -12,14 +12,20 @@ from obstore.store import S3Store
 
 from clickscore.storage.base import FileStamp
 
-# A lock's holder rewrites it this often, and loses it after so long without: sooner would risk two holders.
-_RENEWAL_SECONDS, _LEASE_SECONDS = 1, 8
+_RENEWAL_SECONDS = (
+    1  # between a holder's rewrites of its lock; more makes fewer requests, and less survives more failures
+)
+_LEASE_SECONDS = 8  # without a rewrite, a lock is lost; less frees a dead holder's sooner, but risks two holders
+_TRANSFER_TIMEOUT = timedelta(minutes=30)  # for a whole request; more allows larger files on slower links
+_READ_TIMEOUT = timedelta(seconds=20)  # for the next bytes; more outlasts a stall, and less reports one sooner
+_MAX_RETRIES, _RETRY_TIMEOUT = 3, timedelta(seconds=10)  # more outlast a brief outage; fewer report a long one sooner
 
 
 class S3Storage:
     """`Storage` under an S3 prefix, set up by the usual AWS_* variables. The service must honour If-None-Match."""
 
-    poll_seconds, lists_cheaply = 1.0, False
+    poll_seconds = 1.0  # less notices a change sooner; more makes fewer billed requests
+    lists_cheaply = False
 
     def __init__(self, address: str) -> None:
         self.address = address.rstrip("/")
@@ -29,10 +35,10 @@ class S3Storage:
                 self.address,
                 client_options={
                     "allow_http": is_http,
-                    "timeout": timedelta(minutes=30),
-                    "read_timeout": timedelta(seconds=20),
+                    "timeout": _TRANSFER_TIMEOUT,
+                    "read_timeout": _READ_TIMEOUT,
                 },
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+                retry_config={"max_retries": _MAX_RETRIES, "retry_timeout": _RETRY_TIMEOUT},
             )
 
     @contextmanager
@@ -102,7 +108,8 @@ class S3Storage:
         """
         if not self.create(path):
             with self._as_os_errors(), suppress(FileNotFoundError):
-                self._store.put(clock := f"{path}.clock", b"")
+                clock = f"{path}.clock"
+                self._store.put(clock, b"")
                 now, renewed = (self._store.head(key)["last_modified"] for key in (clock, path))
                 self._store.delete([clock, path] if (now - renewed).total_seconds() > _LEASE_SECONDS else clock)
             if not self.create(path):
@@ -119,7 +126,8 @@ class S3Storage:
             renewer.join()
             self.delete(path)
 
-        (renewer := Thread(target=renew, daemon=True)).start()
+        renewer = Thread(target=renew, daemon=True)
+        renewer.start()
         return unlock
 
     def delete(self, path: str) -> None:

@@ -10,7 +10,7 @@ from clickscore.values.scalars import cell_text
 
 TRAILING_ZEROS = r"\.0+$|(\.[0-9]*[1-9])0+$"  # of a decimal; the group is what stays
 
-_EXACT_BELOW: dict[object, int] = {pl.Float32: 2**24, pl.Float16: 2**11}  # whole numbers, in a narrow float
+_EXACT_BELOW: dict[object, int] = {pl.Float32: 2**24, pl.Float16: 2**11}  # these hold every integer below this
 _UUID_GROUPS = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 
 

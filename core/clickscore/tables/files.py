@@ -49,7 +49,8 @@ def _select_parts(sizes: Mapping[str, int], depth: int, pattern: str) -> list[st
     """List the paths that hold rows. Their first `depth` names are the user's own choice, so are not judged."""
     parts = []
     for path, size in sorted(sizes.items()):
-        if is_part("/".join(names := path.split("/")[depth:]), size, pattern):
+        names = path.split("/")[depth:]
+        if is_part("/".join(names), size, pattern):
             parts.append(path)
         elif size and not any(map(is_hidden, names)):
             say(f"left out {path}, which is named as a temporary file or a description")
@@ -78,7 +79,9 @@ def _walk(folder: Path) -> list[Path]:
     """
     files, folders, seen = list[Path](), [folder], set[Path]()
     while folders:
-        if (real := (current := folders.pop()).resolve()) not in seen:
+        current = folders.pop()
+        real = current.resolve()
+        if real not in seen:
             seen.add(real)
             for entry in current.iterdir():
                 (folders if entry.is_dir() and not is_hidden(entry.name) else files).append(entry)

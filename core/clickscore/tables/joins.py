@@ -56,10 +56,8 @@ class EntityTable:
 
     def __init__(self, schema: Schema, entity: str, source: TableSource, columns: Sequence[str]) -> None:
         settings, grammar = schema.entities[entity], Grammar.of(schema)
-        files, stored = (
-            open_entity_table(schema, entity, source),
-            {name: schema.stored_name(name) for name in columns},
-        )
+        files = open_entity_table(schema, entity, source)
+        stored = {name: schema.stored_name(name) for name in columns}
         self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
         ids = [name for column, name in stored.items() if column in schema.ids and grammar.is_strict]
         absent_ok = in_some_file(files, [name for column, name in stored.items() if schema.is_optional(column)])
@@ -88,7 +86,7 @@ class EntityTable:
 class JoinedChunk(Chunk):
     """A chunk of the log, with the joined columns added."""
 
-    table_rows: dict[str, Indices]  # for each joined entity, the table row that each row matched
+    table_rows: dict[str, Indices]  # for each joined entity, each row's index in its table, or NO_ROW
 
 
 class Joiner:
@@ -108,7 +106,7 @@ class Joiner:
     ) -> None:
         self._schema, self._table_sources, self._grammar = schema, tables, Grammar.of(schema)
         self._features, self._may_be_absent = list(features), set(may_be_absent)
-        self._from_tables: dict[str, dict[str, None]] = {}
+        self._from_tables: dict[str, dict[str, None]] = {}  # by entity, an ordered set of the columns to load
         self._from_log = {
             file.address: [column for name in self._features for column in self._log_columns(file, name)]
             for file in log
@@ -192,11 +190,15 @@ class Joiner:
         """
         keys, key_codes = chunk.convert(key_column, self._grammar.key)
         maps, map_codes = chunk.distinct(map_column)
-        order, parse = np.argsort(map_codes, kind="stable"), self._grammar.map
-        keys_by_map, counts = map(keys.__getitem__, key_codes[order].tolist()), iter(np.bincount(map_codes).tolist())
-        found = maps.each(
-            map_column, lambda cell: list(map(parse(cell).get, islice(keys_by_map, next(counts)), repeat(default)))
-        )
+        parse = self._grammar.map
+        order = np.argsort(map_codes, kind="stable")  # the rows, grouped by their map
+        keys_by_map = map(keys.__getitem__, key_codes[order].tolist())
+        rows_per_map = iter(np.bincount(map_codes).tolist())
+
+        def look_up(cell: object) -> list[object]:
+            return list(map(parse(cell).get, islice(keys_by_map, next(rows_per_map)), repeat(default)))
+
+        found = maps.each(map_column, look_up)
         return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
 
 

@@ -33,7 +33,8 @@ class KeyIndex:
         grammar: Grammar = CURRENT,
     ) -> None:
         self._files, self._key, self._time = files, key, time
-        self._ids, self._dates = [key] if grammar.is_strict else [], undecided_dates([(time, time_format)])
+        self._ids = [key] if grammar.is_strict else []
+        self._dates = undecided_dates([(time, time_format)])
         hashes, times = [], []
         for chunk in self._chunks():
             hashes.append(read_hashes(chunk, key, grammar.key))

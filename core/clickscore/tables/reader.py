@@ -13,10 +13,11 @@ import polars as pl
 from clickscore.errors import BadColumn, BadValue, InputError, did_you_mean
 from clickscore.tables.dtypes import inexact_id_indices, plain_column
 from clickscore.tables.files import LocalFile, locate
-from clickscore.tables.formats.base import ROW, FormatReader, ParquetReader
+from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.delimited import DelimitedReader
 from clickscore.tables.formats.frames import FrameReader
 from clickscore.tables.formats.json_lines import JsonLinesReader, looks_like_json
+from clickscore.tables.formats.parquet import ParquetReader
 from clickscore.tables.formats.text import DECOMPRESSION_ERRORS, TextFile
 from clickscore.values.chunks import Chunk
 from clickscore.values.dates import has_slashed_dates, is_day_first, year_first
@@ -32,7 +33,7 @@ class DataFrame(Protocol):
 
 
 TableSource: TypeAlias = str | Path | Sequence[str | Path] | DataFrame
-VERBATIM = "\0verbatim "
+VERBATIM = "\0verbatim "  # prefixes the name of a column that is passed through unconverted
 
 
 class DateOrders:
@@ -105,9 +106,8 @@ class TableFile:
         float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under the key VERBATIM +
         its name.
         """
-        spellings = {name: self.require(name) for name in names} | {
-            VERBATIM + name: self.require(name) for name in verbatim
-        }
+        spellings = {name: self.require(name) for name in names}
+        spellings |= {VERBATIM + name: self.require(name) for name in verbatim}
         stored = [name for name in dict.fromkeys(spellings.values()) if name not in self._partitions]
         with _as_input_errors(self.address):
             for frame in filter(len, self._format.frames(stored)):
@@ -116,17 +116,15 @@ class TableFile:
                     columns[name] = pl.repeat(value, len(frame), dtype=pl.String, eager=True)
                 chunk = Chunk({}, self.address, columns[ROW].to_numpy())
                 for name, spelling in spellings.items():
-                    for row in inexact_id_indices(columns[spelling]).head(1) if name in ids else ():
-                        raise BadColumn(chunk.location(row), name, lost_digits_error(columns[spelling][row]))
-                    try:
-                        is_kept = name.startswith(VERBATIM) and columns[spelling].dtype not in (pl.Binary, pl.Duration)
-                        column = (
-                            columns[spelling]
-                            if is_kept and not columns[spelling].dtype.is_nested()
-                            else plain_column(columns[spelling])
-                        )
-                    except BadValue as error:
-                        raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
+                    column = columns[spelling]
+                    if name in ids and len(inexact := inexact_id_indices(column)):
+                        raise BadColumn(chunk.location(inexact[0]), name, lost_digits_error(column[inexact[0]]))
+                    is_writable = column.dtype not in (pl.Binary, pl.Duration) and not column.dtype.is_nested()
+                    if not (name.startswith(VERBATIM) and is_writable):
+                        try:
+                            column = plain_column(column)
+                        except BadValue as error:
+                            raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
                     chunk.columns[name] = self._date_orders.resolve(spelling, column) if name in dates else column
                 yield chunk
 
@@ -150,14 +148,16 @@ def open_table(
     `expected` names help to find the header. `columns` names the columns of files without a header. Without
     `every_column`, a name that first appears late in JSON Lines is found only if it is expected.
     """
-    patterns, date_orders = [source] if isinstance(source, str | Path) else source, DateOrders()
+    patterns = [source] if isinstance(source, str | Path) else source
+    date_orders = DateOrders()
     if not isinstance(patterns, Sequence):
         return [TableFile("the frame", FrameReader(source), date_orders)]
     located = locate(patterns)
     for file in located:
         with _as_input_errors(file.address):
-            if (reader := _open_format(file, expected, columns, every_column)).names:
-                TableFile(file.address, reader, date_orders)
+            reader = _open_format(file, expected, columns, every_column)
+            if reader.names:
+                TableFile(file.address, reader, date_orders)  # adds itself to `date_orders.files`
     if not date_orders.files:
         raise InputError(f"{located[0].address} is empty")
     return date_orders.files
@@ -182,7 +182,9 @@ def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
     files = list(files)
     for reason, count in sum((file.skipped for file in files), Counter[str]()).items():
         first, *others = (file.address for file in files if file.skipped[reason])
-        yield f"skipped {count:,} row{'s' * (count > 1)} {reason}, in {first}" + " and other files" * bool(others)
+        noun = "rows" if count > 1 else "row"
+        where = f"{first} and other files" if others else first
+        yield f"skipped {count:,} {noun} {reason}, in {where}"
 
 
 def _hive_partitions(address: str, stored: Sequence[str]) -> dict[str, str | None]:

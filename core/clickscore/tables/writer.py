@@ -14,10 +14,11 @@ from clickscore.tables.dtypes import as_text, plain_column
 from clickscore.tables.formats.text import COMPRESSORS
 from clickscore.values.scalars import PLAIN_NUMBER
 
-_PARQUET, _JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+_PARQUET = (".parquet", ".pq")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".orc", ".avro", ".arrow", ".feather", ".npy", ".pkl", ".zip", ".lz4", ".7z")
-# What a spreadsheet would run. A number, and an id such as -Xk_9 or @name, it cannot.
-_FORMULA, _HARMLESS = r"^\s*[=+@-]", rf"^\s*([+@-][\w.-]*|{PLAIN_NUMBER.pattern}|-[0-9.,]+)$"
+_FORMULA = r"^\s*[=+@-]"  # text that a spreadsheet would run
+_HARMLESS = rf"^\s*([+@-][\w.-]*|{PLAIN_NUMBER.pattern}|-[0-9.,]+)$"  # except a number, or an id such as -Xk_9 or @name
 
 
 def write_table(frames: Iterable[pl.DataFrame], out: Path) -> None:
@@ -89,7 +90,9 @@ def _write_parquet(frames: Iterable[pl.DataFrame], file: IO[bytes]) -> None:
             parts.append(Path(folder) / str(len(parts)))
             frame.write_parquet(parts[-1], compression="lz4")
             for column in frame:
-                types.setdefault(column.name, set()).update([column.dtype] * (column.null_count() < len(column)))
+                dtypes = types.setdefault(column.name, set())
+                if column.null_count() < len(column):
+                    dtypes.add(column.dtype)
         schema = {name: next(iter(dtypes)) if len(dtypes) == 1 else pl.String() for name, dtypes in types.items()}
         schema |= {name: dtype for name, dtype in frame.schema.items() if not types[name]}
         for part in parts:

@@ -13,7 +13,9 @@ from clickscore.errors import BadColumn, BadValue
 T = TypeVar("T")
 Indices = NDArray[np.integer[Any]]
 
-PYTHON_BATCH_ROWS = 4096  # at a time: fewer mean more calls, and more take much memory where cells are long lists
+# Cells turned into Python objects at a time. Fewer mean more calls; more take much memory where cells are long lists.
+PYTHON_BATCH_ROWS = 4096
+_SLOTS_PER_ROW = 4  # at least, in `_first_occurrences`; more mean fewer collisions, and fewer fit the cache better
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,13 @@ class Chunk:
 
         In a nested column, every row counts as distinct.
         """
-        column, indices = self.columns[name], np.arange(len(self))
+        column = self.columns[name]
+        indices = np.arange(len(self))
         if column.dtype.is_nested() or column.dtype == pl.Null:
             return self.only([name]), indices
         first_seen = _first_occurrences(column)
-        firsts, codes = np.flatnonzero(first_seen == indices), np.empty(len(self), np.int32)
+        firsts = np.flatnonzero(first_seen == indices)
+        codes = np.empty(len(self), np.int32)
         codes[firsts] = indices[: len(firsts)]
         return self.only([name]).take(firsts), codes.take(first_seen)
 
@@ -88,10 +92,11 @@ def _first_occurrences(column: pl.Series) -> Indices:
 
     A direct-mapped hash table settles most rows, at a third of Polars' cost. Polars settles the collisions.
     """
-    indices, bits = np.arange(len(column), dtype=np.uint32), (4 * len(column) + 1).bit_length()
+    indices = np.arange(len(column), dtype=np.uint32)
+    bits = (_SLOTS_PER_ROW * len(column) + 1).bit_length()
     slots = (column.hash().to_numpy() >> np.uint64(64 - bits)).view(np.int64)
     table = np.empty(1 << bits, np.uint32)
-    table[slots[::-1]] = indices[::-1]
+    table[slots[::-1]] = indices[::-1]  # backwards, so that the first row in each slot is written last
     firsts: Indices = table.take(slots)
     collisions = column.gather(pl.Series(firsts)).ne_missing(column).arg_true()
     if len(collisions):

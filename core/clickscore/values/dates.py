@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import polars as pl
 
 _SLASHED = r"^\s*([0-9][0-9]?)[/-]([0-9][0-9]?)[/-]([0-9]{4})"
-_MIN_MAJORITY_RATIO = 100  # a date in the other order is then an error of its own row
+# One order wins if more than this many dates show it for each that shows the other, which is then an error of its own
+# row. More is safer against a table that mixes the orders; less tolerates more typos.
+_MIN_MAJORITY_RATIO = 100
 
 
 def undecided_dates(formats: Iterable[tuple[str | None, str | None]]) -> list[str]:
@@ -26,15 +28,10 @@ def is_day_first(parts: Iterable[pl.Series]) -> bool | None:
     day_first_count = month_first_count = 0
     for column in filter(has_slashed_dates, parts):
         numbers = column.str.extract_groups(_SLASHED).struct.unnest().cast(pl.Int16)
-        day_first_count, month_first_count = (
-            day_first_count + int((numbers[:, 0] > 12).sum()),
-            month_first_count + int((numbers[:, 1] > 12).sum()),
-        )
-    return (
-        day_first_count > month_first_count
-        if max(day_first_count, month_first_count) > _MIN_MAJORITY_RATIO * min(day_first_count, month_first_count)
-        else None
-    )
+        day_first_count += int((numbers[:, 0] > 12).sum())
+        month_first_count += int((numbers[:, 1] > 12).sum())
+    minority, majority = sorted([day_first_count, month_first_count])
+    return day_first_count > month_first_count if majority > _MIN_MAJORITY_RATIO * minority else None
 
 
 def year_first(column: pl.Series, day_first: bool) -> pl.Series:

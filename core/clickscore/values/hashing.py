@@ -15,9 +15,10 @@ from clickscore.values.scalars import MAX_TEXT_LENGTH, NULL_WORDS, TextRule, can
 
 Hashes = NDArray[np.uint64]
 NO_HASH = 0  # stands for a missing value
-NO_ROW = -1
+NO_ROW = -1  # the index of something that was not found
 
-# No rule for text changes anything else: what is trimmed or composed is not printable ASCII; a fraction has a point.
+# Matches all text that a rule may change, so any other can be hashed as it is. What is trimmed or composed is not
+# printable ASCII, and a fraction has a point. The other cases are exponents, booleans, empty text and null words.
 _MAY_CHANGE = r"[^!-~]|\.|^-?[0-9][eE][+-]|^(?i:true|false)?$|^(" + "|".join(map(re.escape, sorted(NULL_WORDS))) + ")$"
 
 
@@ -67,7 +68,8 @@ def hash_lists(
     hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
 
     def add(value: object) -> int:
-        hashes.extend(members := hash_members(value, rule))
+        members = hash_members(value, rule)
+        hashes.extend(members)
         return len(members)
 
     lengths, codes = chunk.convert(name, add)
@@ -78,6 +80,7 @@ def positions(sorted_hashes: Hashes, queries: Hashes) -> NDArray[np.int64]:
     """Find each query's index in `sorted_hashes`, or NO_ROW if it is absent."""
     if not len(sorted_hashes):
         return np.full(len(queries), NO_ROW)
-    order, found = np.argsort(queries), np.empty(len(queries), np.int64)
+    order = np.argsort(queries)
+    found = np.empty(len(queries), np.int64)
     found[order] = np.searchsorted(sorted_hashes[:-1], queries[order])  # in order, each search starts in the cache
     return np.where(sorted_hashes[found] == queries, found, NO_ROW)

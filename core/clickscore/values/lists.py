@@ -10,7 +10,8 @@ from clickscore.errors import BadValue, quoted
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore.values.scalars import NULL_WORDS, PLAIN_NUMBER, canonical_text, parse_json
 
-_MAX_PRINTED_LENGTH = 2**20  # characters; it is read member by member, which JSON is not
+# In characters. A printed array is parsed member by member in Python, unlike JSON, so more lets one value take longer.
+_MAX_PRINTED_LENGTH = 2**20
 _CONSTRUCTORS = "array|tensor|set|frozenset|c|list|List|Array|Vector|ArraySeq|WrappedArray"
 _OPENING = re.compile(rf"((?:{_CONSTRUCTORS})\(|ARRAY\[)|[\[({{]")
 _EMPTY_IN_R = frozenset(f"{kind}(0)" for kind in ("character", "integer", "numeric", "logical"))
@@ -93,7 +94,7 @@ def _printed_items(inside: str, separator: str) -> list[str] | None:
             items.append(_unquote(member["typed"] or member["quoted"] or ""))
             start = member.end()
         else:
-            end = inside.find(delimiter, start) % (len(inside) + 1)
+            end = inside.find(delimiter, start) % (len(inside) + 1)  # -1, for none, becomes the text's end
             item, start = inside[start:end].strip(), end + len(delimiter)
             if item.startswith("["):
                 return None

@@ -20,7 +20,7 @@ from clickscore.values.chunks import Chunk
 
 TextRule = Callable[[object], str | None]
 
-MAX_TEXT_LENGTH = 4096
+MAX_TEXT_LENGTH = 4096  # characters in one value; more allows longer URLs, and less bounds the work on a value
 # What databases, data frames and spreadsheets write for null. Missing in every type.
 NULL_WORDS = frozenset(["\\N", "NULL", "null", "None", "NaN", "nan", "NaT", "<NA>", "#N/A", "N/A", "n/a"])
 PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -31,7 +31,7 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 _WHOLE_WITH_FRACTION = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 # It has a point or a signed exponent, which a hexadecimal id such as 78e20390 never has.
 _EXPONENT_FORM = re.compile(r"-?([0-9](?:\.[0-9]+|(?=[eE][+-])))[eE]([+-]?)[0-9]{1,3}")
-_FLOAT64_EXACT_LIMIT = 2**53
+_FLOAT64_EXACT_LIMIT = 2**53  # from here up, a float64 cannot hold every integer
 _DIGITS_WHEN_ROUNDED = 6  # Excel and C's %g print this many; R drops trailing zeros only
 _AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _GROUPED_WITH_POINT = re.compile(r"[+-]?[1-9][0-9]{0,2}([,' \xa0\u202f][0-9]{3})+(\.[0-9]+)?")
@@ -175,7 +175,9 @@ def refuse_thousands_points(chunk: Chunk, name: str) -> None:
 
     Beside 2,5 it may mean 1234. A request or a record has no other cells to show that, and would be read as 1.234.
     """
-    for row in chunk.columns[name].str.contains(_AMBIGUOUS_POINT).arg_true().head(1):
+    ambiguous = chunk.columns[name].str.contains(_AMBIGUOUS_POINT).arg_true()
+    if len(ambiguous):
+        row = ambiguous[0]
         raise BadColumn(chunk.location(row), name, _ambiguous_number_error(chunk.columns[name][row], "."))
 
 

@@ -18,15 +18,20 @@ from clickscore.values.chunks import Chunk
 from clickscore.values.scalars import PLAIN_NUMBER, is_blank, is_rounded_by_excel, plain_text
 
 Times = NDArray[np.int64]
-SECOND = 1_000_000
-NO_TIME = int(np.iinfo(np.int64).min)
+SECOND = 1_000_000  # in microseconds
+NO_TIME = int(np.iinfo(np.int64).min)  # stands for a missing time
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-_YEAR_1990, _YEAR_2100, _DAY = 631_152_000 * SECOND, 4_102_444_800 * SECOND, 86_400 * SECOND
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_DAY = 86_400 * SECOND
+_YEAR_1990, _YEAR_2100 = 631_152_000 * SECOND, 4_102_444_800 * SECOND  # the range of a plausible epoch time
+_EXCEL_DAY_OF_1990, _EXCEL_DAY_OF_2100 = 32_874, 73_051  # the same range in Excel's days
 _EXCEL_DAY_OF_1970 = 25_569
 _UNITS_BY_SIZE = list(zip([1e11, 1e14, 1e17, 9e18], EPOCH_UNITS.values(), strict=True))  # below this size, that unit
+# Times written as one run of digits.
 _PACKED_FORMATS = ["%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%y%m%d%H%M", "%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H%M%S"]
-_PACKED_DATE_RANGES = {"%Y%m%d": (19700101, 20991231), "%Y%m%d%H%M%S": (19700101000000, 20991231235959)}  # read unasked
+# The packed formats that are recognized without a stated format, each with its range as a number.
+_PACKED_DATE_RANGES = {"%Y%m%d": (19700101, 20991231), "%Y%m%d%H%M%S": (19700101000000, 20991231235959)}
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _CLOCK = r"(?:,?[ T]+(?P<hour>\d\d?)(?P<rest>:[\d:.]+) ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[+-][\d:]+)?)?"
@@ -42,7 +47,9 @@ _DATE_PATTERNS = [
 ]
 # Trino's "... Europe/Berlin", Java's "...+01:00[Europe/Berlin]", and the abbreviation in Go's "... +0100 CET".
 _ZONE_NAME = re.compile(r"[ \[]([A-Z]\w+(?:/[\w+-]+)+)\]?$|(?<=[+-]\d{4}) [\w+-]{2,5}$|\[UTC\]$", re.ASCII)
-_DOTTED_CLOCK = re.compile(r"(?<=[0-9][ T])\d\d?\.\d\d(\.\d\d)?$", re.ASCII)  # to ISO 8601, a part of an hour
+_DOTTED_CLOCK = re.compile(
+    r"(?<=[0-9][ T])\d\d?\.\d\d(\.\d\d)?$", re.ASCII
+)  # 14.30, which ISO 8601 reads as 14.3 hours
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _PLAIN_ISO = r"^(19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,9})?(Z|\+00:00)?$"
 
@@ -130,7 +137,8 @@ def _from_number(amount: float, time_format: str | None) -> int | None:
         return round(amount * unit) if abs(amount * unit) < 9e18 else None
     if (unit := _unit_by_size(amount)) is None:
         return None
-    digits, is_stated = str(int(amount)), time_format == ANY_EPOCH
+    digits = str(int(amount))
+    is_stated = time_format == ANY_EPOCH
     for pattern, (lowest, highest) in _PACKED_DATE_RANGES.items():
         if lowest <= amount <= highest and (moment := _from_pattern(digits, pattern)) is not None:
             return moment if is_stated or len(list(packed_formats(digits))) == 1 else None
@@ -160,7 +168,8 @@ def _from_pattern(text: str, pattern: str) -> int | None:
 
 def _from_text(text: str) -> int | None:
     """Parse ISO 8601 or another common spelling, perhaps with a zone's name. None if it is neither."""
-    zone, text = None, _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text)
+    zone = None
+    text = _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text)
     with suppress(ValueError, KeyError, OSError):  # the last two are ZoneInfo's
         if named := _ZONE_NAME.search(text):
             text, zone = text[: named.start()], ZoneInfo(named[1]) if named[1] else None
@@ -191,7 +200,9 @@ def _bad_time_message(text: str, time_format: str | None) -> str:
     if time_format and time_format != ANY_EPOCH:
         return f"{quoted(text)} is not a time in the format {quoted(time_format)}, nor in ISO 8601"
     if PLAIN_NUMBER.fullmatch(text):
-        suggestions = list(packed_formats(text)) or ([EXCEL_DAYS] if 32_874 <= float(text) < 73_051 else ["epoch_s"])
+        suggestions = list(packed_formats(text)) or (
+            [EXCEL_DAYS] if _EXCEL_DAY_OF_1990 <= float(text) < _EXCEL_DAY_OF_2100 else ["epoch_s"]
+        )
     else:
         suggestions = ["%d/%m/%Y %H:%M"]
     return (

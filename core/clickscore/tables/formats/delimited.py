@@ -15,11 +15,14 @@ from clickscore.tables.formats.quotes import QuotedRowParser, plain_quoting_patt
 from clickscore.tables.formats.text import TextFile, split_lines
 from clickscore.values.scalars import PLAIN_NUMBER
 
-BLOCK_BYTES = 2**25
+BLOCK_BYTES = 2**25  # parsed at a time; more spread the fixed cost of each call, and fewer take less memory
+_PYTHON_BATCH_CELLS = 2**20  # the same trade for cells that are parsed in Python
 
-_PYTHON_BATCH_CELLS = 2**20
-# A last cell with fewer decimals, or fewer characters, than so many cells above it counts as cut off.
-_MIN_ROWS_FOR_DECIMALS, _MIN_ROWS_FOR_LENGTH, _TAIL_ROWS = 3, 20, 1000
+# A last cell counts as cut off if it has fewer decimals, or fewer characters, than all of at least so many cells above
+# it. More give fewer false alarms; fewer catch a cut in a shorter file.
+_MIN_ROWS_FOR_DECIMALS = 3
+_MIN_ROWS_FOR_LENGTH = 20
+_TAIL_ROWS = 1000  # kept for that comparison; more give fewer false alarms, and fewer catch more cuts
 
 
 class DelimitedReader(FormatReader):
@@ -47,8 +50,10 @@ class DelimitedReader(FormatReader):
         return ""
 
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        chosen, next_row = [pl.col(str(self.names.index(name))).alias(name) for name in names], self._header.lines + 1
-        first, others = pl.col("0").str.strip_chars(" \t\r\ufeff"), pl.exclude(ROW, "0")
+        chosen = [pl.col(str(self.names.index(name))).alias(name) for name in names]
+        next_row = self._header.lines + 1
+        first = pl.col("0").str.strip_chars(" \t\r\ufeff")
+        others = pl.exclude(ROW, "0")
         is_empty = (first.fill_null("") == "") & pl.all_horizontal(True, others.is_null() | (others == ""))
         cells_as_names = (
             pl.col(str(index)).str.strip_chars() == name.strip() for index, name in enumerate(self.names) if index
@@ -57,7 +62,8 @@ class DelimitedReader(FormatReader):
         skipped = Counter({"above the header": self._header.title_lines})
         tail = pl.DataFrame(schema=self._schema).with_row_index(ROW)
         for cells in self._cells():
-            cells, next_row = cells.with_row_index(ROW, next_row), next_row + len(cells)
+            cells = cells.with_row_index(ROW, next_row)
+            next_row += len(cells)
             suspects = cells.filter(first.fill_null("").is_in(["", self.names[0].strip()]))
             for reason, test in {"with no cell filled": is_empty, "repeating the header": is_header}.items():
                 if len(row_numbers := suspects.filter(test)[ROW]) and (test is is_empty or len(self.names) > 1):
@@ -91,7 +97,8 @@ class DelimitedReader(FormatReader):
         Polars parses a block in which each line is plainly one row. Any other goes through Python, since Polars
         misreads irregular quotes and names no row in its errors.
         """
-        blocks, rows_read = self._blocks(), self._header.lines
+        blocks = self._blocks()
+        rows_read = self._header.lines
         parser = QuotedRowParser(self._separator, len(self.names), map(_lines, blocks))
         for block in blocks:
             if (cells := self._parse_with_polars(block)) is not None:
@@ -100,7 +107,8 @@ class DelimitedReader(FormatReader):
                 continue
             parser.lines.extend(_lines(block))
             while parser.lines:
-                rows_read += len(cells := self._parse_with_python(parser, rows_read + 1))
+                cells = self._parse_with_python(parser, rows_read + 1)
+                rows_read += len(cells)
                 yield cells
 
     def _parse_with_polars(self, block: bytes) -> pl.DataFrame | None:
@@ -116,10 +124,12 @@ class DelimitedReader(FormatReader):
 
     def _parse_with_python(self, parser: QuotedRowParser, first_row: int) -> pl.DataFrame:
         """Parse some of the parser's pending lines. `first_row` numbers the first of them, for messages."""
-        width, rows = len(self.names), list[list[str | None]]()
+        width = len(self.names)
+        rows: list[list[str | None]] = []
         try:
             while parser.lines and len(rows) * width < _PYTHON_BATCH_CELLS:
-                if any((cells := parser.take())[width:]):
+                cells = parser.take()
+                if any(cells[width:]):
                     shown = "::" if self._separator == DOUBLE_COLON else self._separator
                     raise BadValue(
                         f"it has {len(cells)} cells for {width} columns; quote any cell that holds {shown!r}"
@@ -138,7 +148,8 @@ class DelimitedReader(FormatReader):
             return
         width = max(index for index, name in enumerate(self.names, 1) if name.strip() or index == 1)
         column = last_rows[str(width - 1)].fill_null("").str.strip_chars()
-        cell, decimals = column[-1], column.str.extract(r"^[+-]?[0-9]+[.,]?([0-9]*)$").str.len_bytes()
+        cell = column[-1]
+        decimals = column.str.extract(r"^[+-]?[0-9]+[.,]?([0-9]*)$").str.len_bytes()
         outside_quotes = re.sub(rb'"[^"]*"', b"", self._unterminated_line)
         if outside_quotes.count(self._separator.encode()) < width - 1 and b'"' not in outside_quotes:
             cause = "it is short of cells"

@@ -10,13 +10,14 @@ from typing import Any
 from clickscore.errors import InputError
 from clickscore.values.names import folded
 
-LINES_SEARCHED = 30
-SEPARATORS = "a comma, tab, semicolon, bar, \\x01, :: or one space"
+LINES_SEARCHED = 30  # more find a header under a longer title; fewer risk less that a row is taken for it
+SEPARATORS = "a comma, tab, semicolon, bar, \\x01, :: or one space"  # for messages
 DOUBLE_COLON = "\x1f"  # stands for MovieLens' "::", since a separator must be one byte
 
 _SEPARATORS = [",", "\t", ";", "|", "\x01", DOUBLE_COLON]
-_MAX_LINE_BREAKS = 10  # in one header
-_MAX_FULL_LINES_ABOVE = 2  # a header may have levels; more lines as full as it is are rows
+_MAX_LINE_BREAKS = 10  # in one header; more allow more names with line breaks, and fewer limit a stray quote's reach
+# Lines above the header that are as full as it is. More allow a header of more levels; fewer drop fewer real rows.
+_MAX_FULL_LINES_ABOVE = 2
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Header:
     names: list[str]
     lines: int  # before the first row
     title_lines: int = 0  # of those, the ones above the header
-    is_written: bool = True  # in the file itself
+    is_written: bool = True  # false if the names were given, because the file has no header
 
 
 def find_header(lines: list[str], expected: Collection[str], columns: Sequence[str] | None, address: str) -> Header:
@@ -35,26 +36,26 @@ def find_header(lines: list[str], expected: Collection[str], columns: Sequence[s
 
     If `columns` are given and the file names none itself, they are the header.
     """
-    candidates = [
-        candidate
-        for start, line in enumerate(lines)
-        for separator in _SEPARATORS + [" "] * _may_be_spaced(line)
-        if any((candidate := _parse_header(lines, start, separator)).names) and not re.fullmatch(r'"?sep=."?\s*', line)
-    ]
+    candidates = []
+    for start, line in enumerate(lines):
+        if re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
+            continue
+        for separator in [*_SEPARATORS, " "] if _may_be_spaced(line) else _SEPARATORS:
+            candidate = _parse_header(lines, start, separator)
+            if any(candidate.names):
+                candidates.append(candidate)
     if not candidates:
         return Header(",", [], len(lines))
     wanted = set(map(folded, columns or expected))
     best = max(
         candidates, key=lambda header: (_count_matches(wanted, header), header.separator != " ", len(header.names))
     )
-    if columns and _count_matches(wanted, best) < len(
-        wanted
-    ):  # a row may hold some of the names, but only the first may be a header
-        needed, is_first = set(map(folded, expected)), best.title_lines == candidates[0].title_lines
-        if not (
-            is_first
-            and (2 * _count_matches(wanted, best) > len(wanted) or 1 < len(needed) == _count_matches(needed, best))
-        ):
+    num_matches = _count_matches(wanted, best)
+    if columns and num_matches < len(wanted):
+        # A row may hold some of the names by chance, so a partial match is a header only on the first line.
+        needed = set(map(folded, expected))
+        is_first = best.title_lines == candidates[0].title_lines
+        if not (is_first and (2 * num_matches > len(wanted) or 1 < len(needed) == _count_matches(needed, best))):
             return _headerless(candidates, list(columns), int(lines[0].lstrip('"').startswith("sep=")), address)
     above = [line for line in candidates if line.separator == best.separator and line.lines <= best.title_lines]
     full = sum(sum(map(bool, line.names)) >= max(3, len(best.names)) for line in above)

@@ -17,8 +17,8 @@ from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.text import TextFile, split_lines
 from clickscore.values.names import NameIndex, folded
 
-BLOCK_BYTES = 2**23  # as Python's objects, a block takes about ten times this
-_LINES_READ_FOR_NAMES = 100
+BLOCK_BYTES = 2**23  # more mean fewer calls; fewer save memory, since a parsed block takes about ten times this
+_LINES_READ_FOR_NAMES = 100  # more find rarer names without a search of the whole file; fewer open it sooner
 
 _decode_object = msgspec.json.Decoder(dict).decode
 
@@ -63,7 +63,8 @@ class JsonLinesReader(FormatReader):
         """Yield, for each block, its first line's number, its bytes and its lines."""
         first_line = 1
         for block in self._text.blocks(BLOCK_BYTES):
-            yield first_line, block, (lines := split_lines(block))
+            lines = split_lines(block)
+            yield first_line, block, lines
             first_line += len(lines)
 
     def _objects(self, lines: list[bytes], first_line: int) -> dict[int, dict[str, Any]]:
@@ -79,7 +80,7 @@ class JsonLinesReader(FormatReader):
         with suppress(ValueError):
             if isinstance(row := from_json(line.decode().removeprefix("\ufeff")), dict):
                 return row
-        line.decode()  # names that cause, if it is the one
+        line.decode()  # raises if the cause is that the line is not UTF-8
         cut = "; the file may be cut off" if line.startswith(b"{") and not line.endswith(b"\n") else ""
         raise InputError(f"{self._text.address}, row {number}: expected one JSON object on each line{cut}")
 

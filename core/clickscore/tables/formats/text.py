@@ -19,12 +19,13 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_ROW_BYTES = 2**26
+MAX_ROW_BYTES = 2**26  # more allow longer lines; fewer give up sooner on a file with no line ends
 COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, zstd.ZstdError, EOFError)
 
-_HEAD_BYTES = 2**16
+_HEAD_BYTES = 2**16  # read to detect the format; more see past a longer first line, and fewer open a file sooner
 _SIGNATURES = {".gz": rb"\x1f\x8b", ".bz2": rb"BZh[1-9](1AY|\x17rE)", ".xz": rb"\xfd7zXZ", ".zst": rb"\x28\xb5\x2f\xfd"}
+# The first bytes of files that are not read, each with what to tell the user.
 _NOT_TEXT = {
     rb"PK\x03\x04.*(xl/|\[Content_Types\]|mimetype)|\xd0\xcf\x11\xe0": "is a spreadsheet; save it as CSV",
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar": "is a compressed archive; unpack it",
