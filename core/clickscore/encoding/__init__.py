@@ -16,4 +16,6 @@ To add a feature type:
    and is fitted in clickscore_training/data/vocabulary.py.
 
 A type with several ids for each value also needs its greatest length in `_max_length` in runtime/batch_limits.py.
+Training's golden requests and leakage checks, and the service's value encoders and KServe routes, also branch on the
+type: search for `feature.type`.
 """

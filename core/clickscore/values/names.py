@@ -15,7 +15,7 @@ class NameIndex:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.all = list(names)
-        self.folded: dict[str, list[str]] = {}
+        self.folded: dict[str, list[str]] = {}  # the spellings of each folded name
         for name in self.all:
             self.folded.setdefault(folded(name), []).append(name)
 
