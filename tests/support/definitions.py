@@ -4,17 +4,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from clickscore_training.layers.cin.reference import reference_cin
 from clickscore_training.layers.fgcnn import FeatureGeneration
 
 
 def cin(layer, fields):
-    """(B, F, D) -> (B,), with one outer product and one 1 x 1 convolution for each layer."""
-    maps, logit = fields, 0
-    for kernel, output in zip(layer.kernels, layer.outputs, strict=True):
-        products = (maps[:, :, None] * fields[:, None]).flatten(1, 2)
-        maps = functional.conv1d(products, kernel.flatten(1)[..., None])
-        logit = logit + maps.sum(dim=2) @ output
-    return logit
+    """The paper's CIN on the weights of `layer`: (B, F, D) -> (B,)."""
+    return reference_cin(layer.kernels, layer.outputs, fields)
 
 
 def recombination_weights(layer: FeatureGeneration, dim):
