@@ -14,11 +14,11 @@ from clickscore_training.data.preprocess import preprocess
 from clickscore_training.evaluation.predict import tensors
 from clickscore_training.export.bundle import write_bundle
 from clickscore_training.export.restore import restore
-from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.crosses import Crosses
 from clickscore_training.models import MODELS, model_settings
 from clickscore_training.models.base import ClickModel
-from clickscore_training.models.fm import FieldAwarePairs
+from clickscore_training.models.fm import FFMInteraction
 from clickscore_training.models.registry import NETWORKS
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
@@ -102,7 +102,7 @@ def finalmlp(net, e, split):
 
 def ccpm(net, e, _):
     maps = e[None]
-    for convolution, kept in zip(net.layers, net.kept, strict=True):
+    for convolution, kept in zip(net.layers, net.top_k, strict=True):
         kernel, height = convolution.weight[..., 0], maps.shape[1]
         reach = (kernel.shape[2] - 1) // 2
         rows = [
@@ -155,27 +155,27 @@ def assert_follows(network, formula, shape, width):
     torch.manual_seed(0)
     for weight in network.double().parameters():
         weight.data.normal_(std=0.3)
-    candidate = torch.randn(3, shape.candidate, width, dtype=torch.float64)
+    candidate = torch.randn(3, shape.num_candidate, width, dtype=torch.float64)
     for rows in (1, 3):
-        context = torch.randn(rows, shape.context, width, dtype=torch.float64)
-        plain = torch.stack([formula(network, e, shape.context) for e in joined(context, candidate)])
+        context = torch.randn(rows, shape.num_context, width, dtype=torch.float64)
+        plain = torch.stack([formula(network, e, shape.num_context) for e in concat_sides(context, candidate)])
         torch.testing.assert_close(network(context, candidate), plain)
 
 
 @pytest.mark.parametrize("shape", [FieldShape(4, 3, 2), FieldShape(1, 2, 3), FieldShape(0, 3, 2)], ids=str)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_network_follows_its_formula_for_rows_and_for_a_slate(name, shape):
-    network = model_settings({"type": name} | OPTIONS.get(name, {})).network(shape)
+    network = model_settings({"type": name} | OPTIONS.get(name, {})).build_network(shape)
     assert_follows(network, FORMULAS[name], shape, shape.dim)
 
 
 @pytest.mark.parametrize("shape", [FieldShape(3, 2, 2), FieldShape(0, 3, 2)], ids=str)
 def test_ffm_follows_its_formula(shape):
     def formula(_, e, __):
-        e = e.unflatten(1, (shape.fields, shape.dim))
-        return sum(e[i, j] @ e[j, i] for i, j in combinations(range(shape.fields), 2))
+        e = e.unflatten(1, (shape.num_fields, shape.dim))
+        return sum(e[i, j] @ e[j, i] for i, j in combinations(range(shape.num_fields), 2))
 
-    assert_follows(FieldAwarePairs(shape), formula, shape, shape.fields * shape.dim)
+    assert_follows(FFMInteraction(shape), formula, shape, shape.num_fields * shape.dim)
 
 
 def ids_of(encoder, *rows):
@@ -240,7 +240,7 @@ def test_the_ablations_change_what_the_paper_says():
     assert fields(raw_fields=False).shape == FieldShape(0, new, 10)
     assert fields().raw is not None and fields(shared_table=True).raw is None
     assert not any("Conv" in str(layer) for layer in fields(generator="mlp").modules())
-    assert not any("Mixing" in str(layer) for layer in fields(recombination=False).modules())
+    assert not any("Recombination" in str(layer) for layer in fields(recombination=False).modules())
     assert fields(field_order=1).order.tolist() == fields(field_order=1).order.tolist() != [0, 1, 2, 3, 4]
 
 

@@ -1,4 +1,4 @@
-"""Many features: the CIN's forms, the estimate of a model's memory, and the refusal past its limit."""
+"""Many features: the CIN's paths, the estimate of a model's memory, and the refusal past its limit."""
 
 import re
 
@@ -11,7 +11,7 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.errors import TooLarge
 from clickscore.schema import Schema
 from clickscore_training.config import read_experiment
-from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
 from clickscore_training.layers.embedding import EmbeddingBase
@@ -45,9 +45,9 @@ def test_the_factored_cin_equals_its_definition_in_outputs_and_gradients(maps, s
     torch.manual_seed(0)
     layer, fields = CIN(shape, maps).double(), fields_of(shape, 4, shared)
     assert layer.is_factored
-    layer.split = None
+    layer.slate = None
     inputs = [*layer.parameters(), *(each for each in fields if each.numel())]
-    assert_same_with_gradients(layer(*fields), definitions.cin(layer, joined(*fields)), inputs)
+    assert_same_with_gradients(layer(*fields), definitions.cin(layer, concat_sides(*fields)), inputs)
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["rows", "slate"])
@@ -65,12 +65,12 @@ def test_39_fields_keep_the_folded_forms(shape, maps):
     layer = CIN(shape, maps)
     assert not layer.is_factored and not CINCosts(shape, maps, is_activated=True).is_factored
     assert (layer.quartic is not None) == (maps[0] == 200)
-    has_few_monomials = (shape.candidate, maps[0]) in {(13, 32), (13, 200), (26, 200)}
-    assert (layer.split is not None) == (len(maps) < 3 or (len(maps) == 3 and has_few_monomials))
+    has_few_monomials = (shape.num_candidate, maps[0]) in {(13, 32), (13, 200), (26, 200)}
+    assert (layer.slate is not None) == (len(maps) < 3 or (len(maps) == 3 and has_few_monomials))
 
 
 def test_a_wide_context_with_few_candidate_fields_keeps_its_split_forms():
-    assert CINCosts(FieldShape(490, 10, 10), [32] * 3).splits
+    assert CINCosts(FieldShape(490, 10, 10), [32] * 3).splits_slates
 
 
 @pytest.mark.parametrize("context", [0, 250, 420, 480])

@@ -1,4 +1,7 @@
-"""The papers' models written plainly, on a trained model's weights: the tests' oracle and the usual build."""
+"""The papers' models written plainly, on the weights of one of ours.
+
+Tests use them as the oracle for the fast layers. Benchmarks export them as the usual implementation.
+"""
 
 import torch
 from torch import nn
@@ -14,27 +17,29 @@ def cin(layer, fields):
 
 
 def recombination_weights(layer: FeatureGeneration, dim):
-    """Each round's one matrix, on maps that are flattened as (channel, position, coordinate)."""
+    """Each round's recombination as one matrix, on maps that are flattened as (channel, position, coordinate)."""
     matrices = []
-    for convolution, mixing in zip(layer.convolutions, layer.recombinations, strict=True):
-        parts = [part for part in (mixing.dense.context, mixing.dense.candidate) if part is not None]
+    for convolution, recombination in zip(layer.convolutions, layer.recombinations, strict=True):
+        parts = [part for part in (recombination.dense.context, recombination.dense.candidate) if part is not None]
         whole = torch.cat([part.unflatten(1, (dim, -1, len(convolution.kernel))) for part in parts], dim=2)
         matrices.append(whole.permute(0, 3, 2, 1).flatten(1))
     return matrices
 
 
 def generated_fields(layer: FeatureGeneration, fields, matrices):
-    def normalised(values, norm):
+    """FGCNN's new fields, by PyTorch's own convolution, batch norm and pooling: (B, F, D) -> (B, new fields, D)."""
+
+    def batch_norm(values, norm):
         statistics = (None, None) if layer.training else (norm.running_mean, norm.running_var)
         return functional.batch_norm(values, *statistics, norm.weight, norm.bias, layer.training)
 
     maps, generated = fields[:, None], []
-    for convolution, mixing, matrix in zip(layer.convolutions, layer.recombinations, matrices, strict=True):
+    for convolution, recombination, matrix in zip(layer.convolutions, layer.recombinations, matrices, strict=True):
         height = convolution.kernel.shape[2]
         padded = functional.pad(maps, (0, 0, (height - 1) // 2, height // 2))
-        maps = normalised(functional.conv2d(padded, convolution.kernel[..., None]), convolution.norm).tanh()
+        maps = batch_norm(functional.conv2d(padded, convolution.kernel[..., None]), convolution.norm).tanh()
         maps = functional.max_pool2d(maps, (convolution.pool, 1), ceil_mode=True)
-        recombined = normalised(functional.linear(maps.flatten(1), matrix), mixing.norm).tanh()
+        recombined = batch_norm(functional.linear(maps.flatten(1), matrix), recombination.norm).tanh()
         generated.append(recombined.unflatten(1, (-1, fields.shape[2])))
     return torch.cat(generated, dim=1)
 
@@ -49,14 +54,14 @@ class Plain(nn.Module):
         self.mlp = body.network.mlp if self.is_fgcnn else body.network["mlp"]
         first = self.mlp.first
         weights = [first.candidate] if first.context is None else [first.context, first.candidate]
-        if self.is_fgcnn:  # ours reads [context, its pairs, the other fields, their pairs]
+        if self.is_fgcnn:  # reorder from [context | its pairs | the other fields | their pairs] to [fields | pairs]
             dim = body.fields.raw.weight.shape[1]
             flat = [context_fields * dim, first.candidate.shape[1] - body.network.products.widths[1]][-len(weights) :]
-            weights = [each[:, :n] for each, n in zip(weights, flat, strict=True)] + [
-                each[:, n:] for each, n in zip(weights, flat, strict=True)
+            weights = [weight[:, :n] for weight, n in zip(weights, flat, strict=True)] + [
+                weight[:, n:] for weight, n in zip(weights, flat, strict=True)
             ]
             self.matrices = nn.ParameterList(
-                each.detach() for each in recombination_weights(body.fields.generation, dim)
+                weight.detach() for weight in recombination_weights(body.fields.generation, dim)
             )
             count = sum(flat) // dim
             later, earlier = torch.tril_indices(count, count, -1)

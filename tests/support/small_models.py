@@ -10,7 +10,10 @@ from clickscore.values.hashing import value_hash
 
 
 def write_pairs(folder, rows=6000, model="{type: xdeepfm, cin: [8], mlp: [16]}", more=""):
-    """Clicks depend on the parity of a + b, which neither column shows alone."""
+    """Write a log and its experiment file, and return the file's path.
+
+    Clicks depend on the parity of a + b, which neither column shows alone.
+    """
     random = np.random.default_rng(0)
     for split, count in (("train", rows), ("valid", 1000), ("test", 1000)):
         a, b = random.integers(6, size=(2, count))
@@ -22,12 +25,14 @@ def write_pairs(folder, rows=6000, model="{type: xdeepfm, cin: [8], mlp: [16]}",
     return folder / "pairs.yaml"
 
 
-def fields_of(shape, rows, shared):
-    sizes = [(1 if shared else rows, shape.context), (rows, shape.candidate)]
+def fields_of(shape, num_rows, shared):
+    """Random float64 context and candidate embeddings. If `shared`, the context has one row, as in a slate."""
+    sizes = [(1 if shared else num_rows, shape.num_context), (num_rows, shape.num_candidate)]
     return [torch.randn(*size, shape.dim, dtype=torch.float64, requires_grad=True) for size in sizes]
 
 
 def small_encoder(values="xyz"):
+    """An encoder of a category, a number and a list in the context, and a category and a list in the candidate."""
     known = np.sort(np.array(list(map(value_hash, values)), np.uint64))
     schema = Schema(context={"u": "category", "n": "number", "h": "list"}, candidate={"a": "category", "t": "list"})
     return Encoder(schema, dict.fromkeys("uhat", known), {"n": [0]})

@@ -4,10 +4,10 @@ from itertools import combinations, product
 import pytest
 import torch
 
-from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.cin.layer import CIN
 from clickscore_training.layers.cin.monomials import Monomials
-from clickscore_training.layers.fgcnn import FeatureGeneration, Round
+from clickscore_training.layers.fgcnn import FeatureGeneration, RoundSpec
 from clickscore_training.layers.matmul import matmul
 from clickscore_training.layers.pairwise import InnerProducts
 from tests.support import definitions
@@ -38,7 +38,7 @@ def test_the_plain_cin_is_the_papers_formula():
 )
 def test_the_folded_cin_equals_its_definition_in_outputs_and_gradients(maps, shape, shared):
     layer, fields = CIN(shape, maps).double(), fields_of(shape, 6, shared)
-    folded, plain = layer(*fields), definitions.cin(layer, joined(*fields))
+    folded, plain = layer(*fields), definitions.cin(layer, concat_sides(*fields))
     torch.testing.assert_close(folded, plain)
 
     inputs, direction = [*layer.parameters(), *(each for each in fields if each.numel())], torch.randn_like(plain)
@@ -53,15 +53,15 @@ def test_the_folded_cin_equals_its_definition_in_outputs_and_gradients(maps, sha
 @pytest.mark.parametrize("maps", [[7], [7, 6], [2, 6, 4], [60, 3, 2]], ids=str)
 def test_the_cin_by_towers_equals_its_definition(maps, shape):
     layer, fields = CIN(shape, maps).double(), fields_of(shape, 6, shared=True)
-    layer.split.tower.is_on = True
-    torch.testing.assert_close(layer(*fields), definitions.cin(layer, joined(*fields)))
+    layer.slate.tower.enabled = True
+    torch.testing.assert_close(layer(*fields), definitions.cin(layer, concat_sides(*fields)))
 
 
 def test_one_cin_map_over_the_upper_triangle_is_a_factorisation_machine():
     shape = FieldShape(2, 3, 4)
     layer, fields = CIN(shape, [1]).double(), fields_of(shape, 5, shared=False)
     layer.kernels[0].data[0], layer.outputs[0].data[0] = torch.ones(5, 5).triu(1), 1
-    x = joined(*fields)
+    x = concat_sides(*fields)
     torch.testing.assert_close(layer(*fields), (x.sum(1) ** 2 - (x**2).sum(1)).sum(1) / 2)
 
 
@@ -76,14 +76,14 @@ def test_monomials_hold_each_pair_once(size):
 @pytest.mark.parametrize("shape", [FieldShape(3, 2, 4), FieldShape(1, 1, 2), FieldShape(0, 3, 2)], ids=str)
 def test_inner_products_cover_each_pair_once(shape, shared):
     fields = fields_of(shape, 4, shared)
-    x = joined(*fields)
-    plain = torch.stack([(x[:, a] * x[:, b]).sum(1) for a, b in combinations(range(shape.fields), 2)], dim=1)
-    torch.testing.assert_close(joined(*InnerProducts(shape)(*fields)).sort().values, plain.sort().values)
+    x = concat_sides(*fields)
+    plain = torch.stack([(x[:, a] * x[:, b]).sum(1) for a, b in combinations(range(shape.num_fields), 2)], dim=1)
+    torch.testing.assert_close(concat_sides(*InnerProducts(shape)(*fields)).sort().values, plain.sort().values)
 
 
 @pytest.mark.parametrize(("kernel", "pool"), [(1, 1), (2, 2), (3, 3), (4, 4), (9, 2)])
 def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, pool):
-    rounds = [Round(channels, kernel, pool, new) for channels, new in [(2, 3), (3, 1), (2, 2)]]
+    rounds = [RoundSpec(channels, kernel, pool, new) for channels, new in [(2, 3), (3, 1), (2, 2)]]
     for count in [*range(1, 8), 23, 24, 39, 40]:
         shape = FieldShape(count * 2 // 3, count - count * 2 // 3, 2)
         layer, heights = FeatureGeneration(shape, rounds).double(), [math.ceil(count / pool**n) for n in (1, 2, 3)]
@@ -94,8 +94,12 @@ def test_feature_generation_follows_the_paper_for_any_number_of_fields(kernel, p
 
             generated = layer.train(is_training)(*fields)
 
-            assert generated.shape == (5, 3 * heights[0] + heights[1] + 2 * heights[2], 2) == (5, layer.new_fields, 2)
-            plain = definitions.generated_fields(layer, joined(*fields), definitions.recombination_weights(layer, 2))
+            assert (
+                generated.shape == (5, 3 * heights[0] + heights[1] + 2 * heights[2], 2) == (5, layer.num_new_fields, 2)
+            )
+            plain = definitions.generated_fields(
+                layer, concat_sides(*fields), definitions.recombination_weights(layer, 2)
+            )
             torch.testing.assert_close(generated, plain)
             direction = torch.randn_like(generated)
             gradients = [torch.autograd.grad(each, [*weights, fields[1]], direction) for each in (generated, plain)]

@@ -1,4 +1,4 @@
-"""Weights that are looked up by id."""
+"""Embedding tables. All fields share one table, in which the encoder gives each a range of ids."""
 
 from collections.abc import Mapping
 
@@ -10,101 +10,119 @@ from torch import Tensor, nn
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.schema import Side
-from clickscore_training.layers.base import FieldShape, total
+from clickscore_training.layers.base import FieldShape, sum_tensors
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.towers import Tower
 
+# A batch of encoded ids, by the name of its `InputSpec`: (1 or B, fields), or (1 or B, length) for a padded list.
 IdTensors = Mapping[str, Tensor]
 
-INIT_STD = 0.03  # of new embeddings
+# The standard deviation of new embeddings. More gives products of embeddings a gradient sooner; less leaves less noise
+# in rare ids, which a network would memorise.
+INIT_STD = 0.03
 
-_MULTIPLICATIONS_A_LOOKUP_COSTS = 500
-_BYTES_PER_MEMBER = 64  # the indices that looking up a member and its gradient hold
+# The time of one look-up in a graph, counted in multiplications. More gives smaller models towers; less, fewer.
+_MULTIPLICATIONS_PER_LOOKUP = 500
+# The memory of the indices that a list member's look-up and its gradient hold.
+_INDEX_BYTES_PER_MEMBER = 64
 
 
-def list_lengths(block: IdArray) -> NDArray[np.intp]:
-    """The real members of each row."""
-    lengths: NDArray[np.intp] = np.count_nonzero(block != PADDING, axis=1)
+def list_lengths(ids: IdArray) -> NDArray[np.intp]:
+    """Count the real members of padded lists: (B, length) -> (B,)."""
+    lengths: NDArray[np.intp] = np.count_nonzero(ids != PADDING, axis=1)
     return lengths
 
 
 class EmbeddingBase(nn.Embedding):
-    """The base of all tables, which the optimiser treats apart. Row 0 is padding, and stays zero."""
+    """The base of all tables, which the optimiser gives their own rate and penalty. Id 0 is padding, and stays zero."""
 
-    def __init__(self, rows: int, dim: int, spread: float) -> None:
-        super().__init__(rows, dim, padding_idx=PADDING, _weight=torch.randn(rows, dim) * spread)
+    def __init__(self, num_embeddings: int, dim: int, init_std: float) -> None:
+        super().__init__(num_embeddings, dim, padding_idx=PADDING, _weight=torch.randn(num_embeddings, dim) * init_std)
         self.weight.data[PADDING] = 0
 
-    def rows(self, ids: Tensor) -> Tensor:
+    def lookup(self, ids: Tensor) -> Tensor:
+        """Look up ids as `nn.Embedding` does, since subclasses replace `forward`: (...) -> (..., D)."""
         return super().forward(ids)
 
     def member_bytes(self) -> int:
-        """A training step's memory for each member of a list. A sparse gradient has a row for each."""
-        return _BYTES_PER_MEMBER + 2 * self.sparse * self.embedding_dim * self.weight.element_size()
+        """A training step's memory for each member of a list. A sparse gradient holds a vector for each."""
+        gradient_bytes = 2 * self.embedding_dim * self.weight.element_size() if self.sparse else 0
+        return _INDEX_BYTES_PER_MEMBER + gradient_bytes
 
     def list_bytes(self, inputs: Inputs) -> float:
-        """A training step's memory for the lists of these rows."""
+        """A training step's memory for the lists in this batch."""
         raise NotImplementedError
 
-    def block_rows(self, ids: Tensor, is_list: bool) -> Tensor:
-        """(B, fields) -> (B, fields, D), or a padded list -> its sum, (B, 1, D). Only a graph looks up the padding."""
+    def embed_input(self, ids: Tensor, is_list: bool) -> Tensor:
+        """Embed one input: (B, fields) -> (B, fields, D), or a padded list (B, length) -> its sum, (B, 1, D).
+
+        Only an exported graph looks up a list's padding.
+        """
         if is_list and torch.compiler.is_exporting():
-            return self.rows(ids).sum(dim=1, keepdim=True)
+            return self.lookup(ids).sum(dim=1, keepdim=True)
         if is_list:
-            lengths = (is_member := ids != PADDING).sum(dim=1)
-            starts = (lengths.cumsum(0) - lengths).to(ids.dtype)
-            sums = nn.functional.embedding_bag(ids[is_member], self.weight, starts, mode="sum", sparse=self.sparse)
+            is_member = ids != PADDING
+            lengths = is_member.sum(dim=1)
+            offsets = (lengths.cumsum(0) - lengths).to(ids.dtype)
+            sums = nn.functional.embedding_bag(ids[is_member], self.weight, offsets, mode="sum", sparse=self.sparse)
             return sums[:, None]
-        # With no padding to allow for, a CPU works out the gradient several times faster.
         if self.sparse or not self.weight.is_cpu or not torch.is_grad_enabled():
-            return self.rows(ids)
+            return self.lookup(ids)
+        # With no padding to allow for, a CPU computes this gradient several times faster than `nn.Embedding`'s.
         return self.weight.index_select(0, ids.flatten().long()).view(*ids.shape, -1)
 
 
 class FieldEmbedding(EmbeddingBase):
-    """One vector for each of the encoder's rows. A list's vectors are summed."""
+    """A vector for each of the encoder's ids, which gives each field its e_i. A list's vectors are summed."""
 
-    def __init__(self, encoder: Encoder, dim: int, spread: float = INIT_STD) -> None:
-        super().__init__(encoder.num_embeddings, dim, spread)
-        self._blocks = [(block.side, block.name, block.is_list) for block in encoder.input_specs()]
+    def __init__(self, encoder: Encoder, dim: int, init_std: float = INIT_STD) -> None:
+        super().__init__(encoder.num_embeddings, dim, init_std)
+        self._inputs = [(spec.side, spec.name, spec.is_list) for spec in encoder.input_specs()]
 
     @staticmethod
     def footprint(shape: FieldShape) -> Footprint:
+        """The footprint of the embedded fields. It leaves out the table, whose size depends on the vocabulary."""
         return Footprint(activations=3 * shape.width)
 
     def list_bytes(self, inputs: Inputs) -> float:
-        members = sum(int(list_lengths(inputs[name]).sum()) for _, name, is_list in self._blocks if is_list)
+        members = sum(int(list_lengths(inputs[name]).sum()) for _, name, is_list in self._inputs if is_list)
         return members * self.member_bytes()
 
-    def side(self, ids: IdTensors, side: Side) -> Tensor:
-        """-> (1 or B, the side's fields, D), single values first and then lists."""
-        parts = [self.block_rows(ids[name], is_list) for own, name, is_list in self._blocks if own == side]
+    def _embed_side(self, ids: IdTensors, side: Side) -> Tensor:
+        parts = [
+            self.embed_input(ids[name], is_list) for input_side, name, is_list in self._inputs if input_side == side
+        ]
         if not parts:
             return self.weight.new_zeros(1, 0, self.weight.shape[1])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return self.side(ids, "context"), self.side(ids, "candidate")
+        """Encoded ids -> (1 or B, Fc, D) and (B, Fa, D). Each side has its single values first, then its lists."""
+        return self._embed_side(ids, "context"), self._embed_side(ids, "candidate")
 
 
 class FirstOrder(FieldEmbedding):
-    """One weight for each value, summed over the fields of the given sides.
+    """A model's linear term: one weight for each id, summed over the fields of the given sides.
 
-    A list that shares another field's rows is left out: an ad in a user's history is not the ad on offer.
+    A list that shares another field's ids is left out: an ad in a user's history is not the ad on offer.
     """
 
     def __init__(self, encoder: Encoder, sides: tuple[Side, ...] = ("context", "candidate")) -> None:
-        super().__init__(encoder, dim=1, spread=0)
-        self._summed = [
-            (block.side, block.name, block.is_list)
-            for block in encoder.input_specs(sides)
-            if not block.fields[0].feature.shares
+        super().__init__(encoder, dim=1, init_std=0)
+        self._summed_inputs = [
+            (spec.side, spec.name, spec.is_list)
+            for spec in encoder.input_specs(sides)
+            if not spec.fields[0].feature.shares
         ]
-        self.tower = Tower(1, _MULTIPLICATIONS_A_LOOKUP_COSTS * len(encoder.schema.candidate))
+        self.tower = Tower(1, _MULTIPLICATIONS_PER_LOOKUP * len(encoder.schema.candidate))
 
     def forward(self, ids: IdTensors) -> Tensor:  # type: ignore[override]
-        """-> (B,)."""
+        """Encoded ids -> (B,) logits."""
         sums: dict[Side, list[Tensor]] = {}
-        for side, name, is_list in self._summed:
-            sums.setdefault(side, []).append(self.block_rows(ids[name], is_list).sum(dim=(1, 2)))
-        return total([self.tower(total(own)) if side == "candidate" else total(own) for side, own in sums.items()])
+        for side, name, is_list in self._summed_inputs:
+            sums.setdefault(side, []).append(self.embed_input(ids[name], is_list).sum(dim=(1, 2)))
+        side_logits = [
+            self.tower(sum_tensors(parts)) if side == "candidate" else sum_tensors(parts)
+            for side, parts in sums.items()
+        ]
+        return sum_tensors(side_logits)

@@ -1,4 +1,8 @@
-"""Tensors worked out from a layer's weights alone: afresh in training, and once for export."""
+"""Constant folding for layers whose forward pass uses tensors that are derived from their weights alone.
+
+Such a set of tensors is a fold. Training computes it at every step, so gradients flow through it. Evaluation and
+export compute it once, so a graph holds only the result.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,38 +10,46 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-Folded = dict[str, Tensor]
+FoldedWeights = dict[str, Tensor]
 
 
-class Folding(nn.Module):
-    """A layer that names its folds. `frozen` makes them constants, so a graph holds only their results."""
+class FoldingModule(nn.Module):
+    """A layer with folds. A subclass lists them in `folds`, and its `forward` reads them through `get_fold`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.constants: dict[str, Folded] | None = None
+        self.fold_cache: dict[str, FoldedWeights] | None = None  # None, except within `frozen`
 
-    def folds(self) -> dict[str, Callable[[], Folded]]:
+    def folds(self) -> dict[str, Callable[[], FoldedWeights]]:
+        """The function that computes each fold, by the fold's name."""
         raise NotImplementedError
 
-    def folded(self, name: str) -> Folded:
-        if self.constants is None:
+    def get_fold(self, name: str) -> FoldedWeights:
+        """Compute a fold, or within `frozen` return its cached result, which has no gradient."""
+        if self.fold_cache is None:
             return self.folds()[name]()
-        if name not in self.constants:
+        if name not in self.fold_cache:
             with torch.no_grad():
-                self.constants[name] = {key: own.detach().contiguous() for key, own in self.folds()[name]().items()}
-        return self.constants[name]
+                fold = self.folds()[name]()
+                self.fold_cache[name] = {key: tensor.detach().contiguous() for key, tensor in fold.items()}
+        return self.fold_cache[name]
 
 
 @contextmanager
 def frozen(model: nn.Module, lazily: bool = False) -> Iterator[None]:
-    """`lazily` folds only what is used. A trace cannot, since it would record the folding."""
-    layers = [layer for layer in model.modules() if isinstance(layer, Folding)]
+    """Treat all of a model's folds as constants. Its weights and its device must not change meanwhile.
+
+    `lazily` computes only the folds that are used. Export cannot do that, since its trace would record the folding.
+    Leaving the context drops the cache, even if an outer one is still open.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, FoldingModule)]
     try:
         for layer in layers:
-            layer.constants = {}
-            for name in () if lazily else layer.folds():
-                layer.folded(name)
+            layer.fold_cache = {}
+            if not lazily:
+                for name in layer.folds():
+                    layer.get_fold(name)
         yield
     finally:
         for layer in layers:
-            layer.constants = None
+            layer.fold_cache = None

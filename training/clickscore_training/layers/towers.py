@@ -1,4 +1,8 @@
-"""Values that depend on a candidate alone, so that a server can keep them from one request to the next."""
+"""Marks for towers: values that depend on a candidate alone, which a server can cache from one request to the next.
+
+A layer offers a value by passing it through a `Tower`. Export traces the model with the towers enabled, and cuts the
+graph at the marks that no context input reaches.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,26 +10,32 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+# The type of the custom ONNX node that marks a tower's output. Export removes these nodes.
 MARK = "Tower"
+# The multiplications that all of a model's towers must save for each candidate, or it gets none. Less gives smaller
+# models towers; more spares them the cache's memory and look-ups.
+LEAST_SAVING = 1 << 15
 
-_MULTIPLICATIONS_A_KEPT_VALUE_COSTS = 48
-LEAST_SAVING = 1 << 15  # multiplications for each candidate, by all of a model's towers
+# The time to fetch one cached value, counted in multiplications. More caches only values that are costlier to compute;
+# less makes each ad's entry wider.
+_MULTIPLICATIONS_PER_CACHED_VALUE = 48
 
 
 class Tower(nn.Module):
-    """Leaves a mark in an exported graph while `is_on`. Its layer then also takes the form that suits a tower.
+    """An identity layer that, while `enabled`, marks its input in an exported graph.
 
-    `width` values are kept for a candidate, and working them out in a slate takes `multiplications`.
+    The layer that owns it reads `enabled` too, and then keeps the candidate's share apart from the context's.
+    `width` values would be cached for a candidate, in place of `multiplications` in a slate. `saving` is the net gain.
     """
 
     def __init__(self, width: int, multiplications: int) -> None:
         super().__init__()
-        self.saving = multiplications - width * _MULTIPLICATIONS_A_KEPT_VALUE_COSTS
-        self.is_on = False
+        self.saving = multiplications - width * _MULTIPLICATIONS_PER_CACHED_VALUE
+        self.enabled = False
 
     def forward(self, values: Tensor) -> Tensor:
-        """(B, ...), unchanged."""
-        if not (self.is_on and torch.compiler.is_exporting()):
+        """Return the (B, ...) values unchanged."""
+        if not (self.enabled and torch.compiler.is_exporting()):
             return values
         return torch.onnx.ops.symbolic(
             f"clickscore::{MARK}", [values], {"saving": self.saving}, dtype=values.dtype, shape=values.shape, version=1
@@ -33,19 +43,22 @@ class Tower(nn.Module):
 
 
 def towers_pay(model: nn.Module) -> bool:
-    return sum(tower.saving for tower in _paying(model)) >= LEAST_SAVING
+    """Whether a model's towers could save enough to be exported. Export may still find that some read the context."""
+    return sum(tower.saving for tower in _useful_towers(model)) >= LEAST_SAVING
 
 
-def _paying(model: nn.Module) -> list[Tower]:
-    return [each for each in model.modules() if isinstance(each, Tower) and each.saving > 0]
+def _useful_towers(model: nn.Module) -> list[Tower]:
+    return [layer for layer in model.modules() if isinstance(layer, Tower) and layer.saving > 0]
 
 
 @contextmanager
 def with_towers(model: nn.Module) -> Iterator[None]:
-    for tower in (towers := _paying(model)):
-        tower.is_on = True
+    """Enable those of a model's towers that save more than they cost."""
+    towers = _useful_towers(model)
+    for tower in towers:
+        tower.enabled = True
     try:
         yield
     finally:
         for tower in towers:
-            tower.is_on = False
+            tower.enabled = False

@@ -1,4 +1,14 @@
-"""What every model is: settings that build a body, inside one wrapper that gives the true logit."""
+"""The base classes of model configs, and `ClickModel`, which wraps the modules that a config builds.
+
+Most models have this tree of modules, whose names begin their parameters' keys:
+
+    ClickModel              adds the intercept and the bias fields' terms
+      body: LogitSum
+        deep: EmbeddedNetwork
+          fields            encoded ids -> embedded fields
+          network           embedded fields -> logits
+        first_order, ...    the wide parts: encoded ids -> logits
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar
@@ -11,96 +21,108 @@ from clickscore.config import BaseConfig, Share
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import InputError
 from clickscore.schema import Schema
-from clickscore_training.layers.base import FieldShape, total
+from clickscore_training.layers.base import FieldShape, sum_tensors
 from clickscore_training.layers.embedding import EmbeddingBase, FieldEmbedding, FirstOrder, IdTensors
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP
 from clickscore_training.models.memory import MAX_MEMORY_GB, check_memory
 
+# The upper bounds here only catch mistakes. `check_size` is what limits a model's memory.
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=32)]
-SomeWidths = Annotated[Widths, Field(min_length=1)]
+NonEmptyWidths = Annotated[Widths, Field(min_length=1)]
 Dim = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelConfig(BaseConfig):
-    least_fields: ClassVar[int] = 1
-    # Whether embeddings can carry a value's own effect. If not, the first-order weights need more freedom.
+    """The `model` section of an experiment file. Each model type is a subclass, which builds that model's modules."""
+
+    # The fewest features that the model works with.
+    min_fields: ClassVar[int] = 1
+    # Whether embeddings can carry a value's main effect. If not, the first-order weights get a weaker penalty.
     embeds_effects: ClassVar[bool] = False
+    # Whether export should look for towers.
     may_have_towers: ClassVar[bool] = True
-    # The settings that most reduce its memory.
-    size_settings: ClassVar[str] = "dim"
+    # The keys that most reduce its memory, as the message of a refusal names them.
+    size_keys: ClassVar[str] = "dim"
 
     type: str
-    l1: NonNegativeFloat = 0.0  # on all but the embeddings
+    # Penalties on all weights but the embeddings.
+    l1: NonNegativeFloat = 0.0
     l2: NonNegativeFloat = 0.0
 
-    def body(self, encoder: Encoder) -> nn.Module:
-        """A module from encoded ids to (B,) logits."""
+    def build_body(self, encoder: Encoder) -> nn.Module:
+        """Build the module from encoded ids to (B,) logits."""
         raise NotImplementedError
 
     def footprint(self, schema: Schema) -> Footprint:
-        """Of the body, but for its tables, which grow with the vocabulary."""
+        """Estimate the body's training memory, less its tables, which grow with the vocabulary."""
         return Footprint(activations=4 * len(schema.features))
 
     def check_size(self, schema: Schema, max_memory_gb: float = MAX_MEMORY_GB) -> None:
-        """Raises TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
-        check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_settings)
+        """Raise TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
+        check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_keys)
 
     def pretraining(self) -> "ModelConfig | None":
-        """A model to train first, and to hand to `start_from`."""
+        """The config of a model to train first and pass to `start_from`, if there is one."""
         return None
 
     def start_from(self, body: nn.Module, pretrained: nn.Module) -> None:
+        """Initialise `body` in place from the pretrained model's body."""
         raise NotImplementedError
 
 
 class NetworkConfig(ModelConfig):
-    """A model that is an interaction network on one embedding table. Any can be FGCNN's classifier."""
+    """A model that is an interaction network on one embedding table, plus any wide parts. FGCNN can use any of them."""
 
     dim: Dim = 10
 
-    def network(self, shape: FieldShape) -> nn.Module:
-        """A Network, or any module with its `forward`."""
+    def build_network(self, shape: FieldShape) -> nn.Module:
+        """Build an `InteractionNetwork`, or any module with the same `forward`."""
         raise NotImplementedError
 
     def network_footprint(self, shape: FieldShape) -> Footprint:
-        """The default suits a network with few weights that holds a few copies of its input."""
+        """Estimate the network's memory. The default suits one with few weights and a few copies of its input."""
         return Footprint(activations=4 * shape.width)
 
     def wide_footprint(self, schema: Schema) -> Footprint:
+        """Estimate the wide parts' memory."""
         return super().footprint(schema)
 
     def footprint(self, schema: Schema) -> Footprint:
         shape = FieldShape.of_schema(schema, self.dim)
         return FieldEmbedding.footprint(shape) + self.network_footprint(shape) + self.wide_footprint(schema)
 
-    def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
-        """Modules on the ids themselves, whose logits are added."""
+    def build_wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
+        """Build the modules that read the ids themselves, by name. Their logits are added to the network's."""
         return {}
 
-    def body(self, encoder: Encoder) -> nn.Module:
-        deep = Embedded(FieldEmbedding(encoder, self.dim), self.network(FieldShape.of(encoder, self.dim)))
-        return Sum(deep=deep, **self.wide_parts(encoder))
+    def build_body(self, encoder: Encoder) -> nn.Module:
+        deep = EmbeddedNetwork(FieldEmbedding(encoder, self.dim), self.build_network(FieldShape.of(encoder, self.dim)))
+        return LogitSum(deep=deep, **self.build_wide_parts(encoder))
 
 
 class FirstOrderConfig(NetworkConfig):
-    def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
+    """A network with a linear term beside it, which equations call `first_order`."""
+
+    def build_wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         return {"first_order": FirstOrder(encoder)}
 
 
 class DeepConfig(NetworkConfig):
-    embeds_effects = True
-    size_settings = "dim or mlp"
+    """A network that includes an MLP, whose hidden widths are `mlp`."""
 
-    mlp: SomeWidths = (256, 128)
+    embeds_effects = True
+    size_keys = "dim or mlp"
+
+    mlp: NonEmptyWidths = (256, 128)
     dropout: Share = 0.0
     batch_norm: bool = False
 
     def network_footprint(self, shape: FieldShape) -> Footprint:
         return self.mlp_footprint(shape.width)
 
-    def mlp_footprint(self, inputs: int) -> Footprint:
-        return Footprint.of_dense(inputs, *self.mlp)
+    def mlp_footprint(self, in_features: int) -> Footprint:
+        return Footprint.of_dense(in_features, *self.mlp)
 
     def build_mlp(
         self,
@@ -109,53 +131,66 @@ class DeepConfig(NetworkConfig):
         activation: Callable[[], nn.Module] = nn.ReLU,
         hidden: Sequence[int] | None = None,
     ) -> MLP:
+        """Build an MLP on sides of these widths. `hidden` replaces the sizes in `mlp`."""
         return MLP(widths, hidden or self.mlp, self.batch_norm, self.dropout, activation, head)
 
 
-class Embedded(nn.Module):
+class EmbeddedNetwork(nn.Module):
+    """An interaction network behind the module that embeds its fields: encoded ids -> (B,) logits."""
+
     def __init__(self, fields: nn.Module, network: nn.Module) -> None:
         super().__init__()
-        self.fields, self.network = fields, network
+        self.fields = fields
+        self.network = network
 
     def forward(self, ids: IdTensors) -> Tensor:
         logits: Tensor = self.network(*self.fields(ids))
         return logits
 
 
-class Sum(nn.ModuleDict):
-    """Modules on the same inputs, whose logits add up."""
+class LogitSum(nn.ModuleDict):
+    """Named modules that take the same inputs, and whose logits are added."""
 
     def __init__(self, **parts: nn.Module) -> None:
         super().__init__(parts)
 
     def forward(self, *inputs: object) -> Tensor:
-        return total([part(*inputs) for part in self.values()])
+        return sum_tensors([part(*inputs) for part in self.values()])
 
 
 class ClickModel(nn.Module):
-    """Gives the logit of a click among all impressions, however the log was sampled."""
+    """Any model, as it is trained and exported: logit = body(ids) + intercept + the bias fields' terms.
 
-    def __init__(self, settings: ModelConfig, encoder: Encoder) -> None:
+    That is the logit of a click among all impressions, however the log was sampled. Bias fields, such as an ad's
+    position, are known in the log but not when serving. Their terms take no gradient: the trainer fits them apart.
+    """
+
+    def __init__(self, config: ModelConfig, encoder: Encoder) -> None:
         super().__init__()
-        if FieldShape.of(encoder, 1).fields < settings.least_fields:
-            raise InputError(f"{settings.type} crosses features, so it needs at least {settings.least_fields}")
-        self.settings, self.body = settings, settings.body(encoder)
-        self._row_bytes = settings.footprint(encoder.schema).row_bytes
+        if FieldShape.of(encoder, 1).num_fields < config.min_fields:
+            raise InputError(f"{config.type} crosses features, so it needs at least {config.min_fields}")
+        self.settings = config
+        self.body = config.build_body(encoder)
+        self._row_bytes = config.footprint(encoder.schema).row_bytes
         self.intercept = nn.Parameter(torch.zeros(1))
         self.bias = FirstOrder(encoder, ("bias",)).requires_grad_(False) if encoder.schema.bias else None
-        self._bias_defaults = [encoder.fields[name].encode(own.default)[0] for name, own in encoder.schema.bias.items()]
+        self._default_bias_ids = [
+            encoder.fields[name].encode(feature.default)[0] for name, feature in encoder.schema.bias.items()
+        ]
 
     def forward(self, ids: IdTensors) -> Tensor:
-        """(B,) logits, with the bias fields at their defaults."""
+        """Encoded ids -> (B,) logits, with the bias fields at their defaults."""
         logits: Tensor = self.body(ids) + self.served_intercept()
         return logits
 
     def batch_bytes(self, inputs: Inputs) -> float:
-        """About how much memory a training step on these rows takes, beyond the weights'."""
+        """Estimate the memory of a training step on this batch, beyond the weights'."""
         tables = [layer for layer in self.body.modules() if isinstance(layer, EmbeddingBase)]
-        return len(next(iter(inputs.values()))) * self._row_bytes + sum(each.list_bytes(inputs) for each in tables)
+        num_rows = len(next(iter(inputs.values())))
+        return num_rows * self._row_bytes + sum(table.list_bytes(inputs) for table in tables)
 
     def served_intercept(self) -> Tensor:
+        """The constant that serving adds to the body: the intercept, plus the bias fields' terms at their defaults."""
         return self.intercept + self._default_bias()
 
     def logged_bias(self, ids: IdTensors) -> Tensor | int:
@@ -163,4 +198,4 @@ class ClickModel(nn.Module):
         return 0 if self.bias is None else self.bias(ids) - self._default_bias()
 
     def _default_bias(self) -> Tensor | int:
-        return 0 if self.bias is None else self.bias.weight[self._bias_defaults].sum()
+        return 0 if self.bias is None else self.bias.weight[self._default_bias_ids].sum()

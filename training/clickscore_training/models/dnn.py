@@ -1,6 +1,4 @@
-"""Networks on the flattened embeddings: a plain MLP, FNN (Zhang et al., ECIR 2016),
-Deep Crossing (Shan et al., KDD 2016) and Wide & Deep (Cheng et al., DLRS 2016).
-"""
+"""Networks on the flattened embeddings: a plain MLP, FNN, Deep Crossing and Wide & Deep."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -12,39 +10,44 @@ from torch import Tensor, nn
 from clickscore.encoding.encoder import Encoder
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Schema
-from clickscore_training.layers.base import FieldShape, InteractionNetwork, joined
+from clickscore_training.layers.base import FieldShape, InteractionNetwork, concat_sides
 from clickscore_training.layers.crosses import Crosses
 from clickscore_training.layers.embedding import FieldEmbedding
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import Dense, SplitLinear
 from clickscore_training.models.base import (
     DeepConfig,
-    Embedded,
+    EmbeddedNetwork,
     FirstOrderConfig,
+    LogitSum,
     ModelConfig,
     NetworkConfig,
-    SomeWidths,
-    Sum,
+    NonEmptyWidths,
 )
 from clickscore_training.models.fm import FMConfig
 from clickscore_training.models.linear import Buckets
 
 
 class DNNConfig(DeepConfig):
-    def network(self, shape: FieldShape) -> nn.Module:
-        return self.build_mlp(shape.flat)
+    """A plain MLP: logit = MLP(x_0)."""
+
+    def build_network(self, shape: FieldShape) -> nn.Module:
+        return self.build_mlp(shape.side_widths)
 
 
 class FNNConfig(DeepConfig):
-    """A value's vector starts as its weight and its vector in a trained FM."""
+    """FNN (Zhang et al., ECIR 2016): logit = MLP(x_0), with tanh.
 
-    def network(self, shape: FieldShape) -> nn.Module:
-        return self.build_mlp(shape.flat, activation=nn.Tanh)
+    An FM is trained first. An id's embedding starts as its weight and its vector there, so it is 1 + `dim` wide.
+    """
 
-    def body(self, encoder: Encoder) -> nn.Module:
-        return Sum(
-            deep=Embedded(FieldEmbedding(encoder, 1 + self.dim), self.network(FieldShape.of(encoder, 1 + self.dim)))
-        )
+    def build_network(self, shape: FieldShape) -> nn.Module:
+        return self.build_mlp(shape.side_widths, activation=nn.Tanh)
+
+    def build_body(self, encoder: Encoder) -> nn.Module:
+        dim = 1 + self.dim
+        network_shape = FieldShape.of(encoder, dim)
+        return LogitSum(deep=EmbeddedNetwork(FieldEmbedding(encoder, dim), self.build_network(network_shape)))
 
     def footprint(self, schema: Schema) -> Footprint:
         return super().footprint(schema) + self.mlp_footprint(FieldShape.of_schema(schema, 1).width)
@@ -53,34 +56,41 @@ class FNNConfig(DeepConfig):
         return FMConfig(type="fm", dim=self.dim)
 
     def start_from(self, body: Any, pretrained: Any) -> None:
-        start = torch.cat([pretrained["first_order"].weight, pretrained["deep"].fields.weight], dim=1)
-        body["deep"].fields.weight.data.copy_(start)
+        vectors = torch.cat([pretrained["first_order"].weight, pretrained["deep"].fields.weight], dim=1)
+        body["deep"].fields.weight.data.copy_(vectors)
 
 
 class ResidualBlocks(InteractionNetwork):
+    """Blocks of x = relu(x + outer(relu(inner(x)))) from x = x_0, then a linear output.
+
+    `first` is the first block's `inner`, which can take a slate's context once.
+    """
+
     def __init__(self, shape: FieldShape, hidden: Sequence[int]) -> None:
         super().__init__()
-        width = sum(shape.flat)
-        self.first = SplitLinear(shape.flat, hidden[0])
+        width = shape.width
+        self.first = SplitLinear(shape.side_widths, hidden[0])
         self.inner = nn.ModuleList(Dense(width, size) for size in hidden[1:])
         self.outer = nn.ModuleList(Dense(size, width) for size in hidden)
         self.head = Dense(width, 1)
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        x = joined(context, candidate).flatten(1)
-        for block, outer in enumerate(self.outer):
-            inner = self.inner[block - 1](x) if block else self.first(context, candidate)
+        x = concat_sides(context, candidate).flatten(1)
+        for index, outer in enumerate(self.outer):
+            inner = self.inner[index - 1](x) if index else self.first(context, candidate)
             x = (x + outer(inner.relu())).relu()
         logits: Tensor = self.head(x)[:, 0]
         return logits
 
 
 class DeepCrossingConfig(NetworkConfig):
-    size_settings = "dim or blocks"
+    """Deep Crossing (Shan et al., KDD 2016): `ResidualBlocks`, whose inner widths are `blocks`."""
 
-    blocks: SomeWidths = (128, 64)
+    size_keys = "dim or blocks"
 
-    def network(self, shape: FieldShape) -> nn.Module:
+    blocks: NonEmptyWidths = (128, 64)
+
+    def build_network(self, shape: FieldShape) -> nn.Module:
         return ResidualBlocks(shape, self.blocks)
 
     def network_footprint(self, shape: FieldShape) -> Footprint:
@@ -88,18 +98,24 @@ class DeepCrossingConfig(NetworkConfig):
 
 
 class WideDeepConfig(DeepConfig, FirstOrderConfig):
+    """Wide & Deep (Cheng et al., DLRS 2016): logit = first_order + hashed crosses + MLP(x_0).
+
+    Each of `crosses` names the features to cross. All of them share one table of about `hash_buckets` weights.
+    """
+
     crosses: tuple[Annotated[tuple[str, ...], Field(min_length=2, max_length=4)], ...] = ()
     hash_buckets: Buckets = 1 << 18
 
-    def network(self, shape: FieldShape) -> nn.Module:
-        return self.build_mlp(shape.flat)
+    def build_network(self, shape: FieldShape) -> nn.Module:
+        return self.build_mlp(shape.side_widths)
 
     def wide_footprint(self, schema: Schema) -> Footprint:
-        return super().wide_footprint(schema) + Crosses.footprint(len(self.crosses), groups=0)
+        return super().wide_footprint(schema) + Crosses.footprint(len(self.crosses), num_groups=0)
 
-    def wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
+    def build_wide_parts(self, encoder: Encoder) -> dict[str, nn.Module]:
         known = [*encoder.schema.context, *encoder.schema.candidate]
-        for name in {name for cross in self.crosses for name in cross}.difference(known):
-            raise InputError(f"model.crosses: '{name}' is not a feature{did_you_mean(name, known)}")
+        unknown = [name for cross in self.crosses for name in cross if name not in known]
+        if unknown:
+            raise InputError(f"model.crosses: '{unknown[0]}' is not a feature{did_you_mean(unknown[0], known)}")
         crossed = {"crosses": Crosses(encoder, self.crosses, self.hash_buckets)} if self.crosses else {}
-        return super().wide_parts(encoder) | crossed
+        return super().build_wide_parts(encoder) | crossed

@@ -8,43 +8,53 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.schema import Schema
-from clickscore_training.layers.base import FieldShape, joined
+from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.embedding import FieldEmbedding, IdTensors
-from clickscore_training.layers.fgcnn import DenseGeneration, FeatureGeneration, Round, new_fields
+from clickscore_training.layers.fgcnn import DenseGeneration, FeatureGeneration, RoundSpec, new_field_counts
 from clickscore_training.layers.footprint import Footprint
-from clickscore_training.models.base import Dim, Embedded, ModelConfig, NetworkConfig, SomeWidths, Sum
-from clickscore_training.models.registry import NETWORKS, settings_of
+from clickscore_training.models.base import Dim, EmbeddedNetwork, LogitSum, ModelConfig, NetworkConfig, NonEmptyWidths
+from clickscore_training.models.registry import NETWORKS, parse_config
 
-PerRound = PositiveInt | SomeWidths
+# One number for all rounds, or one for each.
+PerRound = PositiveInt | NonEmptyWidths
 
+# These replace a classifier's own defaults, where it has such keys.
 _CLASSIFIER_DEFAULTS = {"mlp": [128, 128], "batch_norm": True, "dropout": 0.3}
 
 
 class AugmentedFields(nn.Module):
-    """One table feeds generation and another the classifier, so that they do not pull against each other."""
+    """Embeds the raw fields and appends the generated ones, in place of a plain `FieldEmbedding`.
 
-    order: Tensor | None
+    One table feeds generation and another the classifier, so that their gradients do not pull against each other.
+    """
 
-    def __init__(self, encoder: Encoder, settings: "FGCNNConfig") -> None:
+    order: Tensor | None  # (F,): the order in which generation reads the fields, if they are shuffled
+
+    def __init__(self, encoder: Encoder, config: "FGCNNConfig") -> None:
         super().__init__()
-        raw = FieldShape.of(encoder, settings.dim)
-        read = raw if settings.field_order is None else FieldShape(0, raw.fields, raw.dim)
+        raw = FieldShape.of(encoder, config.dim)
+        # Shuffling mixes the sides, so generation then takes every field as the candidate's.
+        generation_shape = raw if config.field_order is None else FieldShape(0, raw.num_fields, raw.dim)
         self.generation = (
-            FeatureGeneration(read, settings.rounds(), settings.recombination)
-            if settings.generator == "cnn"
-            else DenseGeneration(read, settings.rounds())
+            FeatureGeneration(generation_shape, config.rounds(), config.recombination)
+            if config.generator == "cnn"
+            else DenseGeneration(generation_shape, config.rounds())
         )
-        self.for_generation, self._keeps_raw = FieldEmbedding(encoder, settings.dim), settings.raw_fields
-        self.raw = FieldEmbedding(encoder, settings.dim) if settings.raw_fields and not settings.shared_table else None
-        shuffler = None if settings.field_order is None else torch.Generator().manual_seed(settings.field_order)
-        self.register_buffer("order", torch.randperm(raw.fields, generator=shuffler) if shuffler else None)
-        self.shape = settings.augmented(raw)
+        self.for_generation = FieldEmbedding(encoder, config.dim)
+        self._keeps_raw = config.raw_fields
+        self.raw = FieldEmbedding(encoder, config.dim) if config.raw_fields and not config.shared_table else None
+        rng = None if config.field_order is None else torch.Generator().manual_seed(config.field_order)
+        self.register_buffer("order", torch.randperm(raw.num_fields, generator=rng) if rng else None)
+        self.shape = config.augmented_shape(raw)
 
     def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:
-        """New fields depend on the candidate, so they join its side."""
+        """Encoded ids -> the two sides, sized as `shape`. New fields depend on the candidate, so they join its side."""
         sides = self.for_generation(ids)
-        shuffled = sides if self.order is None else (sides[0][:1, :0], joined(*sides).index_select(1, self.order))
-        generated = self.generation(*shuffled)
+        if self.order is None:
+            generated = self.generation(*sides)
+        else:
+            no_context = sides[0][:1, :0]
+            generated = self.generation(no_context, concat_sides(*sides).index_select(1, self.order))
         if not self._keeps_raw:
             return generated.new_zeros(1, 0, self.shape.dim), generated
         context, candidate = sides if self.raw is None else self.raw(ids)
@@ -52,12 +62,17 @@ class AugmentedFields(nn.Module):
 
 
 class FGCNNConfig(ModelConfig):
+    """FGCNN: logit = classifier([raw fields | new fields]), plus the classifier's wide parts.
+
+    There is one round of generation for each of `channels`. `layers.fgcnn` has its equations.
+    """
+
     embeds_effects = True
     may_have_towers = False  # every new field depends on the context
-    size_settings = "dim, channels or mlp"
+    size_keys = "dim, channels or mlp"
 
     dim: Dim = 10
-    channels: SomeWidths = (6, 8, 10, 12)
+    channels: NonEmptyWidths = (6, 8, 10, 12)
     kernel: PerRound = 7
     pool: PerRound = 2
     new_maps: PerRound = 1
@@ -72,40 +87,44 @@ class FGCNNConfig(ModelConfig):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _pass_on_classifier_settings(cls, given: Any, handler: Any) -> Any:
-        """`mlp`, `cin` and the like may stand beside `classifier: NAME`."""
-        if not isinstance(given, dict):
-            return handler(given)
-        chosen = given.get("classifier", "ipnn")
-        classifier = dict(chosen) if isinstance(chosen, dict) else {"type": chosen}
-        kind = NETWORKS.get(str(classifier.get("type")))
-        its_keys = kind.model_fields.keys() - {"type", "dim", "l1", "l2", *cls.model_fields} if kind else set()
-        cls.refuse_unknown_keys(given, [*cls.model_fields, *its_keys] if kind else given)
-        defaults = {key: value for key, value in _CLASSIFIER_DEFAULTS.items() if key in its_keys}
-        passed_on = {key: value for key, value in given.items() if key in its_keys}
-        dim = {"dim": given["dim"]} if "dim" in given else {}
-        own = {key: value for key, value in given.items() if key not in its_keys}
-        return handler(own | {"classifier": settings_of(defaults | passed_on | classifier | dim, NETWORKS)})
+    def _collect_classifier_keys(cls, data: Any, handler: Any) -> Any:
+        """Move the classifier's keys into its config: `mlp`, `cin` and the like may stand beside `classifier: NAME`."""
+        if not isinstance(data, dict):
+            return handler(data)
+        choice = data.get("classifier", "ipnn")
+        nested = dict(choice) if isinstance(choice, dict) else {"type": choice}
+        config_class = NETWORKS.get(str(nested.get("type")))
+        classifier_keys: set[str] = set()
+        if config_class:  # otherwise `parse_config` reports the unknown type
+            classifier_keys = config_class.model_fields.keys() - {"type", "dim", "l1", "l2", *cls.model_fields}
+            cls.refuse_unknown_keys(data, [*cls.model_fields, *classifier_keys])
+        defaults = {key: value for key, value in _CLASSIFIER_DEFAULTS.items() if key in classifier_keys}
+        beside = {key: value for key, value in data.items() if key in classifier_keys}
+        dim = {"dim": data["dim"]} if "dim" in data else {}
+        fgcnn_data = {key: value for key, value in data.items() if key not in classifier_keys}
+        return handler(fgcnn_data | {"classifier": parse_config(defaults | beside | nested | dim, NETWORKS)})
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_generation(self) -> Self:
         if not (self.raw_fields or self.new_fields):
             raise ValueError("fgcnn needs raw_fields or new_fields")
         for name in ("kernel", "pool", "new_maps"):
-            if len(self._each_round(getattr(self, name))) != len(self.channels):
+            if len(self._per_round(getattr(self, name))) != len(self.channels):
                 raise ValueError(f"'{name}' takes one number, or one for each of the {len(self.channels)} channels")
         return self
 
-    def _each_round(self, setting: int | tuple[int, ...]) -> tuple[int, ...]:
+    def _per_round(self, setting: int | tuple[int, ...]) -> tuple[int, ...]:
         return (setting,) * len(self.channels) if isinstance(setting, int) else setting
 
-    def rounds(self) -> list[Round]:
-        return list(map(Round, self.channels, *map(self._each_round, (self.kernel, self.pool, self.new_maps))))
+    def rounds(self) -> list[RoundSpec]:
+        return list(map(RoundSpec, self.channels, *map(self._per_round, (self.kernel, self.pool, self.new_maps))))
 
-    def augmented(self, raw: FieldShape) -> FieldShape:
-        """The fields that the classifier reads."""
+    def augmented_shape(self, raw: FieldShape) -> FieldShape:
+        """The shape of the fields that the classifier reads."""
         kept = raw if self.raw_fields else FieldShape(0, 0, raw.dim)
-        return FieldShape(kept.context, kept.candidate + sum(new_fields(raw.fields, self.rounds())), raw.dim)
+        return FieldShape(
+            kept.num_context, kept.num_candidate + sum(new_field_counts(raw.num_fields, self.rounds())), raw.dim
+        )
 
     def footprint(self, schema: Schema) -> Footprint:
         if not self.new_fields:
@@ -116,12 +135,15 @@ class FGCNNConfig(ModelConfig):
             if self.generator == "cnn"
             else DenseGeneration.footprint(raw, self.rounds())
         )
-        fields = self.augmented(raw)
+        fields = self.augmented_shape(raw)
         classifier = self.classifier.network_footprint(fields) + self.classifier.wide_footprint(schema)
         return FieldEmbedding.footprint(raw) + generation + FieldEmbedding.footprint(fields) + classifier
 
-    def body(self, encoder: Encoder) -> nn.Module:
+    def build_body(self, encoder: Encoder) -> nn.Module:
         if not self.new_fields:
-            return self.classifier.body(encoder)
+            return self.classifier.build_body(encoder)
         fields = AugmentedFields(encoder, self)
-        return Sum(deep=Embedded(fields, self.classifier.network(fields.shape)), **self.classifier.wide_parts(encoder))
+        return LogitSum(
+            deep=EmbeddedNetwork(fields, self.classifier.build_network(fields.shape)),
+            **self.classifier.build_wide_parts(encoder),
+        )

@@ -9,39 +9,53 @@ from torch import Tensor, nn
 from clickscore_training.layers.base import FieldShape, InteractionNetwork
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP, Dense
-from clickscore_training.models.base import DeepConfig, SomeWidths
+from clickscore_training.models.base import DeepConfig, NonEmptyWidths
+
+_CONTEXT, _CANDIDATE = 0, 1  # the sides, as indices
 
 
 class GatedStream(nn.Module):
-    """An MLP on x_0 * 2 sigmoid(g(one side))."""
+    """One stream: MLP(x_0 * 2 * gate(one side)). The gate has one hidden layer, and ends in a sigmoid."""
 
-    def __init__(self, shape: FieldShape, gated_by: int, gate: int, mlp: MLP) -> None:
+    def __init__(self, shape: FieldShape, gate_side: int, gate_width: int, mlp: MLP) -> None:
         super().__init__()
-        self._gated_by, self._widths, self.mlp = gated_by, shape.flat, mlp
+        self._gate_side = gate_side
+        self._context_width = shape.side_widths[_CONTEXT]
+        self.mlp = mlp
         self.gate = nn.Sequential(
-            Dense(shape.flat[gated_by], gate), nn.ReLU(), Dense(gate, sum(shape.flat)), nn.Sigmoid()
+            Dense(shape.side_widths[gate_side], gate_width), nn.ReLU(), Dense(gate_width, shape.width), nn.Sigmoid()
         )
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        sides, split = (context.flatten(1), candidate.flatten(1)), self._widths[0]
-        gates = 2 * self.gate(sides[self._gated_by])
-        output: Tensor = self.mlp(sides[0] * gates[:, :split] if split else None, sides[1] * gates[:, split:])
+        """(1 or B, Fc, D) and (B, Fa, D) -> (B, the MLP's last width)."""
+        sides = context.flatten(1), candidate.flatten(1)
+        split = self._context_width
+        gates = 2 * self.gate(sides[self._gate_side])
+        gated_context = sides[_CONTEXT] * gates[:, :split] if split else None
+        output: Tensor = self.mlp(gated_context, sides[_CANDIDATE] * gates[:, split:])
         return output
 
 
-class TwoStreams(InteractionNetwork):
-    """The first stream's gate reads the context, so it runs once for a slate; the second's reads the candidate."""
+class FinalMLP(InteractionNetwork):
+    """Two gated streams, whose outputs `first` and `second` are each cut into `heads` chunks and joined.
 
-    def __init__(self, shape: FieldShape, settings: "FinalMLPConfig") -> None:
+        logit = linear[0](first) + linear[1](second) + sum_h <first[h], bilinear[h] second[h]>
+
+    The first stream's gate reads the context, if there is one, so it runs once for a slate. The second's reads the
+    candidate.
+    """
+
+    def __init__(self, shape: FieldShape, config: "FinalMLPConfig") -> None:
         super().__init__()
-        widths = settings.mlp[-1], settings.second_mlp[-1]
+        widths = config.mlp[-1], config.second_mlp[-1]
+        first_side = _CONTEXT if shape.num_context else _CANDIDATE
         self.streams = nn.ModuleList(
-            GatedStream(shape, side, settings.gate, settings.build_mlp(shape.flat, head=False, hidden=hidden))
-            for side, hidden in ((0 if shape.context else 1, settings.mlp), (1, settings.second_mlp))
+            GatedStream(shape, side, config.gate, config.build_mlp(shape.side_widths, head=False, hidden=hidden))
+            for side, hidden in ((first_side, config.mlp), (_CANDIDATE, config.second_mlp))
         )
         self.linear = nn.ModuleList(Dense(width, 1, bias=False) for width in widths)
-        sizes = [width // settings.heads for width in widths]
-        self.bilinear = nn.Parameter(torch.randn(settings.heads, *sizes) / (widths[0] * sizes[1]) ** 0.5)
+        sizes = [width // config.heads for width in widths]
+        self.bilinear = nn.Parameter(torch.randn(config.heads, *sizes) / (widths[0] * sizes[1]) ** 0.5)
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
         first, second = (stream(context, candidate) for stream in self.streams)
@@ -52,22 +66,24 @@ class TwoStreams(InteractionNetwork):
 
 
 class FinalMLPConfig(DeepConfig):
-    second_mlp: SomeWidths = (128,)
-    gate: PositiveInt = 64
-    heads: PositiveInt = 4
+    """FinalMLP. `mlp` and `second_mlp` are the two streams' hidden widths."""
+
+    second_mlp: NonEmptyWidths = (128,)
+    gate: PositiveInt = 64  # each gate's hidden width
+    heads: PositiveInt = 4  # more heads make the bilinear form smaller
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.mlp[-1] % self.heads or self.second_mlp[-1] % self.heads:
             raise ValueError(f"the last widths of mlp and second_mlp must be multiples of heads ({self.heads})")
         return self
 
-    def network(self, shape: FieldShape) -> nn.Module:
-        return TwoStreams(shape, self)
+    def build_network(self, shape: FieldShape) -> nn.Module:
+        return FinalMLP(shape, self)
 
     def network_footprint(self, shape: FieldShape) -> Footprint:
         first, second = (
-            Footprint.of_dense(read or shape.width, self.gate, shape.width, *hidden)
-            for read, hidden in zip(shape.flat, (self.mlp, self.second_mlp), strict=True)
+            Footprint.of_dense(gate_input or shape.width, self.gate, shape.width, *hidden)
+            for gate_input, hidden in zip(shape.side_widths, (self.mlp, self.second_mlp), strict=True)
         )
         return first + second

@@ -1,4 +1,7 @@
-"""The interaction networks, by the name that an experiment file gives them."""
+"""The models that are an interaction network, by their `model.type`.
+
+They are apart from `MODELS` because FGCNN, itself a model, chooses its classifier among them.
+"""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -36,11 +39,13 @@ NETWORKS: dict[str, type[NetworkConfig]] = {
 }
 
 
-def settings_of(given: object, kinds: Mapping[str, type[T]]) -> T:
-    given = {"type": given} if isinstance(given, str) else given
-    if not isinstance(given, dict) or "type" not in given:
-        raise ValueError(f"needs a 'type', one of: {', '.join(kinds)}")
-    kind = str(given["type"])
-    if kind not in kinds:
-        raise ValueError(f"unknown type {quoted(kind)}{did_you_mean(kind, kinds)}; one of: {', '.join(kinds)}")
-    return kinds[kind].model_validate(given)
+def parse_config(value: object, config_classes: Mapping[str, type[T]]) -> T:
+    """Validate a type's name, or a dict with a `type`, as that type's config. Raises ValueError if it is not one."""
+    value = {"type": value} if isinstance(value, str) else value
+    choices = ", ".join(config_classes)
+    if not isinstance(value, dict) or "type" not in value:
+        raise ValueError(f"needs a 'type', one of: {choices}")
+    name = str(value["type"])
+    if name not in config_classes:
+        raise ValueError(f"unknown type {quoted(name)}{did_you_mean(name, config_classes)}; one of: {choices}")
+    return config_classes[name].model_validate(value)

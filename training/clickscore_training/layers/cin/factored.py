@@ -1,7 +1,26 @@
-"""The CIN for many fields, with no product of every two of them.
+"""Step 6: the CIN for many fields, without forming the product of every two of them.
 
-A map is sum_i X_i (W_i . x), where X is the layer before. Taking the sum in brackets first holds H F values for
-each embedding coordinate, where the monomials or the definition's outer product hold about F^2.
+Take the paper's sum over the fields j first:
+
+    inner[h, i] = kernel_k[h, i] . x                        (H_k, H_{k-1})
+    maps_k[h]   = sum_i maps_{k-1}[i] * inner[h, i]         (H_k,)
+
+The first layer then holds H_1 * F values a coordinate, where the monomials or the paper's outer product hold about
+F^2. An activation can still follow each layer. Without one, the last kernel is replaced by the fold's `last`, so that
+layer has a single map.
+
+In a slate, x = (shared, varying), with the S context fields in `shared`. `inner` is linear in x, so its shared part
+is computed once:
+
+    inner[h, i] = kernel_k[h, i, :S] . shared + kernel_k[h, i, S:] . varying
+
+In the first layer, maps_0 is x too, so the sum over i also splits. With K = kernel_1[h]:
+
+    within    = K[:S, :S]                                   (S, S)
+    across    = K[S:, :S] + K[:S, S:]'                      (F - S, S)
+    maps_1[h] = shared' within shared + varying' (across shared + K[S:, S:] varying)
+
+The first term is computed once. The second is an ordinary layer whose maps_0 is `varying` alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,44 +28,54 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from clickscore_training.layers.base import joined
-from clickscore_training.layers.folding import Folded
+from clickscore_training.layers.base import concat_sides
+from clickscore_training.layers.folding import FoldedWeights
 from clickscore_training.layers.matmul import batched_matmul
 
 
-def factored_weights(kernels: Sequence[Tensor], shared: int) -> Folded:
-    """From (H', H, F) kernels. The terms within the first `shared` fields are set apart, to be worked out once."""
-    first, weights = kernels[0], {}
-    if shared:
-        weights["within"] = first[:, :shared, :shared]
-        across = first[:, shared:, :shared] + first[:, :shared, shared:].mT
-        first = torch.cat([across, first[:, shared:, shared:]], dim=2)
+def factored_weights(kernels: Sequence[Tensor], num_shared: int) -> FoldedWeights:
+    """Lay out the kernels for `factored_maps`, each part as (its fields, H_k * H_{k-1}).
+
+    `num_shared` is S: the number of context fields for a slate, or 0 for rows that each have a context.
+    """
+    first = kernels[0]
+    weights = {}
+    if num_shared:
+        weights["within"] = first[:, :num_shared, :num_shared]
+        across = first[:, num_shared:, :num_shared] + first[:, :num_shared, num_shared:].mT
+        first = torch.cat([across, first[:, num_shared:, num_shared:]], dim=2)
     for layer, kernel in enumerate([first, *kernels[1:]]):
-        if shared:
-            weights[f"shared {layer}"], kernel = kernel[..., :shared], kernel[..., shared:]
+        if num_shared:
+            weights[f"shared {layer}"] = kernel[..., :num_shared]
+            kernel = kernel[..., num_shared:]
         weights[f"varying {layer}"] = kernel
-    return {name: kernel.flatten(0, 1).T for name, kernel in weights.items()}  # (fields, H' H)
+    return {name: kernel.flatten(0, 1).T for name, kernel in weights.items()}
 
 
 def factored_maps(
-    weights: Folded, depth: int, context: Tensor, candidate: Tensor, activation: Callable[[Tensor], Tensor] | None
+    weights: FoldedWeights,
+    depth: int,
+    context: Tensor,
+    candidate: Tensor,
+    activation: Callable[[Tensor], Tensor] | None,
 ) -> list[Tensor]:
-    """(1 or B, Fc, D) and (B, Fa, D) -> each layer's maps, (B, D, H)."""
+    """Compute every layer's feature maps: (1 or B, Fc, D) and (B, Fa, D) -> a (B, D, H_k) tensor for each layer."""
     has_shared = "within" in weights
-    shared, varying = context.mT, (candidate if has_shared else joined(context, candidate)).mT
-    layers = [varying]
+    shared = context.mT
+    varying = (candidate if has_shared else concat_sides(context, candidate)).mT
+    layer_maps = [varying]
     for layer in range(depth):
         inner = batched_matmul(varying, weights[f"varying {layer}"])
         if has_shared:
             inner = inner + batched_matmul(shared, weights[f"shared {layer}"])
-        maps = _contracted(inner, layers[-1])
-        if has_shared and not layer:
-            maps = maps + _contracted(batched_matmul(shared, weights["within"]), shared)
-        layers.append(activation(maps) if activation else maps)
-    return layers[1:]
+        maps = _contract(inner, layer_maps[-1])
+        if has_shared and layer == 0:
+            maps = maps + _contract(batched_matmul(shared, weights["within"]), shared)
+        layer_maps.append(activation(maps) if activation else maps)
+    return layer_maps[1:]
 
 
-def _contracted(inner: Tensor, before: Tensor) -> Tensor:
-    """(B, D, H' H) and (B, D, H) -> (B, D, H')."""
-    maps: Tensor = before[:, :, None] @ inner.unflatten(2, (-1, before.shape[2])).mT
+def _contract(inner: Tensor, previous_maps: Tensor) -> Tensor:
+    """Take the sum over i: (B, D, H_k * H_{k-1}) and (B, D, H_{k-1}) -> (B, D, H_k)."""
+    maps: Tensor = previous_maps[:, :, None] @ inner.unflatten(2, (-1, previous_maps.shape[2])).mT
     return maps[:, :, 0]

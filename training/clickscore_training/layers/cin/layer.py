@@ -1,14 +1,35 @@
-"""xDeepFM's Compressed Interaction Network, rearranged exactly so that it costs a tenth or less.
+"""Step 2: the fold, and the CIN modules that models use.
 
-Take one embedding coordinate: x holds the F fields' values there, and u = (1, x). With no activation
-the network is a polynomial in x, and its logit is the sum of that polynomial over the coordinates.
+Only a weighted sum of the last layer's maps reaches the logit, so sum its kernel first:
 
-Fold. Only weighted sums of the layers' outputs are used, so the last two layers collapse into one
-quadratic form Q_i(u) for each map i of the layer before them: logit = sum_i X_i Q_i(u). At depths 1
-to 3 that X_i is itself a quadratic form P_i(u): 1, x_i, or the first layer's map.
+    last = sum_h output_L[h] * kernel_L[h]                                            (H_{L-1}, F)
+    output_L . maps_L = sum_h maps_{L-1}[h] * (last[h] . x)
 
-For a slate, those products are split further: see `split_forms`. These forms grow with the square of the fields or
-faster, so many fields take the form in `factored_cin`. `cin_costs` chooses.
+The layer before adds output_{L-1} . maps_{L-1}, which is the same sum with a constant in the brackets:
+
+    last_two[h] = (output_{L-1}[h], last[h])                                          (H_{L-1}, 1 + F)
+    the last two layers' logit = sum_h maps_{L-1}[h] * (last_two[h] . u)
+
+Substitute the paper's formula for maps_{L-1}, and take the sum over h, which involves only weights:
+
+    right[i, 1 + j] = sum_h kernel_{L-1}[h, i, j] * last_two[h]                       (H_{L-2}, 1 + F, 1 + F)
+    the last two layers' logit = sum_i maps_{L-2}[i] * (u' right[i] u)
+
+The rest of right[i] is zero. From depth 3, right[i, 0, 0] = output_{L-2}[i] takes in a third layer's logit as well.
+
+Up to depth 3, the factor in front is itself a quadratic form in u, so the whole network is H products:
+
+    logit = sum_i (u' left[i] u) * (u' right[i] u)                                    left, right: (H, 1 + F, 1 + F)
+
+    depth 1:  H = 1,    u' left[i] u = 1, and u' right[i] u = x' last x
+    depth 2:  H = F,    u' left[i] u = x[i]
+    depth 3:  H = H_1,  u' left[i] u = x' kernel_1[i] x = maps_1[i]
+
+A deeper CIN takes maps_1 from `left`, layers 2 to L - 2 from the paper's formula, and the last two from `right`.
+
+All the forms together are one matrix product with the monomials of u. For the paper's 39 fields and three layers of
+200 maps, that is 400 x 820 multiplications a coordinate, a tenth of the formula's 3.4 million. The fold is
+differentiable, so training uses it too.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,142 +39,177 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import FieldShape, joined, total
+from clickscore_training.layers.base import FieldShape, concat_sides, sum_tensors
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.factored import factored_maps, factored_weights
 from clickscore_training.layers.cin.high_terms import QuarticForm
-from clickscore_training.layers.cin.monomials import Monomials, with_one
-from clickscore_training.layers.cin.slate import SplitForms
-from clickscore_training.layers.folding import Folded, Folding
+from clickscore_training.layers.cin.monomials import Monomials, prepend_one
+from clickscore_training.layers.cin.slate import SlateCIN
+from clickscore_training.layers.folding import FoldedWeights, FoldingModule
 from clickscore_training.layers.matmul import matmul
 
-
-def _next_maps(kernel: Tensor, maps: Tensor, fields: Tensor) -> Tensor:
-    """One layer by the definition: (H', H, F), (H, N) and (F, N) -> (H', N)."""
-    return matmul(kernel.flatten(1), (maps[:, None] * fields[None]).flatten(0, 1))
-
-
-def _symmetric_cubic(u: Tensor, forms: Tensor) -> Tensor:
-    """u * forms. The cubic's gradient in u is three times the forms, so none needs to flow back through them."""
-    return (u.detach() + 3 * (u - u.detach()) if u.requires_grad else u) * forms
+# At depth 3, one `QuarticForm` replaces the 2 * H_1 forms if it has fewer than this many factors for each of the H_1
+# maps. At 2 their multiplications would be equal. More saves those in narrower CINs, but the fold itself costs more.
+_MAX_QUARTIC_FACTORS_PER_MAP = 1.5
 
 
-class Kernels(Folding):
-    """A CIN's weights, and its factored form."""
+def _next_maps(kernel: Tensor, maps: Tensor, x: Tensor) -> Tensor:
+    """Apply one layer of the paper's formula: (H_k, H_{k-1}, F), (H_{k-1}, N) and (F, N) -> (H_k, N).
 
-    def __init__(self, shape: FieldShape, maps: Sequence[int], activation: nn.Module | None) -> None:
+    Unlike in `reference_cin`, the N = B * D coordinates share the last axis, so a layer is a single `matmul`.
+    """
+    return matmul(kernel.flatten(1), (maps[:, None] * x[None]).flatten(0, 1))
+
+
+def _symmetric_cubic_terms(u: Tensor, form_values: Tensor) -> Tensor:
+    """Return u * form_values, the terms of a symmetric cubic, where `form_values` came from a detached u.
+
+    The cubic's gradient in u is 3 * form_values. This supplies it, so none has to flow back through the monomials.
+    """
+    return (u.detach() + 3 * (u - u.detach()) if u.requires_grad else u) * form_values
+
+
+class CINBase(FoldingModule):
+    """A CIN's parameters, and the factored path, which works with or without an activation."""
+
+    def __init__(self, shape: FieldShape, layer_sizes: Sequence[int], activation: nn.Module | None) -> None:
         super().__init__()
-        self.shape, self.depth, self.activation = shape, len(maps), activation
-        self.costs = CINCosts(shape, maps, is_activated=activation is not None)
+        self.shape = shape
+        self.depth = len(layer_sizes)
+        self.activation = activation
+        self.costs = CINCosts(shape, layer_sizes, is_activated=activation is not None)
         self.is_factored = self.costs.is_factored
+        num_fields = shape.num_fields
         self.kernels = nn.ParameterList(
-            nn.init.xavier_normal_(torch.empty(size, before * shape.fields)).view(size, before, shape.fields)
-            for before, size in pairwise([shape.fields, *maps])
+            nn.init.xavier_normal_(torch.empty(out_maps, in_maps * num_fields)).view(out_maps, in_maps, num_fields)
+            for in_maps, out_maps in pairwise([num_fields, *layer_sizes])
         )
-        self.outputs = nn.ParameterList(nn.init.xavier_normal_(torch.empty(1, sum(maps)))[0].split(list(maps)))
+        all_outputs = nn.init.xavier_normal_(torch.empty(1, sum(layer_sizes)))[0]
+        self.outputs = nn.ParameterList(all_outputs.split(list(layer_sizes)))
 
-    def folds(self) -> dict[str, Callable[[], Folded]]:
-        shared = {"rows": 0, "slate": self.shape.context} if self.shape.context else {"rows": 0}
-        return {name: partial(self._fold_factored, count) for name, count in shared.items() if self.is_factored}
+    def folds(self) -> dict[str, Callable[[], FoldedWeights]]:
+        if not self.is_factored:
+            return {}
+        num_shared = {"rows": 0, "slate": self.shape.num_context} if self.shape.num_context else {"rows": 0}
+        return {name: partial(self._fold_factored, count) for name, count in num_shared.items()}
 
-    def _last_map(self) -> Tensor:
-        """With no activation, the kernel of the last layer's weighted sum: (H, F)."""
-        summed: Tensor = self.outputs[-1] @ self.kernels[-1].flatten(1)
-        return summed.view_as(self.kernels[-1][0])
+    def _fold_last(self) -> Tensor:
+        """Compute `last`: (H_{L-1}, F). It stands for the last layer only if there is no activation."""
+        last: Tensor = self.outputs[-1] @ self.kernels[-1].flatten(1)
+        return last.view_as(self.kernels[-1][0])
 
-    def _fold_factored(self, shared: int) -> Folded:
+    def _fold_factored(self, num_shared: int) -> FoldedWeights:
         *earlier, last = self.kernels
-        return factored_weights([*earlier, last if self.activation else self._last_map()[None]], shared)
+        return factored_weights([*earlier, last if self.activation else self._fold_last()[None]], num_shared)
 
-    def _factored(self, context: Tensor, candidate: Tensor) -> Tensor:
-        weights = self.folded("slate" if self.shape.context and context.shape[0] == 1 else "rows")
-        layers = factored_maps(weights, self.depth, context, candidate, self.activation)
-        last = layers[-1] @ self.outputs[-1] if self.activation else layers[-1][..., 0]
-        return total([*(layers[at] @ self.outputs[at] for at in range(self.depth - 1)), last]).sum(dim=1)
+    def _forward_factored(self, context: Tensor, candidate: Tensor) -> Tensor:
+        weights = self.get_fold("slate" if self.shape.num_context and context.shape[0] == 1 else "rows")
+        maps = factored_maps(weights, self.depth, context, candidate, self.activation)
+        last_logits = maps[-1] @ self.outputs[-1] if self.activation else maps[-1][..., 0]
+        earlier_logits = [maps[layer] @ self.outputs[layer] for layer in range(self.depth - 1)]
+        return sum_tensors([*earlier_logits, last_logits]).sum(dim=1)
 
 
-class ActivatedCIN(Kernels):
-    """With an activation no layers collapse, so for few fields this is the definition."""
+class ActivatedCIN(CINBase):
+    """A CIN with an activation on each layer's maps.
+
+    It is no polynomial, so nothing folds: it takes the paper's formula, or the factored path for many fields.
+    """
 
     activation: nn.Module
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
+        """(1 or B, Fc, D) and (B, Fa, D) -> (B,) logits."""
         if self.is_factored:
-            return self._factored(context, candidate)
-        maps = x = joined(context, candidate).transpose(0, 1).flatten(1)
-        pooled = []
+            return self._forward_factored(context, candidate)
+        maps = x = concat_sides(context, candidate).transpose(0, 1).flatten(1)  # (F, B * D)
+        logits = []
         for kernel, output in zip(self.kernels, self.outputs, strict=True):
             maps = self.activation(_next_maps(kernel, maps, x))
-            pooled.append(output @ maps)
-        return total(pooled).view(-1, self.shape.dim).sum(dim=1)
+            logits.append(output @ maps)
+        return sum_tensors(logits).view(-1, self.shape.dim).sum(dim=1)
 
 
-class CIN(Kernels):
-    def __init__(self, shape: FieldShape, maps: Sequence[int]) -> None:
-        super().__init__(shape, maps, activation=None)
-        self.split = SplitForms(shape, self.costs.forms, self.depth == 3) if self.costs.splits else None
+class CIN(CINBase):
+    """The paper's CIN, which has no activation. It equals `reference_cin`, by the path that `CINCosts` chooses.
+
+    A slate takes `SlateCIN` where that pays. Anything else takes the fold, or the factored path for many fields.
+    """
+
+    def __init__(self, shape: FieldShape, layer_sizes: Sequence[int]) -> None:
+        super().__init__(shape, layer_sizes, activation=None)
+        self.slate = SlateCIN(shape, self.costs.num_products, self.depth == 3) if self.costs.splits_slates else None
         if not self.is_factored:
-            self.of_all = Monomials(1 + shape.fields)
-            # With many maps, the whole quartic has fewer terms than the forms have weights.
-            quartic = QuarticForm(self.of_all) if self.depth == 3 and self.costs.quartic_fits else None
-            self.quartic = quartic if quartic and len(quartic.factors) < 1.5 * maps[0] else None
+            self.monomials = Monomials(1 + shape.num_fields)
+            # With many maps, the logit as one polynomial of degree 4 has fewer weights than the forms have.
+            quartic = QuarticForm(self.monomials) if self.depth == 3 and self.costs.quartic_fits else None
+            max_factors = _MAX_QUARTIC_FACTORS_PER_MAP * layer_sizes[0]
+            self.quartic = quartic if quartic and len(quartic.factors) < max_factors else None
 
     def forward(self, context: Tensor, candidate: Tensor) -> Tensor:
-        """(1 or B, Fc, D) and (B, Fa, D) -> (B,)."""
-        if self.split and context.shape[0] == 1:
-            logits: Tensor = self.split(self.folded("slate"), context[0], candidate)
+        """(1 or B, Fc, D) and (B, Fa, D) -> (B,) logits."""
+        if self.slate and context.shape[0] == 1:
+            logits: Tensor = self.slate(self.get_fold("slate"), context[0], candidate)
             return logits
-        return self._factored(context, candidate) if self.is_factored else self._rows(joined(context, candidate))
+        if self.is_factored:
+            return self._forward_factored(context, candidate)
+        return self._forward_folded(concat_sides(context, candidate))
 
-    def folds(self) -> dict[str, Callable[[], Folded]]:
+    def folds(self) -> dict[str, Callable[[], FoldedWeights]]:
         folds = super().folds() if self.is_factored else {"rows": self._fold_rows}
-        return folds | {"slate": self._fold_slate} if self.split else folds
+        return folds | {"slate": self._fold_slate} if self.slate else folds
 
     def _right_forms(self) -> Tensor:
-        """Q: (H, 1 + F, 1 + F)."""
-        last = self._last_map()
+        """Compute `right`: (H_{L-2}, 1 + F, 1 + F), or a single form at depth 1."""
+        last = self._fold_last()
         if self.depth == 1:
             return nn.functional.pad(last, (1, 0, 1, 0))[None]
-        kernel, last_two = self.kernels[-2], torch.cat([self.outputs[-2][:, None], last], dim=1)
-        forms = nn.functional.pad(matmul(kernel.flatten(1).T, last_two).unflatten(0, kernel.shape[1:]), (0, 0, 1, 0))
+        kernel = self.kernels[-2]
+        last_two = torch.cat([self.outputs[-2][:, None], last], dim=1)
+        right = nn.functional.pad(matmul(kernel.flatten(1).T, last_two).unflatten(0, kernel.shape[1:]), (0, 0, 1, 0))
         if self.depth > 2:
-            forms[:, 0, 0] += self.outputs[-3]
-        return forms
+            right[:, 0, 0] += self.outputs[-3]
+        return right
 
     def _left_forms(self) -> Tensor:
-        """P: (H, 1 + F, 1 + F), at depths 1 to 3."""
+        """Compute `left`: (H, 1 + F, 1 + F). From depth 3 on, these forms give maps_1."""
         if self.depth >= 3:
             return nn.functional.pad(self.kernels[0], (1, 0, 1, 0))
-        unit = torch.eye(1 + self.shape.fields).to(self.kernels[0])
-        return unit[0, :, None] * (unit[:1] if self.depth == 1 else unit[1:])[:, None, :]
+        identity = torch.eye(1 + self.shape.num_fields).to(self.kernels[0])
+        return identity[0, :, None] * (identity[:1] if self.depth == 1 else identity[1:])[:, None, :]
 
-    def _fold_rows(self) -> Folded:
+    def _fold_rows(self) -> FoldedWeights:
+        """Compute the matrix that `_forward_folded` multiplies with the monomials of u."""
         forms = self._right_forms()
-        if self.depth == 2:  # as a symmetric cubic in u
+        if self.depth == 2:
+            # The logit is the cubic sum_i u[i] * (u' forms[i] u). Averaging over rotations of the axes keeps its value.
             forms = nn.functional.pad(forms, (0, 0, 0, 0, 1, 0))
             forms = (forms + forms.permute(1, 2, 0) + forms.permute(2, 0, 1)) / 3
-        weights = self.of_all.weights(torch.cat([forms, self._left_forms()]) if self.depth >= 3 else forms)
+        weights = self.monomials.weights(torch.cat([forms, self._left_forms()]) if self.depth >= 3 else forms)
         if self.quartic:
             right, left = weights.chunk(2)
             weights = self.quartic.weights(matmul(left.T, right))
         return {"forms": weights}
 
-    def _rows(self, fields: Tensor) -> Tensor:
-        x = fields.transpose(0, 1).flatten(1)  # (F, B D): a gather along the first axis copies whole rows
-        u, forms = with_one(x, 0), self.folded("rows")["forms"]
-        monomials = self.of_all(u.detach() if self.depth == 2 else u, 0)
-        terms, pooled = matmul(forms, monomials), []
+    def _forward_folded(self, fields: Tensor) -> Tensor:
+        """(B, F, D) -> (B,) logits."""
+        x = fields.transpose(0, 1).flatten(1)  # (F, B * D): a gather along the first axis copies contiguous memory
+        u = prepend_one(x, 0)
+        weights = self.get_fold("rows")["forms"]
+        monomials = self.monomials(u.detach() if self.depth == 2 else u, 0)
+        terms = matmul(weights, monomials)  # at depth 1, already the logit
+        earlier_logits = []  # of the layers before the last three
         if self.depth == 2:
-            terms = _symmetric_cubic(u, terms)
+            terms = _symmetric_cubic_terms(u, terms)
         elif self.quartic:
             terms = terms * monomials.index_select(0, self.quartic.factors)
         elif self.depth >= 3:
-            terms, maps = terms.split([len(self.kernels[-3]), len(self.kernels[0])])
+            right, maps = terms.split([len(self.kernels[-3]), len(self.kernels[0])])
             for layer in range(1, self.depth - 2):
-                pooled.append(self.outputs[layer - 1] @ maps)
+                earlier_logits.append(self.outputs[layer - 1] @ maps)
                 maps = _next_maps(self.kernels[layer], maps, x)
-            terms = terms * maps
-        return sum(pooled, terms.sum(dim=0)).view(-1, self.shape.dim).sum(dim=1)
+            terms = right * maps
+        return sum(earlier_logits, terms.sum(dim=0)).view(-1, self.shape.dim).sum(dim=1)
 
-    def _fold_slate(self) -> Folded:
-        return self.split.weights(torch.stack([self._left_forms(), self._right_forms()])) if self.split else {}
+    def _fold_slate(self) -> FoldedWeights:
+        return self.slate.fold(torch.stack([self._left_forms(), self._right_forms()])) if self.slate else {}

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from clickscore_training.layers.base import total
+from clickscore_training.layers.base import sum_tensors
 
 
 def reference_cin(kernels: Iterable[Tensor], outputs: Iterable[Tensor], x: Tensor) -> Tensor:
@@ -31,4 +31,4 @@ def reference_cin(kernels: Iterable[Tensor], outputs: Iterable[Tensor], x: Tenso
         products = (maps[:, :, None] * x[:, None]).flatten(1, 2)  # (B, H_{k-1} * F, D)
         maps = nn.functional.conv1d(products, kernel.flatten(1)[..., None])  # (B, H_k, D)
         logits.append(maps.sum(dim=2) @ output)
-    return total(logits)
+    return sum_tensors(logits)
