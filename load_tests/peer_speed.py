@@ -1,4 +1,4 @@
-"""Beside Triton, mosec, FuxiCTR and pandas, which live in a throwaway environment."""
+"""Benchmarks against Triton, mosec, FuxiCTR and pandas, which are installed in throwaway environments."""
 
 import json
 import os
@@ -29,6 +29,7 @@ SMALL_FGCNN = {
     "mlp": [400, 400],
     "dropout": 0,
 }
+# Makes glibc keep freed memory, so that the peers do not pay for page faults.
 _ALLOCATOR = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], "4000000000")
 
 
@@ -40,6 +41,7 @@ _PACKAGES = {
 
 
 def peer_python(bench, kind):
+    """Returns the interpreter of the `servers` or `trainers` environment, which the first call installs."""
     folder = (bench.peers or bench.folder) / kind
     if not (folder / "bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -48,7 +50,8 @@ def peer_python(bench, kind):
     return folder / "bin/python"
 
 
-def _printed(*command, **environment):
+def _run_for_number(*command, **environment):
+    """Runs a command, and returns the last number that it prints."""
     return float(
         subprocess.run(
             list(map(str, command)), env=os.environ | environment, stdout=subprocess.PIPE, check=True
@@ -64,14 +67,17 @@ def _peer_request(kind, ids):
     return wire(head + ids.tobytes(), "/v2/models/bench/infer", f"Inference-Header-Content-Length: {len(head)}\r\n")
 
 
-def _encoded(workload, body):
+def _encode_request(workload, body):
     ads = np.array(body["candidates"])
     columns = workload.columns_at({"user": np.full(len(ads), body["context"]["user_id"]), "ad": ads})
     return np.hstack(list(workload.encoder.encode_chunk(Chunk(columns, "requests", ads)).values()))
 
 
 def servers(bench):
-    """Each peer gets the better of two batch sizes, binary tensors, and no features to look up."""
+    """Compares serving throughput with Triton's and mosec's.
+
+    Each peer gets the better of two batch sizes, binary tensors, and no features to look up.
+    """
     workload, python = bench.workload(), peer_python(bench, "servers")
     graphs = {
         "the by-the-definition export": workload.usual_build / "model.onnx",
@@ -82,38 +88,40 @@ def servers(bench):
         "LD_LIBRARY_PATH": str(Path(sys.base_prefix) / "lib"),
         "PATH": f"{python.parent}:{os.environ['PATH']}",
     }
-    with bench.server(workload.repository) as ours:
+    with bench.server(workload.repository) as server:
         for size, connections, limits in [(100, 4, [2]), (1, 64, [16, 64])]:
             bodies = workload.bodies(100, candidates=size)
-            ids, own_rate = [_encoded(workload, body) for body in bodies], None
-            for (exported, graph), kind in [(each, kind) for each in graphs.items() for kind in ("triton", "mosec")]:
-                rates, requests = [], [_peer_request(kind, own) for own in ids]
+            ids, clickscore_rate = [_encode_request(workload, body) for body in bodies], None
+            for (exported, graph), kind in [(entry, kind) for entry in graphs.items() for kind in ("triton", "mosec")]:
+                rates, requests = [], [_peer_request(kind, request_ids) for request_ids in ids]
                 for limit in limits:
-                    port, most = free_port(), limit * size if kind == "triton" else limit
-                    command = [python, SCRIPTS / "servers.py", kind, graph, port, ids[0].shape[1], most]
+                    port, max_batch = free_port(), limit * size if kind == "triton" else limit
+                    command = [python, SCRIPTS / "servers.py", kind, graph, port, ids[0].shape[1], max_batch]
                     probe = "/v2/models/bench/ready" if kind == "triton" else "/"
                     with Http(command, port, probe, core=SERVER_CORE, env=environment):
                         replies = closed_loop(port, requests, 1, 1).exchanges[:10]
-                        theirs = np.concatenate([np.frombuffer(each.body[-4 * size :], np.float32) for each in replies])
+                        peer_scores = np.concatenate(
+                            [np.frombuffer(reply.body[-4 * size :], np.float32) for reply in replies]
+                        )
                         check_agreement(
-                            np.ravel([ours.predict(bodies[each.request])["scores"] for each in replies]),
-                            theirs.astype(float),
+                            np.ravel([server.predict(bodies[reply.request])["scores"] for reply in replies]),
+                            peer_scores.astype(float),
                         )
                         rates.append(bench.rates((port, requests, connections))[0])
-                own_rate = (
-                    own_rate
-                    or bench.rates((ours.port, workload.requests(20_000, candidates=size), max(32, connections)))[0]
+                clickscore_rate = (
+                    clickscore_rate
+                    or bench.rates((server.port, workload.requests(20_000, candidates=size), max(32, connections)))[0]
                 )
                 row(
                     f"Reference model, {size} candidate{'s' * (size > 1)}",
                     f"{kind.title() if kind == 'triton' else kind}, {exported}",
-                    own_rate,
+                    clickscore_rate,
                     max(rates),
                 )
 
 
 def write_criteo_shaped(path, rows):
-    """Synthetic: skewed counts, and hashed categories with from 3 to 10,000,000 values."""
+    """Writes a synthetic log like Criteo's: skewed counts, and hashed categories with 3 to 10,000,000 values."""
     random = np.random.default_rng(0)
     sizes = np.geomspace(3, 10_000_000, 26).astype(int)
     digits = np.frombuffer(b"0123456789abcdef", np.uint8)
@@ -121,18 +129,21 @@ def write_criteo_shaped(path, rows):
         for start in range(0, rows, 500_000):
             count = min(500_000, rows - start)
             columns = [pl.Series((random.random(count) < 0.03).astype(np.int8))]
-            columns += [pl.Series(random.lognormal(1 + at / 3, 1.5, count).astype(np.int64)) for at in range(13)]
-            for at, size in enumerate(sizes):
-                codes = (size ** random.random(count)).astype(np.int64) * 2_654_435_761 + at
+            columns += [pl.Series(random.lognormal(1 + index / 3, 1.5, count).astype(np.int64)) for index in range(13)]
+            for index, size in enumerate(sizes):
+                codes = (size ** random.random(count)).astype(np.int64) * 2_654_435_761 + index
                 letters = digits[codes[:, None] >> np.arange(0, 32, 4) & 15]
                 columns.append(pl.Series(letters.view("S8")[:, 0]).cast(pl.String))
-            table = pl.DataFrame({str(at): column for at, column in enumerate(columns)})
-            gaps = [pl.when(pl.Series(random.random(count) > 0.2)).then(pl.col(str(at))) for at in range(1, 40, 3)]
-            table.with_columns(gaps).write_csv(file, separator="\t", include_header=False)
+            table = pl.DataFrame({str(index): column for index, column in enumerate(columns)})
+            with_nulls = [
+                pl.when(pl.Series(random.random(count) > 0.2)).then(pl.col(str(index))) for index in range(1, 40, 3)
+            ]
+            table.with_columns(with_nulls).write_csv(file, separator="\t", include_header=False)
     return path
 
 
 def training(bench):
+    """Compares training speed with FuxiCTR's, on the same encoded rows."""
     log = bench.criteo or write_criteo_shaped(bench.folder / "small.tsv", 10_000)
     settings = [f"data.train={log.resolve()}", "training.batch_size=1024"]
     experiment = read_experiment(CRITEO, settings)
@@ -145,8 +156,8 @@ def training(bench):
         ("a small FGCNN", SMALL_FGCNN),
     ]:
         options = [
-            f"--set={each}"
-            for each in [*settings, f"model={json.dumps(model)}", "training.epochs=6", "training.patience=6"]
+            f"--set={setting}"
+            for setting in [*settings, f"model={json.dumps(model)}", "training.epochs=6", "training.patience=6"]
         ]
         two_threads = {"OMP_NUM_THREADS": "2"}
         done = clickscore(
@@ -160,12 +171,12 @@ def training(bench):
             env=os.environ | two_threads,
         )
         script = [SCRIPTS / "fuxictr_speed.py", bench.folder / "ids.npz", json.dumps(model), bench.seconds]
-        theirs = _printed(peer_python(bench, "trainers"), *script, **_ALLOCATOR, **two_threads)
-        row(f"Training {name}, two threads", "FuxiCTR", json.loads(done.stdout)["rows_per_second"], theirs, "rows/s")
+        peer_rate = _run_for_number(peer_python(bench, "trainers"), *script, **_ALLOCATOR, **two_threads)
+        row(f"Training {name}, two threads", "FuxiCTR", json.loads(done.stdout)["rows_per_second"], peer_rate, "rows/s")
 
 
-def _encode(bench, log):
-    """In a process of its own: seconds, and the most memory that it held."""
+def _time_encoding(bench, log):
+    """Encodes a log in a process of its own. Returns the seconds and the peak resident megabytes."""
     command = [sys.executable, "-m", "load_tests.encode", CRITEO, log, bench.folder / "encoded"]
     seconds, megabytes = map(
         float, subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=ROOT).stdout.split()
@@ -175,22 +186,26 @@ def _encode(bench, log):
 
 
 def encoding(bench, rows=5_000_000):
+    """Compares the speed of reading and encoding a log with that of pandas and scikit-learn."""
     log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
-    ours, theirs = _encode(bench, log)[0], _printed(peer_python(bench, "trainers"), SCRIPTS / "pandas_speed.py", log)
+    seconds, peer_seconds = (
+        _time_encoding(bench, log)[0],
+        _run_for_number(peer_python(bench, "trainers"), SCRIPTS / "pandas_speed.py", log),
+    )
     row(
         f"Reading and encoding {rows:,} Criteo-shaped rows",
         "pandas and scikit-learn",
-        rows / ours,
-        rows / theirs,
+        rows / seconds,
+        rows / peer_seconds,
         "rows/s",
     )
     log.unlink()
 
 
 def long_log(bench, rows=50_000_000):
-    """The file takes 13 GB of disk, and its encoded rows 9 GB."""
+    """Measures the time and memory to encode a long log. It takes 13 GB of disk, and its encoded rows 9 GB."""
     log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
-    seconds, megabytes = _encode(bench, log)
+    seconds, megabytes = _time_encoding(bench, log)
     figure(
         f"Reading and encoding {rows:,} Criteo-shaped rows", f"{seconds:.0f} s, at most {megabytes:,.0f} MB resident"
     )
@@ -198,7 +213,7 @@ def long_log(bench, rows=50_000_000):
 
 
 def sparse(bench, rows=1_000_000):
-    """Training speed as the vocabulary grows. Each row has four ids."""
+    """Measures training speed as the vocabulary grows. Each row has four ids."""
     config, speeds = bench.folder / "ids.yaml", []
     features = dict.fromkeys("abcd", "category")
     content = {"name": "ids", "data": {"train": "ids.parquet", "label": "click"}, "candidate": features, "model": "dnn"}

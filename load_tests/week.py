@@ -15,10 +15,13 @@ import numpy as np
 from tests.support.ad_world import KEYS, World, experiment, live_a_day
 from tests.support.processes import Redis, Server, clickscore
 
-DAYS, BROKEN_DAY, TOLERANCE = 7, 4, 0.10
+DAYS = 7
+BROKEN_DAY = 4  # when the click feed loses most clicks
+TOLERANCE = 0.10  # of predicted over true clicks; less catches smaller faults, and fails more often by chance
 
 
 def simulate(folder, seed):
+    """Runs the week, prints a line for each day, and returns the checks that failed."""
     world, repository, failures = World(DAYS + 1, seed=seed), folder / "models", []
     repository.mkdir()
     (folder / "ads.yaml").write_text(
@@ -34,13 +37,15 @@ def simulate(folder, seed):
                 for entity in ["ad_live"] if half else KEYS:
                     redis.load(entity, folder / (entity if entity == "ad_live" else f"{entity}.csv"), KEYS[entity])
                 ads = world.live_ads(day)
-                for group, own in {"all": ads, "new": ads[world.launch_day[ads] == day]}.items() if day > 1 else ():
-                    ratio, answered = world.served_over_true(server, "ads", own)
+                for group, group_ads in (
+                    {"all": ads, "new": ads[world.launch_day[ads] == day]}.items() if day > 1 else ()
+                ):
+                    ratio, replied_versions = world.served_over_true(server, "ads", group_ads)
                     ratios[group].append(ratio)
-                    versions.update(answered)
+                    versions.update(replied_versions)
 
             live_a_day(world, folder, day, clicks_reported=0.3 if day == BROKEN_DAY else 1, at_each_update=serve)
-            means = {group: np.mean(own) for group, own in ratios.items() if own}
+            means = {group: np.mean(values) for group, values in ratios.items() if values}
             failures += [
                 f"day {day}: {group} ads at {mean:.3f}" for group, mean in means.items() if abs(mean - 1) > TOLERANCE
             ]

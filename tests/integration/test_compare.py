@@ -123,7 +123,7 @@ def test_reduced_precision_is_checked_and_no_score_depends_on_its_batch(tmp_path
 
 
 def test_a_precision_that_fails_its_check_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "MOST_CLICKS_CHANGED", 0)
+    monkeypatch.setattr(quantize, "MAX_CLICKS_CHANGED", 0)
     config = write_pairs(tmp_path, rows=500, model="{type: dnn, mlp: [128, 128]}", more="serving: {precision: int8}")
     assert "stays float32" in train(config, tmp_path / "models", "--force").err
     assert not list((tmp_path / "models").glob("**/*int8*"))

@@ -128,7 +128,7 @@ def learn(prepared, scratch, *overrides):
     ).learn()
 
 
-def stage_of(prepared):
+def train_set_of(prepared):
     config, dataset = prepared
     nothing = np.zeros(dataset.encoder.num_embeddings, bool)
     return TrainSet(dataset.encoder, [dataset.shards["train"]], read_experiment(config).training, nothing)
@@ -147,12 +147,12 @@ def test_micro_batches_learn_and_predict_what_whole_batches_do(prepared, tmp_pat
     assert parts.history.epochs[0] == pytest.approx(whole.history.epochs[0], abs=1e-4)
 
 
-def test_hiding_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(prepared):
-    stage = stage_of(prepared)
-    inputs, tags = stage.inputs(np.arange(1000)), stage.encoder.fields["tags"]
+def test_feature_dropout_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(prepared):
+    train_set = train_set_of(prepared)
+    inputs, tags = train_set.inputs(np.arange(1000)), train_set.encoder.fields["tags"]
     padded = {name: np.pad(ids, [(0, 0), (0, 50 * ("list" in name))]) for name, ids in inputs.items()}
     short, long = (
-        FeatureDropout(stage, 0.2).apply(each, np.random.default_rng(0))[0]["context_list_0"][:1000]
+        FeatureDropout(train_set, 0.2).apply(each, np.random.default_rng(0))[0]["context_list_0"][:1000]
         for each in (inputs, padded)
     )
     assert np.array_equal(long[:, :5], short) and not long[:, 5:].any()
@@ -162,10 +162,10 @@ def test_hiding_draws_for_members_alone_and_keeps_them_in_front_of_the_padding(p
 
 
 def test_the_bias_terms_read_their_sample_a_batch_at_a_time(prepared, monkeypatch):
-    stage, sizes, inputs = stage_of(prepared), [], TrainSet.inputs
+    train_set, sizes, inputs = train_set_of(prepared), [], TrainSet.inputs
     monkeypatch.setattr(TrainSet, "inputs", lambda own, rows: sizes.append(len(rows)) or inputs(own, rows))
-    position_bias.BiasTerms(stage, 0, 0)
-    assert max(sizes) <= 1024 < sum(sizes) == len(stage)
+    position_bias.PositionBiasEstimator(train_set, 0, 0)
+    assert max(sizes) <= 1024 < sum(sizes) == len(train_set)
 
 
 def test_a_resumed_fit_draws_the_same_dropout_with_no_generator_in_its_checkpoint(prepared, tmp_path, monkeypatch):

@@ -101,7 +101,7 @@ def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened
     assert not list((tmp_path / "work").iterdir())
 
 
-def test_every_weight_and_the_rows_for_unseen_and_missing_are_learned(trained):
+def test_every_weight_and_the_embeddings_of_unseen_and_missing_are_learned(trained):
     restored = restore(Repository(trained / "models"), "shop", 1)
     torch.manual_seed(0)
     fresh = type(restored.model)(restored.experiment.model, restored.encoder).state_dict()

@@ -43,56 +43,61 @@ _EDGES = [round(float(edge), 3) + 0.0005 for edge in np.exp(np.linspace(0, 6, 15
 
 @dataclass
 class EncodedRows:
+    """Encoded inputs in memory, as a source of rows for `predict` and for quantization."""
+
     encoded: dict
 
     def __len__(self):
         return len(self.encoded["candidate"])
 
-    def inputs(self, rows):
-        return {name: ids[rows] for name, ids in self.encoded.items()}
+    def inputs(self, indices):
+        return {name: ids[indices] for name, ids in self.encoded.items()}
 
 
 @dataclass
 class Workload:
-    """By default the reference workload: 26 context and 13 candidate fields, all but the ids from Redis."""
+    """A model, its entity tables and its requests, built on demand under `folder`.
+
+    The default is the reference workload: 26 context and 13 candidate fields, all but the ids from Redis.
+    """
 
     folder: Path
     model: dict
     users: int = 100_000
     ads: int = 20_000
-    zipf: float = 1.0
+    zipf: float = 1.0  # the skew of the ads' popularity in requests
     user_columns: int = 25
     ad_columns: int = 12
-    user_x_ad: int = 0
+    user_x_ad: int = 0  # features that look the ad up in a map of the user's
     lists: int = 0  # of the ad's columns
     int8: bool = False
     extra_ids: int = 0  # in the vocabulary, beside the users
 
     def _columns(self, entity):
-        """A third are numbers; the categories have from 3 to 10,000 values."""
+        """Returns an entity's columns as (type, cardinality). A third are numbers; others have 3 to 10,000 values."""
         count = self.user_columns if entity == "user" else self.ad_columns
-        kinds = ["number" if at % 3 == 2 else "category" for at in range(count)]
-        kinds = ["list" if entity == "ad" and at >= count - self.lists else kind for at, kind in enumerate(kinds)]
-        return {f"f{at}": (kind, _CARDINALITIES[at * 2 // 3 % 6]) for at, kind in enumerate(kinds)}
+        kinds = ["number" if index % 3 == 2 else "category" for index in range(count)]
+        kinds = ["list" if entity == "ad" and index >= count - self.lists else kind for index, kind in enumerate(kinds)]
+        return {f"f{index}": (kind, _CARDINALITIES[index * 2 // 3 % 6]) for index, kind in enumerate(kinds)}
 
     @cached_property
     def tables(self):
         random, tables = np.random.default_rng(0), {}
-        for entity, rows in (("user", self.users), ("ad", self.ads)):
-            columns = {f"{entity}_id": np.arange(rows)}
+        for entity, num_rows in (("user", self.users), ("ad", self.ads)):
+            columns = {f"{entity}_id": np.arange(num_rows)}
             for name, (kind, size) in self._columns(entity).items():
                 texts = pl.Series([f"v{value}" for value in range(size)])
                 if kind == "number":
-                    columns[name] = random.lognormal(3, 1, rows).round(2)
+                    columns[name] = random.lognormal(3, 1, num_rows).round(2)
                 elif kind == "category":
-                    columns[name] = texts.gather(random.integers(size, size=rows))
+                    columns[name] = texts.gather(random.integers(size, size=num_rows))
                 else:
                     columns[name] = [
-                        ",".join(texts.gather(random.integers(size, size=1 + row % 8))) for row in range(rows)
+                        ",".join(texts.gather(random.integers(size, size=1 + row % 8))) for row in range(num_rows)
                     ]
-            for at in range(self.user_x_ad if entity == "user" else 0):
-                seen = self._draw_ads(random, (rows, 20)).tolist()
-                columns[f"map{at}"] = [json.dumps({ad: 1 + ad % 9 for ad in own}) for own in seen]
+            for index in range(self.user_x_ad if entity == "user" else 0):
+                seen = self._draw_ads(random, (num_rows, 20)).tolist()
+                columns[f"map{index}"] = [json.dumps({ad: 1 + ad % 9 for ad in user_ads}) for user_ads in seen]
             tables[entity] = pl.DataFrame(columns)
         return tables
 
@@ -107,8 +112,8 @@ class Workload:
             | {f"{entity}.{name}": kind for name, (kind, _) in self._columns(entity).items()}
             for entity in ("user", "ad")
         }
-        for at in range(self.user_x_ad):
-            sides["ad"][f"seen{at}"] = {"type": "number", "from": f"user.map{at}", "at": "ad_id", "default": 0}
+        for index in range(self.user_x_ad):
+            sides["ad"][f"seen{index}"] = {"type": "number", "from": f"user.map{index}", "at": "ad_id", "default": 0}
         content = {"name": "bench", "data": {"train": "synthetic", "label": "click"}, "model": self.model}
         entities = {entity: {"key": f"{entity}_id"} for entity in sides}
         return Experiment.model_validate(
@@ -127,14 +132,15 @@ class Workload:
     def encoder(self):
         schema = self.experiment.features
         hashes = {
-            name: np.sort(np.fromiter(map(value_hash, own), np.uint64)) for name, own in self._known_values().items()
+            name: np.sort(np.fromiter(map(value_hash, values), np.uint64))
+            for name, values in self._known_values().items()
         }
         extra = np.random.default_rng(0).integers(2**64, size=self.extra_ids, dtype=np.uint64)
         hashes["user_id"] = np.sort(np.concatenate([hashes["user_id"], extra]))
         return Encoder(schema, hashes, dict.fromkeys(schema.features, _EDGES))
 
     def random_model(self, seed):
-        """Scaled like a trained model, so that every part moves the score."""
+        """Returns a model with random weights, scaled like a trained one so that every part moves the score."""
         torch.manual_seed(seed)
         model = ClickModel(self.experiment.model, self.encoder).eval()
         for table in model.modules():
@@ -147,35 +153,37 @@ class Workload:
         model.intercept.data.fill_(-2)
         return model
 
-    def columns_at(self, rows):
-        """The features of the given rows of each entity's table."""
+    def columns_at(self, indices):
+        """Returns the feature columns for the given row indices of each entity's table."""
         return {
-            column.name if column.name.endswith("_id") else f"{entity}.{column.name}": column.gather(rows[entity])
+            column.name if column.name.endswith("_id") else f"{entity}.{column.name}": column.gather(indices[entity])
             for entity, table in self.tables.items()
             for column in table
         }
 
     def sample(self, rows=512, seed=0):
+        """Returns raw rows that pair random users with random ads."""
         random = np.random.default_rng(seed)
         columns = self.columns_at(
             {entity: random.integers(len(table), size=rows) for entity, table in self.tables.items()}
         )
-        columns |= {f"seen{at}": pl.Series(np.arange(rows) % 9) for at in range(self.user_x_ad)}
+        columns |= {f"seen{index}": pl.Series(np.arange(rows) % 9) for index in range(self.user_x_ad)}
         return Chunk(columns, "synthetic", np.arange(rows))
 
-    def _reduction(self, model):
-        """Each validation row counts as a click and as a non-click, weighted by the model's own score.
+    def _quantization(self, model):
+        """Returns int8 settings whose validation rows each count as a click and a non-click, weighted by the score.
 
         That gives the AUC that endless labels would, where drawn ones would add noise as large as the limit.
         """
         calibration, valid = (
-            self.encoder.encode_chunk(self.sample(rows, seed)) for rows, seed in [(2048, 1), (2000, 2)]
+            self.encoder.encode_chunk(self.sample(num_rows, seed)) for num_rows, seed in [(2048, 1), (2000, 2)]
         )
         scores = probabilities(predict(model, EncodedRows(valid)))
         outcomes = Outcomes(np.repeat([True, False], len(scores)), np.concatenate([scores, 1 - scores]))
         return Quantization("int8", EncodedRows(calibration), EncodedRows(concat_batches([valid, valid])), outcomes)
 
     def bundle(self, seed=0):
+        """Returns the folder of a bundle of `random_model(seed)`, which the first call writes."""
         folder = self.folder / f"bundle-{seed}"
         if not folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -190,7 +198,7 @@ class Workload:
                 folder,
                 "",
                 metrics,
-                self._reduction(model) if self.int8 else None,
+                self._quantization(model) if self.int8 else None,
                 config=config,
                 **facts,
             )
@@ -198,12 +206,13 @@ class Workload:
 
     @cached_property
     def repository(self):
+        """The path of a repository in which the bundle is published as `bench`."""
         Repository(self.folder / "models").publish("bench", self.bundle())
         return self.folder / "models"
 
     @cached_property
     def usual_build(self):
-        """The same weights exported by the definition, and the encoder as dicts."""
+        """A folder for the baseline server: the same weights exported from the plain formula, and a JSON encoder."""
         (folder := self.folder / "usual").mkdir(parents=True)
         schema, known = self.experiment.features, self._known_values()
         with warnings.catch_warnings(action="ignore"):
@@ -218,15 +227,16 @@ class Workload:
             )
         fields = []
         for name, field in self.encoder.fields.items():
-            own = {"name": name, "missing": field.missing, "unseen": field.unseen, "first": field.first_known}
+            entry = {"name": name, "missing": field.missing, "unseen": field.unseen, "first": field.first_known}
             if name in known:
-                rows = field.ids_of_hashes(np.fromiter(map(value_hash, known[name]), np.uint64))
-                own["vocabulary"] = dict(zip(map(str, known[name]), rows.tolist(), strict=True))
-            fields.append(own | {"edges": _EDGES, "map": field.feature.from_, "is_context": name in schema.context})
+                ids = field.ids_of_hashes(np.fromiter(map(value_hash, known[name]), np.uint64))
+                entry["vocabulary"] = dict(zip(map(str, known[name]), ids.tolist(), strict=True))
+            fields.append(entry | {"edges": _EDGES, "map": field.feature.from_, "is_context": name in schema.context})
         (folder / "fields.json").write_text(json.dumps(fields))
         return folder
 
     def load_into(self, redis):
+        """Empties Redis, and loads the entity tables into it."""
         redis.client.flushall()
         self.folder.mkdir(parents=True, exist_ok=True)
         for entity, table in self.tables.items():
@@ -234,6 +244,7 @@ class Workload:
             redis.load(entity, self.folder / f"{entity}.parquet", f"{entity}_id")
 
     def bodies(self, count, candidates=100, inline=False, seed=1, **more):
+        """Returns request bodies. With `inline`, candidates carry their features in place of a key alone."""
         random = np.random.default_rng(seed)
         slates = self._draw_ads(random, (count, candidates)).tolist()
         if inline:
@@ -246,4 +257,5 @@ class Workload:
         ]
 
     def requests(self, count, **options):
+        """Returns `bodies` as the bytes of HTTP requests."""
         return list(map(wire, self.bodies(count, **options)))

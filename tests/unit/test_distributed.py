@@ -7,8 +7,8 @@ import torch
 from torch import distributed, nn
 from torch.distributed.distributed_c10d import BackendConfig
 
-from clickscore_training.trainer import distributed as team
 from clickscore_training.trainer.device import seed_dropout
+from clickscore_training.trainer.distributed import DistributedContext, process_group
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), ("cuda", "nccl")])
@@ -21,7 +21,7 @@ def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, de
     monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
     assert BackendConfig(distributed.Backend.UNDEFINED).get_device_backend_map() == {"cuda": "nccl"}
 
-    with team.process_group(torch.device(device)):
+    with process_group(torch.device(device)):
         chosen = BackendConfig(distributed.init_process_group.call_args.args[0]).get_device_backend_map()
 
     assert chosen[device] == backend and chosen["cpu"] == "gloo"
@@ -30,8 +30,8 @@ def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, de
 @pytest.mark.parametrize(("sparse", "group"), [(False, None), (True, "gloo")])
 def test_sparse_gradients_are_reduced_by_gloo(monkeypatch, sparse, group):
     monkeypatch.setattr(distributed, "new_group", lambda backend, timeout: backend)
-    monkeypatch.setattr(team, "DistributedDataParallel", wrapper := Mock())
-    team.DistributedContext(torch.device("cuda"), 0, 2).synchronised(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
+    monkeypatch.setattr("clickscore_training.trainer.distributed.DistributedDataParallel", wrapper := Mock())
+    DistributedContext(torch.device("cuda"), 0, 2).wrap_ddp(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
     assert wrapper.call_args.kwargs["process_group"] == group
 
 

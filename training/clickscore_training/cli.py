@@ -1,4 +1,7 @@
-"""Commands that need the `train` extra."""
+"""The commands that need the `train` extra: demo, init, train and compare.
+
+Each imports what it needs when it runs, so that the other commands start quickly and work without the extra.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +14,7 @@ from clickscore_training.api import require_extra
 
 app = Typer()
 
-HELD_STATUS = 3
+HELD_STATUS = 3  # the exit status of `train` when a quality gate holds the version
 
 Config = Annotated[Path, Argument(metavar="CONFIG", help="The experiment file.")]
 Overrides = Annotated[
@@ -55,8 +58,8 @@ def init(
     from clickscore.tables.joins import parse_table_options
     from clickscore_training.init.command import Stated, write_draft
 
-    of_tables = parse_table_options(table_columns or [], "--table-columns takes ENTITY=A,B,C")
-    names = {entity: own.split(",") for entity, own in of_tables.items()}
+    column_lists = parse_table_options(table_columns or [], "--table-columns takes ENTITY=A,B,C")
+    names = {entity: listed.split(",") for entity, listed in column_lists.items()}
     stated = Stated(time, time_format, columns.split(",") if columns else None, names, enable or ())
     print(write_draft(log, label, parse_table_options(table or []), name, out, stated))
 
@@ -76,15 +79,14 @@ def train(
     require_extra()
     from clickscore.progress import say
     from clickscore_training import pipeline
-    from clickscore_training.result import as_json as json_of
-    from clickscore_training.result import as_text
+    from clickscore_training.result import format_json, format_text
 
     result = pipeline.train(config, overrides or [], repository, hold=hold, force=force, device=device, work=work)
     if result is None:
         return
     for reason in result.failed_gates:
         say(f"held: {reason}")
-    print(json_of(result) if as_json else as_text(result))
+    print(format_json(result) if as_json else format_text(result))
     if result.failed_gates:
         raise Exit(HELD_STATUS)
 
@@ -113,17 +115,21 @@ def compare(
 
     from clickscore.progress import aligned, say
     from clickscore.registry.repository import Repository
-    from clickscore_training.compare import runner as comparing
+    from clickscore_training.compare import runner
     from clickscore_training.compare.variants import variants
-    from clickscore_training.reports.comparison import comparison_page, legend, table
+    from clickscore_training.reports.comparison import comparison_legend, comparison_page, comparison_table
 
     experiments = variants(config, overrides or [], models, grid or [])
     out = out or Path(f"{next(iter(experiments.values())).name}-comparison.html")
     if out.suffix != ".html" or not out.parent.is_dir():
         raise InputError(f"--out must name an .html file in a folder that exists; got {out}")
-    comparison = comparing.compare(experiments, config.parent, Repository(repository), seeds, user, device, work)
+    comparison = runner.compare(experiments, config.parent, Repository(repository), seeds, user, device, work)
     content = json.dumps(asdict(comparison))
-    print(content if as_json else f"{aligned(table(comparison))}\n\n{textwrap.fill(legend(comparison), 100)}")
+    print(
+        content
+        if as_json
+        else f"{aligned(comparison_table(comparison))}\n\n{textwrap.fill(comparison_legend(comparison), 100)}"
+    )
     out.with_suffix(".json").write_text(content)
     out.write_text(comparison_page(comparison), encoding="utf-8")
     say(f"wrote {out} and {out.with_suffix('.json')}")

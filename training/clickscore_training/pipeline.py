@@ -17,8 +17,8 @@ from clickscore_training.gates.verdict import hold_reasons
 from clickscore_training.models.gbdt import GBDTConfig
 from clickscore_training.reports.bundle import bundle_page
 from clickscore_training.result import Published
-from clickscore_training.trainer.ancestors import find_teacher, teacher_logits, usable_teacher, warm_start
-from clickscore_training.trainer.device import set_up
+from clickscore_training.trainer.ancestors import choose_warm_start, find_teacher, teacher_for_training, teacher_logits
+from clickscore_training.trainer.device import set_up_device
 from clickscore_training.trainer.distributed import process_group
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
@@ -34,49 +34,57 @@ def train(
     device: Device = "auto",
     work: Path | None = None,
 ) -> Published | None:
-    """Under `torchrun`, only the leader gets a result."""
+    """Runs an experiment file through to a published version. Under `torchrun`, ranks other than zero return None.
+
+    A version that fails a quality gate is still published, but held. `force` skips the gates, and `hold` holds the
+    version whatever they say.
+    """
     experiment, folder, repository = read_experiment(config, overrides), config.parent, Repository(repository_address)
     if isinstance(experiment.model, GBDTConfig):
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
     experiment.check_size()
     name, log = experiment.name, ClickLog(experiment, folder)
     with (
-        process_group(set_up(device)) as team,
-        open_workdir(work or default_work_root(), f"{name}-{digest(repository.address, team.rank)}") as space,
+        process_group(set_up_device(device)) as dist_context,
+        open_workdir(work or default_work_root(), f"{name}-{digest(repository.address, dist_context.rank)}") as workdir,
     ):
         served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
-        served_version = team.broadcast(served_version)
+        served_version = dist_context.broadcast(served_version)
         served = restore(repository, name, served_version) if served_version else None
-        start, log = warm_start(experiment, served, log)
-        teacher, log = usable_teacher(find_teacher(experiment, repository, team), log)
-        dataset = preprocess(experiment, log, space.scratch, start.encoder.fields if start else {}, not force)
-        sources = [each and each.manifest.files for each in (start, teacher)]
-        fingerprint = digest(experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], sources)
-        if not team.agrees_on(fingerprint):
+        start, log = choose_warm_start(experiment, served, log)
+        teacher, log = teacher_for_training(find_teacher(experiment, repository, dist_context), log)
+        dataset = preprocess(experiment, log, workdir.scratch, start.encoder.fields if start else {}, not force)
+        ancestor_files = [ancestor and ancestor.manifest.files for ancestor in (start, teacher)]
+        fingerprint = digest(
+            experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], ancestor_files
+        )
+        if not dist_context.all_equal(fingerprint):
             raise InputError("the processes read different data or settings; give every machine the same files")
-        guidance = WarmStartAndTeacher(start, teacher_logits(teacher, dataset, log, folder, space.scratch, team))
-        learner = Trainer(experiment, dataset, guidance, team, space.checkpoints(fingerprint))
-        learned = learner.learn()
-        model = learner.final_model(learned)
-        if not team.is_rank_zero:
+        ancestors = WarmStartAndTeacher(
+            start, teacher_logits(teacher, dataset, log, folder, workdir.scratch, dist_context)
+        )
+        trainer = Trainer(experiment, dataset, ancestors, dist_context, workdir.checkpoints(fingerprint))
+        result = trainer.learn()
+        model = trainer.final_model(result)
+        if not dist_context.is_rank_zero:
             return None
-        failed_gates = [] if force else hold_reasons(learned, dataset, log, served, folder, space.scratch)
+        failed_gates = [] if force else hold_reasons(result, dataset, log, served, folder, workdir.scratch)
         ancestry = {"warm_start": start and start.version, "teacher": teacher and teacher.version}
         say("exporting and verifying")
         write_bundle(
             model,
             dataset.encoder,
             dataset.sample,
-            space.scratch / "bundle",
-            report=bundle_page(experiment, learned, failed_gates),
-            reduction=learner.reduction(),
-            provenance=learner.provenance(learned, [each for each in (start, teacher) if each]),
+            workdir.scratch / "bundle",
+            report=bundle_page(experiment, result, failed_gates),
+            quantization=trainer.quantization(),
+            provenance=trainer.provenance(result, [ancestor for ancestor in (start, teacher) if ancestor]),
             held=failed_gates + (["held by --hold"] if hold else []),
-            trained_until=learner.trained_until(),
+            trained_until=trainer.trained_until(),
             config=experiment.model_dump(mode="json"),
-            metrics=learned.metrics.model_copy(update=ancestry),
-            coverage=learned.coverage,
+            metrics=result.metrics.model_copy(update=ancestry),
+            coverage=result.coverage,
         )
-        version = repository.publish(name, space.scratch / "bundle")
-    is_held, metrics = hold or bool(failed_gates), learned.metrics.model_dump()
-    return Published(name, version, is_held, failed_gates, learner.trained_until(), metrics)
+        version = repository.publish(name, workdir.scratch / "bundle")
+    is_held, metrics = hold or bool(failed_gates), result.metrics.model_dump()
+    return Published(name, version, is_held, failed_gates, trainer.trained_until(), metrics)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-_GROUPS = {"new_keys": "with a key that training never saw", "no_record": "with an entity that has no record"}
+_SLICES = {"new_keys": "with a key that training never saw", "no_record": "with an entity that has no record"}
 
 
 @dataclass(frozen=True)
@@ -14,33 +14,35 @@ class Published:
 
     name: str
     version: int
-    held: bool
-    failed_gates: list[str]
+    held: bool  # by a gate or by request: it takes no traffic until it is promoted
+    failed_gates: list[str]  # the reason that each gave
     trained_until: datetime | None
     metrics: dict[str, Any]
 
 
-def as_json(result: Published) -> str:
-    figures = {name: result.metrics[name] for name in ("rows_per_second", "valid", "test", "joins", "best_epoch")}
+def format_json(result: Published) -> str:
+    """Returns what `clickscore train --json` prints."""
+    metrics = {name: result.metrics[name] for name in ("rows_per_second", "valid", "test", "joins", "best_epoch")}
     until = result.trained_until and result.trained_until.isoformat()
-    own = {
+    summary = {
         "name": result.name,
         "version": result.version,
         "held": result.held,
         "reasons": result.failed_gates,
     }
-    return json.dumps(own | {"trained_until": until} | figures)
+    return json.dumps(summary | {"trained_until": until} | metrics)
 
 
-def as_text(result: Published) -> str:
+def format_text(result: Published) -> str:
+    """Returns what `clickscore train` prints: each held-out split's metrics, then the version."""
     lines = []
     for split in ("valid", "test"):
-        if figures := result.metrics[split]:
-            lines.append(f"{split}: {_figures(figures)}")
+        if metrics := result.metrics[split]:
+            lines.append(f"{split}: {_format_metrics(metrics)}")
             lines += [
-                f"  {figures[group]['rows']:,} rows {meaning}: {_figures(figures[group])}"
-                for group, meaning in _GROUPS.items()
-                if "log_loss" in figures[group]
+                f"  {metrics[slice_name]['rows']:,} rows {meaning}: {_format_metrics(metrics[slice_name])}"
+                for slice_name, meaning in _SLICES.items()
+                if "log_loss" in metrics[slice_name]
             ]
     until = f", trained up to {result.trained_until:%Y-%m-%d %H:%M} UTC" if result.trained_until else ""
     lines.append(f"published {result.name} version {result.version}{until}")
@@ -49,10 +51,10 @@ def as_text(result: Published) -> str:
     return "\n".join(lines)
 
 
-def _figures(figures: dict[str, Any]) -> str:
+def _format_metrics(metrics: dict[str, Any]) -> str:
     labels = {
         "auc": "AUC {:.4f}",
         "log_loss": "log loss {:.5f}",
         "predicted_over_observed": "predicted/observed {:.3f}",
     }
-    return ", ".join(label.format(figures[name]) for name, label in labels.items() if figures[name] is not None)
+    return ", ".join(label.format(metrics[name]) for name, label in labels.items() if metrics[name] is not None)

@@ -10,7 +10,7 @@ from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import concat_batches
 from clickscore.schema import SIDES
 from clickscore_training.compare.latency import median_ms
-from clickscore_training.compare.results import SLATE
+from clickscore_training.compare.results import SLATE_SIZE
 from clickscore_training.config import Experiment
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
@@ -19,51 +19,64 @@ from clickscore_training.evaluation.metrics import Floats
 from clickscore_training.evaluation.predict import read_batches
 from clickscore_training.models.gbdt import GBDTConfig
 
-_LIST_COLUMNS = 3  # trees cannot sum a list, so they get its first members
+# Trees cannot sum a list, so they get its first members. More show them more of it; fewer take less memory and time.
+_LIST_COLUMNS = 3
 
 
-def _matrix(stage: TrainSet) -> tuple[NDArray[np.float32], list[int]]:
-    """Bucket numbers are ordered; the other columns are categories."""
-    lists = {block.name: _LIST_COLUMNS for block in stage.encoder.input_specs() if block.is_list}
-    cut = [{name: ids[:, : lists.get(name)].copy() for name, ids in batch.items()} for batch in read_batches(stage)]
-    inputs, categories = concat_batches(cut), []
+def _feature_matrix(train_set: TrainSet) -> tuple[NDArray[np.float32], list[int]]:
+    """Returns the rows as a (rows, columns) matrix, and the indices of its categorical columns.
+
+    A number's buckets are ordered, so its column is not categorical. Missing values and padding are NaN.
+    """
+    widths = {spec.name: _LIST_COLUMNS for spec in train_set.encoder.input_specs() if spec.is_list}
+    batches = [
+        {name: ids[:, : widths.get(name)].copy() for name, ids in batch.items()} for batch in read_batches(train_set)
+    ]
+    inputs, categorical_columns = concat_batches(batches), []
     columns: list[NDArray[np.float32]] = []
-    for block in stage.encoder.input_specs(SIDES):
-        ids = np.pad(inputs[block.name], [(0, 0), (0, _LIST_COLUMNS)])
-        for at, field in enumerate(block.fields * (_LIST_COLUMNS if block.is_list else 1)):
+    for spec in train_set.encoder.input_specs(SIDES):
+        ids = np.pad(inputs[spec.name], [(0, 0), (0, _LIST_COLUMNS)])
+        for column, field in enumerate(spec.fields * (_LIST_COLUMNS if spec.is_list else 1)):
             if field.feature.type != "number":
-                categories.append(len(columns))
-            columns.append(np.where(ids[:, at] >= field.unseen, ids[:, at] - field.unseen, np.nan).astype(np.float32))
-    return np.column_stack(columns), categories
+                categorical_columns.append(len(columns))
+            columns.append(
+                np.where(ids[:, column] >= field.unseen, ids[:, column] - field.unseen, np.nan).astype(np.float32)
+            )
+    return np.column_stack(columns), categorical_columns
 
 
-def fit_trees(
-    experiment: Experiment, settings: GBDTConfig, dataset: Dataset
+def fit_gbdt(
+    experiment: Experiment, config: GBDTConfig, dataset: Dataset
 ) -> tuple[dict[Split, Floats], Callable[[], float]]:
-    """The held-out rows' logits, and a way to time a slate."""
+    """Trains LightGBM. Returns the held-out rows' logits, and a function that times a slate in milliseconds."""
     import lightgbm  # it takes a second to import, and only this model needs it
 
     shards = dataset.shards
-    stage = TrainSet(
+    train_set = TrainSet(
         dataset.encoder, [shards["train"]], experiment.training, np.zeros(dataset.encoder.num_embeddings, bool)
     )
-    matrices = {split: _matrix(stage.view_of(shard)) for split, shard in shards.items()}
+    matrices = {split: _feature_matrix(train_set.view_of(shard)) for split, shard in shards.items()}
     train, valid = (
-        lightgbm.Dataset(rows, labels.clicks, weight=labels.weights / stage.mean_weight, categorical_feature=categories)
+        lightgbm.Dataset(
+            matrix,
+            labels.clicks,
+            weight=labels.weights / train_set.mean_weight,
+            categorical_feature=categorical_columns,
+        )
         for split in ("train", "valid")
-        for (rows, categories), labels in [(matrices[split], shards[split].labels)]
+        for (matrix, categorical_columns), labels in [(matrices[split], shards[split].labels)]
     )
     parameters = {
         "objective": "binary",
-        "learning_rate": settings.rate,
-        "num_leaves": settings.leaves,
-        "min_data_in_leaf": settings.rows_per_leaf,
+        "learning_rate": config.rate,
+        "num_leaves": config.leaves,
+        "min_data_in_leaf": config.rows_per_leaf,
         "feature_fraction": 0.5,
         "cat_smooth": 100,
         "cat_l2": 100,
         "max_cat_threshold": 4,
-        "lambda_l1": settings.l1 * len(stage),
-        "lambda_l2": 10 + settings.l2 * len(stage),
+        "lambda_l1": config.l1 * len(train_set),
+        "lambda_l2": 10 + config.l2 * len(train_set),
         "seed": experiment.training.seed,
         "deterministic": True,
         "force_row_wise": True,
@@ -71,10 +84,10 @@ def fit_trees(
         "verbosity": -1,
     }
     stopping = lightgbm.early_stopping(30, verbose=False)
-    booster = lightgbm.train(parameters, train, settings.trees, [valid], callbacks=[stopping])
+    booster = lightgbm.train(parameters, train, config.trees, [valid], callbacks=[stopping])
     logits: dict[Split, Floats] = {
-        split: np.asarray(booster.predict(rows, raw_score=True)) + np.log(experiment.data.negative_rate)
-        for split, (rows, _) in matrices.items()
+        split: np.asarray(booster.predict(matrix, raw_score=True)) + np.log(experiment.data.negative_rate)
+        for split, (matrix, _) in matrices.items()
         if split != "train"
     }
-    return logits, partial(median_ms, partial(booster.predict, matrices["valid"][0][:SLATE], num_threads=1))
+    return logits, partial(median_ms, partial(booster.predict, matrices["valid"][0][:SLATE_SIZE], num_threads=1))

@@ -1,4 +1,4 @@
-"""How long a model takes for one slate."""
+"""Time a model on one slate."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,19 +9,24 @@ from time import thread_time
 import numpy as np
 
 from clickscore.runtime.session import RuntimeOptions, Session
-from clickscore_training.compare.results import SLATE
+from clickscore_training.compare.results import SLATE_SIZE
 from clickscore_training.data.preprocess import Dataset
-from clickscore_training.export.graphs import ServingModule, save, trace
+from clickscore_training.export.graphs import ServingModule, save_graphs, trace
 from clickscore_training.layers.folding import frozen
 from clickscore_training.models.base import ClickModel
 
-_SECONDS, _LEAST_RUNS = 0.5, 7
+# Timing goes on until both are reached. More give a steadier median, and a slower comparison.
+_MIN_SECONDS = 0.5
+_MIN_RUNS = 7
 
 
 def median_ms(run: Callable[[], object]) -> float:
-    """Of this thread's CPU time, which other work on the machine hardly stretches."""
+    """Returns a call's median time in milliseconds.
+
+    It counts this thread's CPU time, which other work on the machine hardly stretches.
+    """
     times: list[float] = []
-    while sum(times) < _SECONDS or len(times) < _LEAST_RUNS:
+    while sum(times) < _MIN_SECONDS or len(times) < _MIN_RUNS:
         started = thread_time()
         run()
         times.append(thread_time() - started)
@@ -29,14 +34,17 @@ def median_ms(run: Callable[[], object]) -> float:
 
 
 def slate_ms(model: ClickModel, dataset: Dataset) -> float:
-    """The slate graph in ONNX Runtime on one thread, with real rows as the candidates."""
+    """Exports the slate graph and times it in ONNX Runtime, on one thread, with real rows as the candidates.
+
+    Moves the model to the CPU.
+    """
     valid = dataset.shards["valid"]
-    rows = valid.inputs(np.arange(SLATE) % len(valid))
+    rows = valid.inputs(np.arange(SLATE_SIZE) % len(valid))
     inputs = {
-        block.name: rows[block.name][: 1 if block.side == "context" else SLATE]
-        for block in dataset.encoder.input_specs()
+        spec.name: rows[spec.name][: 1 if spec.side == "context" else SLATE_SIZE]
+        for spec in dataset.encoder.input_specs()
     }
     with TemporaryDirectory() as folder, frozen(model.cpu()):
-        save({"slate.onnx": trace(ServingModule(model), dataset.encoder, one_context=True)}, Path(folder))
+        save_graphs({"slate.onnx": trace(ServingModule(model), dataset.encoder, one_context=True)}, Path(folder))
         graph = Session(Path(folder) / "slate.onnx", RuntimeOptions())
         return median_ms(lambda: graph.logits(inputs))

@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""The results of a comparison. These classes' field names are the keys of its JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +11,20 @@ from scipy.stats import ttest_rel
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore_training.evaluation.metrics import Floats, Outcomes
 
-SLATE = 100  # candidates in the timed request
+SLATE_SIZE = 100  # candidates in the timed request; more weigh a candidate's cost above the request's fixed cost
 
 
 @dataclass(frozen=True)
-class Spread:
+class SeedStats:
+    """One metric of one variant, over the seeds."""
+
     mean: float
-    sd: float | None
+    sd: float | None  # the sample standard deviation; None with one seed
     by_seed: list[float]
 
     @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Spread | None":
+    def of(cls, values: Sequence[float | None]) -> "SeedStats | None":
+        """Summarises a value for each seed. Returns None if any seed has none."""
         known = [value for value in values if value is not None]
         if len(known) < len(values):
             return None
@@ -29,45 +32,49 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Result:
+class VariantResult:
+    """One variant's settings, metrics and latency. Metrics without `valid_` are on the reported split."""
+
     name: str
     settings: dict[str, Any]
-    auc: Spread | None
-    log_loss: Spread | None
-    user_auc: Spread | None
-    predicted_over_observed: Spread | None
-    valid_auc: Spread | None
-    valid_log_loss: Spread | None
+    auc: SeedStats | None
+    log_loss: SeedStats | None
+    user_auc: SeedStats | None
+    predicted_over_observed: SeedStats | None
+    valid_auc: SeedStats | None
+    valid_log_loss: SeedStats | None
     latency_ms: float
-    p_value: float | None = None
+    p_value: float | None = None  # of its AUC against the best variant's
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `clickscore compare`."""
+
     name: str
-    split: str
-    rows: int
+    split: str  # the reported split: test if there is one, or else valid
+    rows: int  # in that split
     seeds: int
-    auc_error: float | None
+    auc_error: float | None  # the best AUC's standard error over samples of rows
     best: str
-    models: list[Result]
+    models: list[VariantResult]  # by rising validation log loss
 
 
-def paired_p_value(one: Spread | None, other: Spread | None) -> float | None:
-    """None where the seeds show no spread to test against."""
+def paired_p_value(one: SeedStats | None, other: SeedStats | None) -> float | None:
+    """Returns the p-value of a two-tailed t-test, paired by seed, or None if the differences do not vary."""
     if not one or not other or not np.ptp(np.subtract(one.by_seed, other.by_seed)):
         return None
     return float(ttest_rel(one.by_seed, other.by_seed).pvalue)
 
 
-def auc_error(auc: float, clicks: int, others: int) -> float:
-    """The standard error over samples of rows (Hanley and McNeil, Radiology 1982)."""
-    excess = (clicks - 1) * (auc / (2 - auc) - auc**2) + (others - 1) * (2 * auc**2 / (1 + auc) - auc**2)
-    return float(np.sqrt((auc * (1 - auc) + excess) / (clicks * others)))
+def auc_error(auc: float, clicks: int, non_clicks: int) -> float:
+    """Returns an AUC's standard error over samples of rows (Hanley and McNeil, Radiology 1982)."""
+    excess = (clicks - 1) * (auc / (2 - auc) - auc**2) + (non_clicks - 1) * (2 * auc**2 / (1 + auc) - auc**2)
+    return float(np.sqrt((auc * (1 - auc) + excess) / (clicks * non_clicks)))
 
 
 def per_user_auc(outcomes: Outcomes, logits: Floats, users: Hashes) -> float | None:
-    """The mean of each user's own AUC, weighted by impressions, over users with both outcomes."""
+    """Returns the mean of each user's AUC (GAUC), weighted by impressions, over users with both outcomes."""
     rows = pl.DataFrame(
         {
             "user": users,
@@ -78,10 +85,10 @@ def per_user_auc(outcomes: Outcomes, logits: Floats, users: Hashes) -> float | N
     )
     on, off = pl.col("on"), pl.col("off")
     ties = rows.filter(pl.col("user") != NO_HASH).group_by("user", "logit").sum().sort("user", "logit")
-    each = (
+    by_user = (
         ties.group_by("user").agg(on.sum(), off.sum(), won=(on * (off.cum_sum() - off / 2)).sum()).filter(on * off > 0)
     )
     mean: float | None = (
-        each.select((pl.col("won") / (on * off)).dot(on + off) / (on + off).sum()).item() if len(each) else None
+        by_user.select((pl.col("won") / (on * off)).dot(on + off) / (on + off).sum()).item() if len(by_user) else None
     )
     return mean

@@ -1,4 +1,4 @@
-"""Train each contestant with each seed. Nothing is published."""
+"""Train each variant with each seed, and rank them. Nothing is published."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,32 +17,46 @@ from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device
 from clickscore.values.hashing import Hashes, read_hashes
 from clickscore.values.scalars import key_text
-from clickscore_training.compare.gbdt import fit_trees
+from clickscore_training.compare.gbdt import fit_gbdt
 from clickscore_training.compare.latency import slate_ms
-from clickscore_training.compare.results import Comparison, Result, Spread, auc_error, paired_p_value, per_user_auc
+from clickscore_training.compare.results import (
+    Comparison,
+    SeedStats,
+    VariantResult,
+    auc_error,
+    paired_p_value,
+    per_user_auc,
+)
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset, preprocess
 from clickscore_training.data.split import Split
 from clickscore_training.evaluation.metrics import Floats, Outcomes
 from clickscore_training.models.gbdt import GBDTConfig
-from clickscore_training.trainer.ancestors import fair_teacher, find_teacher, teacher_logits
-from clickscore_training.trainer.device import set_up
+from clickscore_training.trainer.ancestors import find_teacher, teacher_for_comparison, teacher_logits
+from clickscore_training.trainer.device import set_up_device
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
 
 
 class ComparisonRunner:
-    """Encodes the log once for all contestants that would encode it alike."""
+    """Trains and measures variants. It encodes the log once for all variants that would encode it alike."""
 
     def __init__(
-        self, folder: Path, repository: Repository, team: DistributedContext, scratch: Path, user: str | None
+        self, folder: Path, repository: Repository, dist_context: DistributedContext, scratch: Path, user: str | None
     ) -> None:
-        self._folder, self._repository, self._team, self._scratch, self._user = folder, repository, team, scratch, user
+        self._folder, self._repository, self._dist_context, self._scratch, self._user = (
+            folder,
+            repository,
+            dist_context,
+            scratch,
+            user,
+        )
         self._prepared: dict[str, tuple[ClickLog, Dataset, Hashes | None]] = {}
 
-    def prepared(self, experiment: Experiment) -> tuple[ClickLog, Dataset, Hashes | None]:
+    def prepare(self, experiment: Experiment) -> tuple[ClickLog, Dataset, Hashes | None]:
+        """Returns the log, its encoded rows, and the reported split's user hashes if it has users. Cached."""
         training = experiment.training
         key = digest(
             experiment.features.model_dump(),
@@ -56,29 +70,35 @@ class ComparisonRunner:
             if self._user and self._user not in experiment.features.column_sides:
                 known = experiment.features.column_sides
                 raise InputError(f"--user: '{self._user}' is not a feature or a key{did_you_mean(self._user, known)}")
-            dataset = preprocess(_changed(experiment, refit=False), log, self._scratch / key, {})
+            dataset = preprocess(_with_training(experiment, refit=False), log, self._scratch / key, {})
             keys = [
                 name for name in experiment.features.request_columns(["context"]) if name in experiment.features.keys
             ]
             user = self._user or next(iter(keys), dataset.encoder.most_varied("context"))
-            users = [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported(dataset)])] if user else []
+            users = (
+                [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported_split(dataset)])]
+                if user
+                else []
+            )
             self._prepared[key] = log, dataset, np.concatenate(users) if users else None
         return self._prepared[key]
 
-    def result(self, name: str, experiment: Experiment, seeds: int) -> Result:
-        log, dataset, users = self.prepared(experiment)
-        split = _reported(dataset)
+    def run_variant(self, name: str, experiment: Experiment, seeds: int) -> VariantResult:
+        """Trains a variant once for each seed, counting up from its own. The last seed's model is timed."""
+        log, dataset, users = self.prepare(experiment)
+        split = _reported_split(dataset)
         outcomes = {
-            own: Outcomes.of(dataset.shards[own].labels, experiment.data.negative_rate) for own in ("valid", split)
+            held_out: Outcomes.of(dataset.shards[held_out].labels, experiment.data.negative_rate)
+            for held_out in ("valid", split)
         }
         with TemporaryDirectory(dir=self._scratch) as scratch:
-            teacher = fair_teacher(find_teacher(experiment, self._repository, self._team), log)
-            guidance = WarmStartAndTeacher(
-                None, teacher_logits(teacher, dataset, log, self._folder, Path(scratch), self._team)
+            teacher = teacher_for_comparison(find_teacher(experiment, self._repository, self._dist_context), log)
+            ancestors = WarmStartAndTeacher(
+                None, teacher_logits(teacher, dataset, log, self._folder, Path(scratch), self._dist_context)
             )
         runs = []
         for seed in range(experiment.training.seed, experiment.training.seed + seeds):
-            logits, time_slate = self._train(_changed(experiment, seed=seed), dataset, guidance)
+            logits, time_slate = self._train(_with_training(experiment, seed=seed), dataset, ancestors)
             valid = outcomes["valid"].measure(logits["valid"])
             user_auc = None if users is None else per_user_auc(outcomes[split], logits[split], users)
             runs.append(
@@ -88,32 +108,34 @@ class ComparisonRunner:
             )
             say(f"{name}, seed {seed}: validation log loss {valid['log_loss']:.5f}")
         measures = ("auc", "log_loss", "user_auc", "predicted_over_observed", "valid_auc", "valid_log_loss")
-        auc, loss, of_users, ratio, valid_auc, valid_loss = (
-            Spread.of([run[each] for run in runs]) for each in measures
+        auc, loss, per_user, ratio, valid_auc, valid_loss = (
+            SeedStats.of([run[measure] for run in runs]) for measure in measures
         )
         settings = experiment.model_dump(mode="json", include={"model", "training"})
-        return Result(name, settings, auc, loss, of_users, ratio, valid_auc, valid_loss, time_slate())
+        return VariantResult(name, settings, auc, loss, per_user, ratio, valid_auc, valid_loss, time_slate())
 
     def _train(
-        self, experiment: Experiment, dataset: Dataset, guidance: WarmStartAndTeacher
+        self, experiment: Experiment, dataset: Dataset, ancestors: WarmStartAndTeacher
     ) -> tuple[dict[Split, Floats], Callable[[], float]]:
+        """Trains once, silently. Returns the held-out rows' logits, and a function that times a slate."""
         if isinstance(experiment.model, GBDTConfig):
-            return fit_trees(experiment, experiment.model, dataset)
+            return fit_gbdt(experiment, experiment.model, dataset)
         with TemporaryDirectory(dir=self._scratch) as checkpoints, redirect_stderr(StringIO()):
-            learned = Trainer(experiment, dataset, guidance, self._team, Path(checkpoints)).learn()
-        return learned.logits, partial(slate_ms, learned.model, dataset)
+            result = Trainer(experiment, dataset, ancestors, self._dist_context, Path(checkpoints)).learn()
+        return result.logits, partial(slate_ms, result.model, dataset)
 
 
-def _changed(experiment: Experiment, **training: object) -> Experiment:
+def _with_training(experiment: Experiment, **training: object) -> Experiment:
+    """Returns a copy of the experiment with some `training` settings replaced."""
     return experiment.model_copy(update={"training": experiment.training.model_copy(update=training)})
 
 
-def _reported(dataset: Dataset) -> Split:
+def _reported_split(dataset: Dataset) -> Split:
     return "test" if "test" in dataset.shards else "valid"
 
 
 def compare(
-    contestants: Mapping[str, Experiment],
+    variants: Mapping[str, Experiment],
     folder: Path,
     repository: Repository,
     seeds: int,
@@ -121,18 +143,21 @@ def compare(
     device: Device = "auto",
     work: Path | None = None,
 ) -> Comparison:
-    """The best is chosen on the validation rows, so that the test rows judge that choice too."""
-    first = next(iter(contestants.values()))
-    for experiment in contestants.values():
+    """Trains, measures and ranks the variants. `folder` is the experiment file's, and `user` is `--user`.
+
+    The best is chosen on the validation rows, so that the test rows are a fair test of that choice too.
+    """
+    first = next(iter(variants.values()))
+    for experiment in variants.values():
         experiment.check_size()
-    with open_workdir(work or default_work_root(), f"compare-{first.name}") as space:
-        arena = ComparisonRunner(folder, repository, DistributedContext(set_up(device)), space.scratch, user)
-        dataset = arena.prepared(first)[1]
-        results = [arena.result(name, experiment, seeds) for name, experiment in contestants.items()]
-        labels = dataset.shards[_reported(dataset)].labels
+    with open_workdir(work or default_work_root(), f"compare-{first.name}") as workdir:
+        runner = ComparisonRunner(folder, repository, DistributedContext(set_up_device(device)), workdir.scratch, user)
+        dataset = runner.prepare(first)[1]
+        results = [runner.run_variant(name, experiment, seeds) for name, experiment in variants.items()]
+        labels = dataset.shards[_reported_split(dataset)].labels
         rows, clicks = len(labels.clicks), int(labels.clicks.sum())
-    results.sort(key=lambda each: each.valid_log_loss.mean if each.valid_log_loss else math.inf)
+    results.sort(key=lambda result: result.valid_log_loss.mean if result.valid_log_loss else math.inf)
     best = results[0]
     error = auc_error(best.auc.mean, clicks, rows - clicks) if best.auc else None
-    tested = [replace(each, p_value=paired_p_value(each.auc, best.auc)) for each in results]
-    return Comparison(first.name, _reported(dataset), rows, seeds, error, best.name, tested)
+    tested = [replace(result, p_value=paired_p_value(result.auc, best.auc)) for result in results]
+    return Comparison(first.name, _reported_split(dataset), rows, seeds, error, best.name, tested)

@@ -1,4 +1,4 @@
-"""Measures of a model on held-out rows, for the population before non-clicks were sampled down."""
+"""A model's metrics on held-out rows, for the population before non-clicks were sampled down."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,50 +15,59 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean and its standard error."""
+
     mean: float
-    error: float  # the standard error
+    error: float
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """A row's weight is how many impressions it stands for."""
+    """Some rows' labels and weights, to measure logits against. A weight is how many impressions a row stands for."""
 
     clicks: NDArray[np.bool_]
     weights: Floats
 
     @classmethod
     def of(cls, labels: Labels, negative_rate: float) -> "Outcomes":
+        """Builds outcomes from a shard's labels, weighting up the non-clicks that were kept at `negative_rate`."""
         weights = np.array(labels.weights * np.where(labels.clicks, 1, 1 / negative_rate), np.float64)
         return cls(np.array(labels.clicks), weights)
 
-    def where(self, rows: NDArray[np.bool_]) -> "Outcomes":
-        return replace(self, clicks=self.clicks[rows], weights=self.weights[rows])
+    def where(self, mask: NDArray[np.bool_]) -> "Outcomes":
+        """Returns the outcomes of the rows that the mask selects."""
+        return replace(self, clicks=self.clicks[mask], weights=self.weights[mask])
 
     def estimate(self, values: NDArray[Any]) -> Estimate:
+        """Returns the weighted mean of one value for each row, with its standard error."""
         shares = self.weights / self.weights.sum()
         mean = float(shares @ values)
         return Estimate(mean, float(np.linalg.norm(shares * (values - mean))))
 
     def losses(self, logits: Floats | float) -> Floats:
+        """Returns each row's log loss, unweighted."""
         losses: Floats = np.logaddexp(0, np.where(self.clicks, -logits, logits))
         return losses
 
     def measure(self, logits: Floats) -> dict[str, float | None]:
-        """None stands for a figure that these rows cannot give, such as the AUC of one class."""
+        """Returns the fields of an `Accuracy`, or only the counts if no row has a weight.
+
+        None stands for a metric that these rows cannot give, such as the AUC of one class.
+        """
         counts: dict[str, float | None] = {"rows": len(logits), "clicks": int(self.clicks.sum())}
         if not self.weights.any():
             return counts
-        rate = self.estimate(self.clicks).mean
+        click_rate = self.estimate(self.clicks).mean
         both_classes = self.weights[self.clicks].any() and self.weights[~self.clicks].any()
         return {
             "auc": float(roc_auc_score(self.clicks, logits, sample_weight=self.weights)) if both_classes else None,
             "log_loss": self.estimate(self.losses(logits)).mean,
-            "predicted_over_observed": self.estimate(probabilities(logits)).mean / rate if rate else None,
-            "click_rate": rate,
+            "predicted_over_observed": self.estimate(probabilities(logits)).mean / click_rate if click_rate else None,
+            "click_rate": click_rate,
         } | counts
 
     def calibrating_shift(self, logits: Floats) -> float:
-        """What to add to every logit so that predicted clicks equal observed ones."""
+        """Returns what to add to every logit so that predicted clicks equal observed ones, by bisection."""
         low, high, observed = -20.0, 20.0, self.estimate(self.clicks).mean
         if not 0 < observed < 1:
             return 0.0

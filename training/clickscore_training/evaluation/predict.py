@@ -14,63 +14,71 @@ from clickscore.values.chunks import Indices
 from clickscore_training.layers.folding import frozen
 from clickscore_training.models.base import ClickModel
 
-_BATCH_ROWS = 1024
-# For a micro-batch on a CPU. Less makes the work that a pass does once, such as folding, a larger share of it.
+_BATCH_ROWS = 1024  # read and scored at a time; more spread the cost of a call, and fewer take less memory
+# For a micro-batch on a CPU. More takes more memory; less repeats the work that a pass does once, such as folding.
 _MICRO_BATCH_BYTES = 1 << 30
-# Batch norm takes its statistics from a micro-batch, so splitting changes its result and is put off longer.
+# Times that, when training with batch norm. It takes its statistics from a micro-batch, so splitting changes its
+# result. More puts that off longer, and takes more memory.
 _BATCH_NORM_ALLOWANCE = 2
-_GPU_SHARE = 0.25  # of its memory, for a micro-batch; the rest is for tables, and for other programs
+# Of a GPU's memory, for a micro-batch. More splits fewer batches; less leaves more for tables and other programs.
+_GPU_SHARE = 0.25
 
 
 class EncodedRows(Sized, Protocol):
-    def inputs(self, rows: Indices) -> Inputs: ...
+    """Any source of encoded rows, such as a Shard or a TrainSet. A TrainSet needs its indices in rising order."""
+
+    def inputs(self, indices: Indices) -> Inputs: ...
 
 
 def tensors(inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
+    """Returns the inputs as tensors on the device. On a CPU they share the arrays' memory."""
     return {name: torch.from_numpy(ids).to(device) for name, ids in inputs.items()}
 
 
 def split_batch(inputs: Inputs, fits: Callable[[Inputs], bool]) -> Iterator[Inputs]:
-    """The rows in order, halved until each part fits, and padded only to its own longest lists.
+    """Yields the rows in order, halved until each part fits, and padded only to that part's longest lists.
 
     No part is cut to one row, which batch norm cannot learn from.
     """
-    count = len(next(iter(inputs.values())))
-    if count < 4 or fits(inputs):
+    num_rows = len(next(iter(inputs.values())))
+    if num_rows < 4 or fits(inputs):
         yield inputs
         return
-    for half in slice(count // 2), slice(count // 2, None):
+    for half in slice(num_rows // 2), slice(num_rows // 2, None):
         widths = {name: (ids[half] != PADDING).any(axis=0).sum() for name, ids in inputs.items()}
         yield from split_batch({name: ids[half, : widths[name]].copy() for name, ids in inputs.items()}, fits)
 
 
 def micro_batches(model: ClickModel, inputs: Inputs) -> Iterator[Inputs]:
-    """A batch in parts that the model can run on in bounded memory. Most batches are one part."""
-    most_bytes: float = _MICRO_BATCH_BYTES
+    """Splits a batch into parts that the model can run on in bounded memory. Most batches are one part."""
+    max_bytes: float = _MICRO_BATCH_BYTES
     if model.intercept.is_cuda:
-        most_bytes = _GPU_SHARE * torch.cuda.get_device_properties(model.intercept.device).total_memory
+        max_bytes = _GPU_SHARE * torch.cuda.get_device_properties(model.intercept.device).total_memory
     elif model.training and any(isinstance(layer, nn.BatchNorm1d) for layer in model.modules()):
-        most_bytes *= _BATCH_NORM_ALLOWANCE
-    return split_batch(inputs, lambda part: model.batch_bytes(part) <= most_bytes)
+        max_bytes *= _BATCH_NORM_ALLOWANCE
+    return split_batch(inputs, lambda part: model.batch_bytes(part) <= max_bytes)
 
 
-def read_batches(source: EncodedRows, rows: Indices | None = None) -> Iterator[Inputs]:
-    """The given rows, or all, a few at a time."""
-    count = len(source if rows is None else rows)
-    for start in range(0, count, _BATCH_ROWS):
-        part = np.arange(start, min(start + _BATCH_ROWS, count))
-        yield source.inputs(part if rows is None else rows[part])
+def read_batches(source: EncodedRows, indices: Indices | None = None) -> Iterator[Inputs]:
+    """Yields the inputs of the given rows, or of all, a batch at a time."""
+    num_rows = len(source if indices is None else indices)
+    for start in range(0, num_rows, _BATCH_ROWS):
+        part = np.arange(start, min(start + _BATCH_ROWS, num_rows))
+        yield source.inputs(part if indices is None else indices[part])
 
 
-def predict(model: ClickModel, source: EncodedRows, rows: Indices | None = None) -> NDArray[np.float64]:
-    """Logits of the given rows, or of all, with the bias fields as they were logged."""
+def predict(model: ClickModel, source: EncodedRows, indices: Indices | None = None) -> NDArray[np.float64]:
+    """Returns the logits of the given rows, or of all, with the bias fields as they were logged.
+
+    Leaves the model in eval mode.
+    """
     model.eval()
-    logits, start = np.empty(len(source if rows is None else rows)), 0
+    logits, start = np.empty(len(source if indices is None else indices)), 0
     with torch.no_grad(), frozen(model, lazily=True):
-        for batch in read_batches(source, rows):
+        for batch in read_batches(source, indices):
             for part in micro_batches(model, batch):
                 ids = tensors(part, model.intercept.device)
-                own = (model(ids) + model.logged_bias(ids)).cpu().numpy()
-                logits[start : start + len(own)] = own
-                start += len(own)
+                part_logits = (model(ids) + model.logged_bias(ids)).cpu().numpy()
+                logits[start : start + len(part_logits)] = part_logits
+                start += len(part_logits)
     return logits

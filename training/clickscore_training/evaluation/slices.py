@@ -1,4 +1,4 @@
-"""What a split's rows lack: which have a new key or no record, and each feature's coverage."""
+"""Cold-start slices of a split: the rows with a new key or no record, whose metrics are reported apart."""
 
 from dataclasses import dataclass
 
@@ -12,27 +12,35 @@ from clickscore_training.data.train_set import TrainSet
 
 @dataclass(frozen=True)
 class ColdStartSlices:
-    groups: dict[str, NDArray[np.bool_]]
-    coverage: dict[str, Coverage]
+    """Which of a split's rows are in each slice, and how often each feature is missing or unseen."""
+
+    masks: dict[str, NDArray[np.bool_]]  # by slice name
+    coverage: dict[str, Coverage]  # by feature
 
 
-def cold_start_slices(stage: TrainSet) -> ColdStartSlices:
-    """`new_keys`: an entity's key, or with no entities any category, is unseen. `no_record`: an entity is absent."""
-    schema = stage.encoder.schema
+def cold_start_slices(split_rows: TrainSet) -> ColdStartSlices:
+    """Finds the slices and the coverage in one pass over a split.
+
+    In `new_keys`, an entity's key is unseen; if no key is a feature, any unseen value counts. In `no_record`, all of
+    some entity's features are missing.
+    """
+    schema = split_rows.encoder.schema
     keys = [name for name in schema.features if name in schema.keys] or [*schema.context, *schema.candidate]
-    records = [[name for name in schema.columns_of(entity) if name in schema.features] for entity in schema.entities]
-    groups = {"new_keys": np.zeros(len(stage), bool), "no_record": np.zeros(len(stage), bool)}
-    coverage = CoverageCounter(stage.encoder)
-    for start in range(0, len(stage), SCAN_ROWS):
-        rows = np.arange(start, min(start + SCAN_ROWS, len(stage)))
-        inputs, missing = stage.inputs(rows), {}
+    features_by_entity = [
+        [name for name in schema.columns_of(entity) if name in schema.features] for entity in schema.entities
+    ]
+    masks = {"new_keys": np.zeros(len(split_rows), bool), "no_record": np.zeros(len(split_rows), bool)}
+    coverage = CoverageCounter(split_rows.encoder)
+    for start in range(0, len(split_rows), SCAN_ROWS):
+        indices = np.arange(start, min(start + SCAN_ROWS, len(split_rows)))
+        inputs, missing = split_rows.inputs(indices), {}
         coverage.add(inputs)
-        for block in stage.encoder.input_specs():
-            for field, columns in block.columns():
-                ids = inputs[block.name][:, columns]
+        for spec in split_rows.encoder.input_specs():
+            for field, columns in spec.columns():
+                ids = inputs[spec.name][:, columns]
                 missing[field.name] = ids[:, 0] == field.missing
                 if field.name in keys:
-                    groups["new_keys"][rows] |= (ids == field.unseen).any(axis=1)
-        for names in filter(None, records):
-            groups["no_record"][rows] |= np.all([missing[name] for name in names], axis=0)
-    return ColdStartSlices(groups, {name: Coverage(**shares) for name, shares in coverage.shares().items()})
+                    masks["new_keys"][indices] |= (ids == field.unseen).any(axis=1)
+        for names in filter(None, features_by_entity):
+            masks["no_record"][indices] |= np.all([missing[name] for name in names], axis=0)
+    return ColdStartSlices(masks, {name: Coverage(**shares) for name, shares in coverage.shares().items()})

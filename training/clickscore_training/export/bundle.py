@@ -1,4 +1,4 @@
-"""Write a bundle, and prove it before anyone can serve it."""
+"""Write a bundle, and verify it against PyTorch before anyone can serve it."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,13 +13,15 @@ from clickscore.errors import BundleError
 from clickscore.runtime.batch_limits import CPU_CELLS, BatchLimits
 from clickscore.runtime.session import RuntimeOptions
 from clickscore.values.chunks import Chunk
-from clickscore_training.export.golden import invented_requests, real_requests
-from clickscore_training.export.graphs import ServingModule, export
+from clickscore_training.export.golden import synthetic_requests, verification_requests
+from clickscore_training.export.graphs import ServingModule, export_graphs
 from clickscore_training.export.provenance import Provenance, save_weights
 from clickscore_training.export.quantize import Quantization, add_quantized_graphs
 from clickscore_training.models.base import ClickModel
 
-_NEGLIGIBLE = 1e-8  # products of smaller weights are denormal numbers, which are slow on many CPUs
+# Smaller weights are set to zero: their products can be denormal numbers, which are slow on many CPUs. A higher
+# limit would begin to change scores.
+_MIN_WEIGHT = 1e-8
 
 
 def write_bundle(
@@ -29,7 +31,7 @@ def write_bundle(
     folder: Path,
     report: str,
     metrics: TrainingMetrics,
-    reduction: Quantization | None = None,
+    quantization: Quantization | None = None,
     provenance: Provenance | None = None,
     **facts: Any,
 ) -> None:
@@ -37,34 +39,34 @@ def write_bundle(
     if not all(weight.isfinite().all() for weight in model.state_dict().values()):
         raise BundleError("nothing was published, because some weights are not numbers; lower the learning rate")
     for weight in model.cpu().parameters():
-        weight.data.masked_fill_(weight.data.abs() < _NEGLIGIBLE, 0)
+        weight.data.masked_fill_(weight.data.abs() < _MIN_WEIGHT, 0)
     folder.mkdir()
-    served, batching = ServingModule(model.eval()), BatchLimits(encoder, model.settings.model_dump(), CPU_CELLS)
+    served, limits = ServingModule(model.eval()), BatchLimits(encoder, model.settings.model_dump(), CPU_CELLS)
     encoder.save(folder)
-    graphs = export(model, encoder, folder)
-    reduced_graphs: dict[str, str] = {}
-    if reduction:
-        reduced_graphs, figures = add_quantized_graphs(folder, graphs, reduction)
+    graphs = export_graphs(model, encoder, folder)
+    quantized_graphs: dict[str, str] = {}
+    if quantization:
+        quantized_graphs, figures = add_quantized_graphs(folder, graphs, quantization)
         tolerance = 4 * figures["largest_logit_error"] + 0.01  # golden rows are unlike the validation rows
         metrics = metrics.model_copy(update={"reduced": QuantizationCheck(**figures, logit_tolerance=tolerance)})
     save_weights(model.state_dict(), folder / PARAMETERS_FILE)
     if provenance:
         provenance.save(folder)
-    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(invented_requests(served, batching, encoder, sample)))
+    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(synthetic_requests(served, limits, encoder, sample)))
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(
         created=datetime.now(UTC),
         features=encoder.schema,
-        graphs=graphs | reduced_graphs,
+        graphs=graphs | quantized_graphs,
         files=files,
         metrics=metrics,
         **facts,
     ).write(folder)
     try:
-        for exact in (True, False) if reduced_graphs else (True,):
+        for exact in (True, False) if quantized_graphs else (True,):
             Bundle(folder, RuntimeOptions(threads=usable_cpus(), exact=exact)).check(
-                real_requests(served, batching, encoder, sample)
+                verification_requests(served, limits, encoder, sample)
             )
     except BundleError as error:
         raise BundleError(f"nothing was published, because the bundle failed verification: {error}") from None

@@ -1,4 +1,4 @@
-"""Requests with PyTorch's logits: real rows to verify a bundle, and invented ones to store in it."""
+"""Golden requests, which carry PyTorch's logits: real rows to verify a bundle, and synthetic ones to store in it."""
 
 import re
 from collections import Counter
@@ -20,48 +20,64 @@ from clickscore_training.export.graphs import ServingModule
 
 Row = dict[str, Any]
 
-_VERIFIED_SLATES, _STORED_SLATES = (1, 1, 2, 7, 30, 200), (3, 1, 24)
-_LEAST_COUNT, _LEAST_CONTEXT_SHARE = 5, 0.01
-_IDENTIFIES = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
+# Candidates in each request. More and larger slates check more shapes, and take longer: once at export for the
+# verified ones, and at every load for the stored ones.
+_VERIFIED_SLATE_SIZES = (1, 1, 2, 7, 30, 200)
+_STORED_SLATE_SIZES = (3, 1, 24)
+# How common a value must be in the sample to be stored. More reveals less of anyone; less exercises more embeddings.
+_MIN_COUNT = 5
+_MIN_CONTEXT_SHARE = 0.01  # for context values, which describe people
+# Names of context columns that may identify a person. None of their values is stored.
+_IDENTIFIER_NAME = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
 
 
-def real_requests(served: ServingModule, batching: BatchLimits, encoder: Encoder, sample: Chunk) -> list[GoldenRequest]:
+def verification_requests(
+    served: ServingModule, limits: BatchLimits, encoder: Encoder, sample: Chunk
+) -> list[GoldenRequest]:
+    """Returns requests drawn from real training rows. They hold users' data, so they are never stored."""
     random = np.random.default_rng(0)
 
-    def rows(names: Sequence[str], count: int) -> list[Row]:
+    def draw_rows(names: Sequence[str], count: int) -> list[Row]:
         chosen = sample.take(random.integers(len(sample), size=count))
         columns = {name: chosen.columns[name].to_list() for name in names}
-        return [{name: column[row] for name, column in columns.items()} for row in range(count)]
+        return [{name: column[index] for name, column in columns.items()} for index in range(count)]
 
     schema = encoder.schema
     return [
-        _answered(served, batching, encoder, rows([*schema.context], 1)[0], rows([*schema.candidate], size))
-        for size in _VERIFIED_SLATES
+        _score_request(
+            served, limits, encoder, draw_rows([*schema.context], 1)[0], draw_rows([*schema.candidate], size)
+        )
+        for size in _VERIFIED_SLATE_SIZES
     ]
 
 
-def invented_requests(
-    served: ServingModule, batching: BatchLimits, encoder: Encoder, sample: Chunk
+def synthetic_requests(
+    served: ServingModule, limits: BatchLimits, encoder: Encoder, sample: Chunk
 ) -> list[GoldenRequest]:
-    """Each field is drawn on its own from its frequent values, so a bundle gives away no row and no user."""
+    """Returns the requests that a bundle stores, for a server to check it by.
+
+    Each field is drawn on its own from its frequent values, so a bundle reveals no row and no user.
+    """
     random, schema = np.random.default_rng(0), encoder.schema
     choices: dict[str, list[Any]] = {}
     for name, side in schema.column_sides.items():
         if name in schema.maps:
             choices[name] = [{}]
-        elif side == "context" and (name in schema.keys or _IDENTIFIES.search(name)) and _is_category(encoder, name):
+        elif (
+            side == "context" and (name in schema.keys or _IDENTIFIER_NAME.search(name)) and _is_category(encoder, name)
+        ):
             choices[name] = ["example"]
         elif side != "bias":
-            share = _LEAST_CONTEXT_SHARE if side == "context" else 0
+            share = _MIN_CONTEXT_SHARE if side == "context" else 0
             choices[name] = _frequent_values(sample, name, encoder.fields.get(name), share)
 
-    def row(side: str) -> Row:
-        own = [name for name in choices if schema.column_sides[name] == side]
-        return {name: choices[name][random.integers(len(choices[name]))] for name in own}
+    def draw_row(side: str) -> Row:
+        names = [name for name in choices if schema.column_sides[name] == side]
+        return {name: choices[name][random.integers(len(choices[name]))] for name in names}
 
     return [
-        _answered(served, batching, encoder, row("context"), [row("candidate") for _ in range(size)])
-        for size in _STORED_SLATES
+        _score_request(served, limits, encoder, draw_row("context"), [draw_row("candidate") for _ in range(size)])
+        for size in _STORED_SLATE_SIZES
     ]
 
 
@@ -69,7 +85,8 @@ def _is_category(encoder: Encoder, name: str) -> bool:
     return name not in encoder.fields or encoder.fields[name].feature.type == "category"
 
 
-def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share: float) -> list[Any]:
+def _frequent_values(sample: Chunk, name: str, field: Field | None, min_share: float) -> list[Any]:
+    """Returns values of a column that are safe to store: bucket edges, made-up times or common categories."""
     if isinstance(field, NumberField):
         return [float(f"{edge:.3g}") for edge in field.edges] or [0]
     if field and field.feature.type == "timestamp":
@@ -81,20 +98,23 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, least_share:
         for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
             texts: list[Any] = value if isinstance(value, list) else [value]
             counts.update(dict.fromkeys(filter(None, texts), count))
-    least = max(_LEAST_COUNT, least_share * len(sample))
-    frequent = [value for value, count in counts.most_common(20) if count >= least] or ["example"]
+    min_count = max(_MIN_COUNT, min_share * len(sample))
+    frequent = [value for value, count in counts.most_common(20) if count >= min_count] or ["example"]
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
 
 
-def _answered(
-    served: ServingModule, batching: BatchLimits, encoder: Encoder, context: Row, candidates: list[Row]
+def _score_request(
+    served: ServingModule, limits: BatchLimits, encoder: Encoder, context: Row, candidates: list[Row]
 ) -> GoldenRequest:
-    """PyTorch is given the rows as training gives them: encoded in bulk, with a context for each."""
+    """Returns the request with PyTorch's logits.
+
+    PyTorch is given the rows as training gives them: encoded in bulk, with a context for each.
+    """
     rows = [context | candidate for candidate in candidates]
     columns = {name: series_of([row[name] for row in rows]) for name in rows[0]}
     inputs = encoder.encode_chunk(Chunk(columns, "a verification request", np.arange(len(rows))))
     logits = np.empty(len(rows), np.float32)
     with torch.no_grad():
-        for chosen, batch in batching.split(inputs, len(rows)):
-            logits[chosen] = served(tensors(batch, torch.device("cpu")))[0].numpy()
+        for indices, batch in limits.split(inputs, len(rows)):
+            logits[indices] = served(tensors(batch, torch.device("cpu")))[0].numpy()
     return GoldenRequest(context=context, candidates=candidates, logits=logits.tolist())

@@ -1,4 +1,8 @@
-"""One model definition -> a graph for each role. They share one file of weights."""
+"""Export a model to ONNX, as one graph for each role. The graphs share one file of weights.
+
+`rows` takes a context for each row, and `slate` takes one context for all candidates. `tower` and `head` are the slate
+graph in two parts, and exist only where caching a candidate's tower saves enough work.
+"""
 
 import logging
 import warnings
@@ -13,7 +17,7 @@ from xxhash import xxh3_128_digest
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.runtime.session import LOGIT, PROBABILITY
-from clickscore_training.export.tower_split import cut
+from clickscore_training.export.tower_split import split_at_towers
 from clickscore_training.layers.embedding import IdTensors
 from clickscore_training.layers.folding import frozen
 from clickscore_training.layers.towers import towers_pay, with_towers
@@ -21,9 +25,11 @@ from clickscore_training.models.base import ClickModel
 
 _ROWS_FILE = "model.onnx"
 _WEIGHTS_FILE = "weights.bin"
-_OPSET = 18
-_LARGEST_INLINE_BYTES = 1024
-_ALIGNMENT = 64
+_OPSET = 18  # a later one has more operators, and an earlier one runs on older runtimes
+# Larger tensors go in the weights file, once for all graphs. Small ones, such as shapes, stay where a runtime's
+# optimizer can read them.
+_MAX_INLINE_BYTES = 1024
+_ALIGNMENT = 64  # of each tensor in the weights file: a cache line
 
 
 class ServingModule(nn.Module):
@@ -38,36 +44,40 @@ class ServingModule(nn.Module):
         self.eval()
 
     def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:
+        """Returns logits and probabilities, each (B,)."""
         logits = self.body(ids) + self.intercept
         return logits, logits.sigmoid()
 
 
-def export(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
-    """Returns each role's file."""
+def export_graphs(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
+    """Writes the graphs and their weights into `folder`, and returns each role's file name."""
     with frozen(model), torch.no_grad():
         graphs = {role: trace(ServingModule(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
         if model.settings.may_have_towers and towers_pay(model.body):
             with with_towers(model):
-                graphs |= cut(trace(ServingModule(model), encoder, one_context=True), encoder)
+                graphs |= split_at_towers(trace(ServingModule(model), encoder, one_context=True), encoder)
         files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}
-        save({files[role]: graph for role, graph in graphs.items()}, folder)
+        save_graphs({files[role]: graph for role, graph in graphs.items()}, folder)
     return files
 
 
 def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
+    """Traces a module to a graph for any number of rows. With `one_context`, the context inputs have one row."""
     # An example size of 0 or 1 would be fixed in the graph, whatever is declared free.
-    example, free = {}, {}
-    for block in encoder.input_specs():
-        shared = one_context and block.side == "context"
-        shape = 1 if shared else 5, 3 if block.is_list else len(block.fields)
-        example[block.name] = torch.from_numpy(np.ones(shape, block.dtype))
-        free[block.name] = ({} if shared else {0: "rows"}) | ({1: f"{block.name}_length"} if block.is_list else {})
+    example, dynamic_axes = {}, {}
+    for spec in encoder.input_specs():
+        is_one_row = one_context and spec.side == "context"
+        shape = 1 if is_one_row else 5, 3 if spec.is_list else len(spec.fields)
+        example[spec.name] = torch.from_numpy(np.ones(shape, spec.dtype))
+        dynamic_axes[spec.name] = ({} if is_one_row else {0: "rows"}) | (
+            {1: f"{spec.name}_length"} if spec.is_list else {}
+        )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program: Any = torch.onnx.export(
             served,
             kwargs={"ids": example},
-            dynamic_shapes={"ids": free},
+            dynamic_shapes={"ids": dynamic_axes},
             input_names=list(example),
             output_names=[LOGIT, PROBABILITY],
             opset_version=_OPSET,
@@ -80,14 +90,18 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     return traced
 
 
-def save(graphs: dict[str, ir.Model], folder: Path, weights_file: str = _WEIGHTS_FILE) -> None:
-    """Weights go outside the graphs, once each: ONNX Runtime maps them, and no 2 GB limit applies."""
+def save_graphs(graphs: dict[str, ir.Model], folder: Path, weights_file: str = _WEIGHTS_FILE) -> None:
+    """Writes graphs under their file names, with their large tensors in one external file, once each.
+
+    ONNX Runtime maps that file, and protobuf's 2 GB limit does not apply to it. The given graphs are changed to refer
+    to it.
+    """
     offsets: dict[bytes, int] = {}
     with (folder / weights_file).open("wb") as weights:
         for name, model in graphs.items():
             for value in model.graph.initializers.values():
                 tensor = value.const_value
-                if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _LARGEST_INLINE_BYTES:
+                if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _MAX_INLINE_BYTES:
                     continue
                 content = tensor.numpy().reshape(-1).data
                 digest = xxh3_128_digest(content)

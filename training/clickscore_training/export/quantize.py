@@ -1,6 +1,7 @@
-"""Opt-in graphs whose large dense layers have fewer digits: static int8 for CPUs, float16 for GPUs.
+"""Opt-in graphs whose large dense layers are quantized: static int8 for CPUs, float16 for GPUs.
 
-Scales are fixed here, and are the same in both graphs. Dynamic quantisation would make a score depend on its batch.
+Scales are fixed here, and are the same in the rows and the slate graph. Dynamic quantization would make a score depend
+on its batch.
 """
 
 import math
@@ -20,112 +21,133 @@ from clickscore.progress import say
 from clickscore.runtime.session import RuntimeOptions, Session, probabilities
 from clickscore_training.evaluation.metrics import Outcomes
 from clickscore_training.evaluation.predict import EncodedRows, split_batch
-from clickscore_training.export.graphs import save
+from clickscore_training.export.graphs import save_graphs
 
 Precision = Literal["int8", "float16"]
 Matrix = NDArray[np.float32]
 
-MOST_AUC_LOST, MOST_CLICKS_CHANGED = 0.001, 0.01
-_LEAST_WEIGHTS = 1 << 14
-_BATCH_ROWS, _CALIBRATION_ROWS, _CHECKED_ROWS = 128, 4096, 100_000
-_MOST_PADDED_CELLS = 1 << 16  # in a batch; fewer take less memory and more runs
+# What quantizing may cost on the validation rows. More lets more models be quantized; less keeps scores truer.
+MAX_AUC_LOST = 0.001
+MAX_CLICKS_CHANGED = 0.01  # as a share of the predicted clicks
+# Smaller layers stay float32. Less quantizes more layers, but converting a small one's inputs costs what it saves.
+_MIN_LAYER_WEIGHTS = 1 << 14
+_CALIBRATION_ROWS = 4096  # more find wider ranges, so fewer inputs are clipped; fewer are quicker
+_CHECKED_ROWS = 100_000  # more measure the cost more exactly; fewer are quicker
+# Limits on a batch. Lower ones take less memory and more runs.
+_BATCH_ROWS = 128
+_MAX_PADDED_CELLS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Quantization:
+    """A precision to quantize to, with rows to calibrate its scales on and rows to check its cost on."""
+
     precision: Precision
     calibration: EncodedRows
     valid: EncodedRows
-    outcomes: Outcomes
+    outcomes: Outcomes  # of `valid`
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _DenseLayer:
+    """A Gemm or MatMul node with constant weights."""
+
     node: ir.Node
     weights: Matrix  # (inputs, outputs)
-    digest: bytes
+    digest: bytes  # of the weights, which identifies the layer across graphs
 
 
 def add_quantized_graphs(
-    folder: Path, graphs: dict[str, str], reduction: Quantization
+    folder: Path, graphs: dict[str, str], quantization: Quantization
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """The added graphs by role, which are none if they fail the check, and the check's figures."""
-    precision, before = reduction.precision, set(folder.iterdir())
+    """Writes quantized copies of the rows and slate graphs into `folder`, and checks what they cost.
+
+    Returns their file names by role, and the check's measurements. If the check fails, or no layer is large enough, the
+    files are removed and no role is returned.
+    """
+    precision, files_before = quantization.precision, set(folder.iterdir())
     models = {role: ir.load(folder / graphs[role]) for role in ("rows", "slate")}
     layers = {role: list(_dense_layers(model)) for role, model in models.items()}
-    in_both = set.intersection(*({layer.digest for layer in own} for own in layers.values()))
-    ranges = _input_ranges(folder / graphs["rows"], reduction.calibration) if precision == "int8" else {}
+    in_both = set.intersection(*({layer.digest for layer in graph_layers} for graph_layers in layers.values()))
+    ranges = _input_ranges(folder / graphs["rows"], quantization.calibration) if precision == "int8" else {}
     for role, model in models.items():
         for layer in layers[role]:
             if layer.digest in in_both:
-                _replace(model.graph, layer, ranges.get(layer.digest))
+                _quantize_layer(model.graph, layer, ranges.get(layer.digest))
         ir.passes.common.RemoveUnusedNodesPass()(model)
     files = {f"{role}_{precision}": f"{role}_{precision}.onnx" for role in models}
-    save(dict(zip(files.values(), models.values(), strict=True)), folder, f"weights_{precision}.bin")
-    figures = _compare(folder / graphs["rows"], folder / files[f"rows_{precision}"], reduction)
-    passes = figures["auc_lost"] <= MOST_AUC_LOST and abs(figures["clicks_changed"]) <= MOST_CLICKS_CHANGED
-    found = f"loses {figures['auc_lost']:.5f} of validation AUC and changes clicks by {figures['clicks_changed']:+.2%}"
+    save_graphs(dict(zip(files.values(), models.values(), strict=True)), folder, f"weights_{precision}.bin")
+    measured = _measure_error(folder / graphs["rows"], folder / files[f"rows_{precision}"], quantization)
+    passes = measured["auc_lost"] <= MAX_AUC_LOST and abs(measured["clicks_changed"]) <= MAX_CLICKS_CHANGED
+    summary = (
+        f"loses {measured['auc_lost']:.5f} of validation AUC and changes clicks by {measured['clicks_changed']:+.2%}"
+    )
     if passes and in_both:
-        say(f"{precision} {found}")
-        return files, figures
-    say(f"the bundle stays float32: {f'{precision} {found}' if in_both else 'no layer is large enough to gain'}")
-    for file in set(folder.iterdir()) - before:
+        say(f"{precision} {summary}")
+        return files, measured
+    say(f"the bundle stays float32: {f'{precision} {summary}' if in_both else 'no layer is large enough to gain'}")
+    for file in set(folder.iterdir()) - files_before:
         file.unlink()
-    return {}, figures
+    return {}, measured
 
 
-def _dense_layers(model: ir.Model) -> Iterator[_Layer]:
+def _dense_layers(model: ir.Model) -> Iterator[_DenseLayer]:
+    """Yields the dense layers that are large enough to quantize."""
     for node in model.graph:
         if node.op_type in ("Gemm", "MatMul") and not node.attributes.get_int("transA") and (operand := node.inputs[1]):
-            turns = node.attributes.get_int("transB", 0)
+            transposes = node.attributes.get_int("transB", 0)
             if (source := operand.producer()) and source.op_type == "Transpose" and source.inputs[0]:
-                operand, turns = source.inputs[0], turns + 1
+                operand, transposes = source.inputs[0], transposes + 1
             tensor = operand.const_value
-            if tensor is not None and len(tensor.shape) == 2 and tensor.size >= _LEAST_WEIGHTS:
-                weights = np.ascontiguousarray(tensor.numpy().T if turns % 2 else tensor.numpy())
-                yield _Layer(node, weights, xxh3_128_digest(weights.data))
+            if tensor is not None and len(tensor.shape) == 2 and tensor.size >= _MIN_LAYER_WEIGHTS:
+                weights = np.ascontiguousarray(tensor.numpy().T if transposes % 2 else tensor.numpy())
+                yield _DenseLayer(node, weights, xxh3_128_digest(weights.data))
 
 
-def _batches(source: EncodedRows, graph: Session, rows: NDArray[np.int64]) -> Iterator[Inputs]:
-    names = [each.name for each in graph.session.get_inputs()]
-    lists = [each.name for each in graph.session.get_inputs() if not isinstance(each.shape[1], int)]
+def _batches(source: EncodedRows, graph: Session, indices: NDArray[np.int64]) -> Iterator[Inputs]:
+    """Yields the rows as the graph's inputs, in batches whose padding stays within bounds."""
+    names = [graph_input.name for graph_input in graph.session.get_inputs()]
+    lists = [
+        graph_input.name for graph_input in graph.session.get_inputs() if not isinstance(graph_input.shape[1], int)
+    ]
 
     def fits(inputs: Inputs) -> bool:
-        """A graph works on the padding too, and may cross two lists."""
+        """Counts the padding, which a graph works on too, and allows for a cross of the two longest lists."""
         longest = sorted(inputs[name].shape[1] for name in lists)[-2:]
-        return len(inputs[names[0]]) * math.prod(longest) <= _MOST_PADDED_CELLS
+        return len(inputs[names[0]]) * math.prod(longest) <= _MAX_PADDED_CELLS
 
-    for start in range(0, len(rows), _BATCH_ROWS):
-        inputs = source.inputs(rows[start : start + _BATCH_ROWS])
+    for start in range(0, len(indices), _BATCH_ROWS):
+        inputs = source.inputs(indices[start : start + _BATCH_ROWS])
         yield from split_batch({name: inputs[name] for name in names}, fits)
 
 
-def _spread(source: EncodedRows, most: int) -> NDArray[np.int64]:
-    return np.linspace(0, len(source) - 1, min(len(source), most)).astype(np.int64)
+def _evenly_spaced(source: EncodedRows, max_rows: int) -> NDArray[np.int64]:
+    """Returns the indices of at most `max_rows` rows, evenly spaced over the source."""
+    return np.linspace(0, len(source) - 1, min(len(source), max_rows)).astype(np.int64)
 
 
-def _input_ranges(rows_graph: Path, rows: EncodedRows) -> dict[bytes, Matrix]:
-    """For each dense layer, the largest size of each of its inputs."""
+def _input_ranges(rows_graph: Path, calibration: EncodedRows) -> dict[bytes, Matrix]:
+    """Returns, by each dense layer's digest, the largest magnitude of each of its inputs on the calibration rows."""
     model = ir.load(rows_graph)
-    watched = {layer.digest: value for layer in _dense_layers(model) if (value := layer.node.inputs[0])}
-    model.graph.outputs.extend(dict.fromkeys(watched.values()))
+    layer_inputs = {layer.digest: value for layer in _dense_layers(model) if (value := layer.node.inputs[0])}
+    model.graph.outputs.extend(dict.fromkeys(layer_inputs.values()))
     ir.save(model, probe := rows_graph.with_name("calibration.onnx"))
     graph, ranges = Session(probe, RuntimeOptions(threads=usable_cpus())), dict[bytes, Matrix]()
     probe.unlink()
-    for inputs in _batches(rows, graph, _spread(rows, _CALIBRATION_ROWS)) if watched else ():
+    for inputs in _batches(calibration, graph, _evenly_spaced(calibration, _CALIBRATION_ROWS)) if layer_inputs else ():
         for digest, values in zip(
-            watched, graph.session.run([each.name for each in watched.values()], inputs), strict=True
+            layer_inputs, graph.session.run([value.name for value in layer_inputs.values()], inputs), strict=True
         ):
             ranges[digest] = np.maximum(ranges.get(digest, 0), np.abs(values.reshape(-1, values.shape[-1])).max(axis=0))
-    return {digest: np.maximum(own, 0.05 * own.mean() + 1e-12) for digest, own in ranges.items()}
+    return {digest: np.maximum(largest, 0.05 * largest.mean() + 1e-12) for digest, largest in ranges.items()}
 
 
-def _replace(graph: ir.Graph, layer: _Layer, ranges: Matrix | None) -> None:
-    """With `ranges`, by int8; without, by float16."""
+def _quantize_layer(graph: ir.Graph, layer: _DenseLayer, ranges: Matrix | None) -> None:
+    """Replaces a layer's node in the graph: by int8 nodes given its input `ranges`, and otherwise by float16 ones."""
     node = layer.node
 
-    def step(operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        values = [constant(each) if isinstance(each, np.ndarray | np.generic) else each for each in inputs]
+    def add_node(operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        values = [constant(operand) if isinstance(operand, np.ndarray | np.generic) else operand for operand in inputs]
         graph.insert_before(node, added := ir.node(operator, values, attributes))
         return added.outputs[0]
 
@@ -135,30 +157,35 @@ def _replace(graph: ir.Graph, layer: _Layer, ranges: Matrix | None) -> None:
         return value
 
     if ranges is None:
-        halved = step("Cast", node.inputs[0], to=ir.DataType.FLOAT16)
-        result = step("Cast", step("MatMul", halved, layer.weights.astype(np.float16)), to=ir.DataType.FLOAT)
+        as_float16 = add_node("Cast", node.inputs[0], to=ir.DataType.FLOAT16)
+        result = add_node(
+            "Cast", add_node("MatMul", as_float16, layer.weights.astype(np.float16)), to=ir.DataType.FLOAT
+        )
     else:  # each input has its own scale, which goes into the weights
         weights = layer.weights * (ranges / 127)[:, None]
         scales = np.maximum(np.abs(weights).max(axis=0), 1e-20) / 127
-        levels = step("QuantizeLinear", step("Mul", node.inputs[0], 127 / ranges), np.float32(1), np.uint8(128))
-        sums = step("MatMulInteger", levels, np.rint(weights / scales).astype(np.int8), np.uint8(128), np.int8(0))
-        result = step("Mul", step("Cast", sums, to=ir.DataType.FLOAT), scales)
+        levels = add_node("QuantizeLinear", add_node("Mul", node.inputs[0], 127 / ranges), np.float32(1), np.uint8(128))
+        sums = add_node("MatMulInteger", levels, np.rint(weights / scales).astype(np.int8), np.uint8(128), np.int8(0))
+        result = add_node("Mul", add_node("Cast", sums, to=ir.DataType.FLOAT), scales)
     if len(node.inputs) > 2:
-        result = step("Add", result, node.inputs[2])
+        result = add_node("Add", result, node.inputs[2])
     ir.convenience.replace_all_uses_with(node.outputs[0], result)
     graph.remove(node, safe=True)
 
 
-def _compare(exact: Path, reduced: Path, reduction: Quantization) -> dict[str, Any]:
-    rows = _spread(reduction.valid, _CHECKED_ROWS)
-    outcomes = reduction.outcomes.where(np.isin(np.arange(len(reduction.valid)), rows))
+def _measure_error(exact: Path, quantized: Path, quantization: Quantization) -> dict[str, Any]:
+    """Runs both graphs on validation rows, and returns a `QuantizationCheck`'s fields but for its tolerance."""
+    indices = _evenly_spaced(quantization.valid, _CHECKED_ROWS)
+    outcomes = quantization.outcomes.where(np.isin(np.arange(len(quantization.valid)), indices))
     before, after = (
-        np.concatenate([graph.logits(inputs) for inputs in _batches(reduction.valid, graph, rows)], dtype=np.float64)
-        for graph in (Session(path, RuntimeOptions(threads=usable_cpus())) for path in (exact, reduced))
+        np.concatenate(
+            [graph.logits(inputs) for inputs in _batches(quantization.valid, graph, indices)], dtype=np.float64
+        )
+        for graph in (Session(path, RuntimeOptions(threads=usable_cpus())) for path in (exact, quantized))
     )
     clicks = [outcomes.estimate(probabilities(logits)).mean for logits in (before, after)]
     return {
-        "precision": reduction.precision,
+        "precision": quantization.precision,
         "auc_lost": (outcomes.measure(before).get("auc") or 0) - (outcomes.measure(after).get("auc") or 0),
         "clicks_changed": clicks[1] / clicks[0] - 1,
         "largest_logit_error": float(np.abs(before - after).max()),

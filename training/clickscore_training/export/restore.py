@@ -1,4 +1,4 @@
-"""A published version as a PyTorch model again."""
+"""Load a published version back into PyTorch."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -18,54 +18,62 @@ from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.shards import Shard
 from clickscore_training.data.split import Split
-from clickscore_training.export.provenance import FILES, Provenance
+from clickscore_training.export.provenance import PROVENANCE_FILES, Provenance
 from clickscore_training.models.base import ClickModel
 
 
 @dataclass(frozen=True)
 class RestoredModel:
+    """A published version in PyTorch, to start from, distil from or compare with."""
+
     version: int
     manifest: Manifest
     experiment: Experiment
     encoder: Encoder
     model: ClickModel
     provenance: Provenance
-    stands_for: IdArray | None = None  # see `BeforeRefit`
+    id_map: IdArray | None = None  # set for the weights from before a refit; see `BeforeRefit`
 
     def before_refit(self) -> "RestoredModel | None":
+        """Returns this version as it was validated, or None if it has no weights from before a refit."""
         if not (before := self.provenance.before_refit):
             return None
         model = deepcopy(self.model)
         model.load_state_dict(before.weights)
-        return replace(self, model=model, provenance=Provenance(before.learned_rows), stands_for=before.stands_for)
+        return replace(self, model=model, provenance=Provenance(before.learned_rows), id_map=before.id_map)
 
     @property
-    def described(self) -> str:
+    def description(self) -> str:
+        """The model's name and version, for messages."""
         return f"{self.experiment.name} version {self.version}"
 
     def encode(self, log: ClickLog, splits: Collection[Split], folder: Path, scratch: Path) -> dict[Split, Shard]:
-        """Another experiment's rows, with this version's features. `folder` is where its own tables may be."""
+        """Encodes another experiment's rows with this version's features, into shards under `scratch`.
+
+        An entity table that the log lacks is looked for where this version's experiment says, relative to `folder`.
+        """
         schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
         for rows in log.joined_for(schema, self.experiment.tables(folder) | log.tables).read(splits):
-            readings = parse_features(rows.chunk, schema, schema.features)
-            columns = self.encoder.encode_parsed(readings, SIDES)
-            if self.stands_for is not None:
-                columns = {name: renumbered(column, self.stands_for) for name, column in columns.items()}
+            parsed = parse_features(rows.chunk, schema, schema.features)
+            columns = self.encoder.encode_parsed(parsed, SIDES)
+            if self.id_map is not None:
+                columns = {name: renumbered(column, self.id_map) for name, column in columns.items()}
             shards[rows.split].append(columns, rows.labels)
         return shards
 
 
 def restore(repository: Repository, name: str, version: int) -> RestoredModel:
-    described = f"version {version} of '{name}'"
+    """Loads a version from the repository, on the CPU and in eval mode. Raises BundleError if it is damaged."""
+    description = f"version {version} of '{name}'"
     try:
-        others = repository.manifest(name, version).files.keys() & FILES
-        with repository.copied(name, version, also=[PARAMETERS_FILE, *others]) as folder:
+        provenance_files = repository.manifest(name, version).files.keys() & PROVENANCE_FILES
+        with repository.copied(name, version, also=[PARAMETERS_FILE, *provenance_files]) as folder:
             manifest, weights = Manifest.read(folder), load_file(folder / PARAMETERS_FILE)
             encoder, provenance = Encoder.load(manifest.features, folder), Provenance.load(manifest, folder)
     except BundleError as error:
-        raise BundleError(f"{described} cannot be learned from or compared with: {error}") from None
-    experiment = Experiment.parse(manifest.config, described)
+        raise BundleError(f"{description} cannot be learned from or compared with: {error}") from None
+    experiment = Experiment.parse(manifest.config, description)
     model = ClickModel(experiment.model, encoder)
     model.load_state_dict(weights)
     return RestoredModel(version, manifest, experiment, encoder, model.eval(), provenance)

@@ -1,4 +1,4 @@
-"""A bundle's page: its figures, learning curves, calibration and the features' coverage."""
+"""A bundle's report: its metrics, learning curves, calibration and the features' coverage."""
 
 from functools import partial
 
@@ -9,27 +9,28 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from clickscore.bundle.metrics import Accuracy
 from clickscore.runtime.session import probabilities
 from clickscore_training.config import Experiment
-from clickscore_training.reports.layout import BLUE, GREY, ORANGE, Section, figure, page, plot
+from clickscore_training.reports.layout import BLUE, GREY, ORANGE, Section, format_number, render_page, render_plot
 from clickscore_training.trainer.loop import History
 from clickscore_training.trainer.trainer import TrainResult
 
-_CALIBRATION_BINS = 10
+_CALIBRATION_BINS = 10  # more show finer detail, with wider intervals; the section's note gives this number too
 
 
-def bundle_page(experiment: Experiment, learned: TrainResult, failed_gates: list[str]) -> str:
-    coverage = [[name, f"{own.missing:.1%}", f"{own.unseen:.1%}"] for name, own in learned.coverage.items()]
-    refit = " The published weights then learned from the validation rows too." if learned.metrics.refitted else ""
+def bundle_page(experiment: Experiment, result: TrainResult, failed_gates: list[str]) -> str:
+    """Returns the HTML of a bundle's `report.html`."""
+    coverage = [[name, f"{shares.missing:.1%}", f"{shares.unseen:.1%}"] for name, shares in result.coverage.items()]
+    refit = " The published weights then learned from the validation rows too." if result.metrics.refitted else ""
     sections = [
-        Section("Accuracy", f"On rows that the model had not learned from.{refit}", _figures(learned)),
+        Section("Accuracy", f"On rows that the model had not learned from.{refit}", _accuracy_table(result)),
         Section(
             "Learning curves",
             "The dashed line marks the epoch that was kept. Training loss is on the rows as they were sampled.",
-            plot=plot(partial(_curves, learned.history), panels=3, size=(10, 3)),
+            plot=render_plot(partial(_draw_learning_curves, result.history), panels=3, size=(10, 3)),
         ),
         Section(
             "Calibration",
             "Validation rows in ten groups by score, with 95% intervals. A true probability lies on the diagonal.",
-            plot=plot(partial(_calibration, learned), size=(4.6, 4)),
+            plot=render_plot(partial(_draw_calibration, result), size=(4.6, 4)),
         ),
         Section(
             "Features",
@@ -38,28 +39,28 @@ def bundle_page(experiment: Experiment, learned: TrainResult, failed_gates: list
         ),
     ]
     lead = f"{experiment.model.type}, predicting '{experiment.data.label}' from {len(coverage)} features."
-    return page(experiment.name, lead, sections, [f"Held when published: {reason}" for reason in failed_gates])
+    return render_page(experiment.name, lead, sections, [f"Held when published: {reason}" for reason in failed_gates])
 
 
-def _figures(learned: TrainResult) -> list[list[str]]:
+def _accuracy_table(result: TrainResult) -> list[list[str]]:
     table = [["rows", "count", "clicks", "AUC", "log loss", "predicted / observed"]]
-    for split, whole in (("valid", learned.metrics.valid), ("test", learned.metrics.test)):
-        if whole is None:
+    for split, overall in (("valid", result.metrics.valid), ("test", result.metrics.test)):
+        if overall is None:
             continue
         slices: dict[str, Accuracy] = {
-            split: whole,
-            f"{split}, with a new key": whole.new_keys,
-            f"{split}, with an entity that has no record": whole.no_record,
+            split: overall,
+            f"{split}, with a new key": overall.new_keys,
+            f"{split}, with an entity that has no record": overall.no_record,
         }
         for name, accuracy in slices.items():
             if accuracy.log_loss is not None:
-                ratio = figure(accuracy.predicted_over_observed, 3)
-                measures = [figure(accuracy.auc), figure(accuracy.log_loss, 5), ratio]
+                ratio = format_number(accuracy.predicted_over_observed, 3)
+                measures = [format_number(accuracy.auc), format_number(accuracy.log_loss, 5), ratio]
                 table.append([name, f"{accuracy.rows:,}", f"{accuracy.clicks:,}", *measures])
     return table
 
 
-def _curves(history: History, *panels: Axes) -> None:
+def _draw_learning_curves(history: History, *panels: Axes) -> None:
     curves = {"train_loss": "training loss", "log_loss": "validation log loss", "auc": "validation AUC"}
     for axes, (name, title) in zip(panels, curves.items(), strict=True):
         values = np.array([epoch[name] for epoch in history.epochs], float)
@@ -72,11 +73,11 @@ def _curves(history: History, *panels: Axes) -> None:
         axes.set(title=title, xlabel="epoch")
 
 
-def _calibration(learned: TrainResult, axes: Axes) -> None:
-    scores, points = probabilities(learned.logits["valid"]), []
+def _draw_calibration(result: TrainResult, axes: Axes) -> None:
+    scores, points = probabilities(result.logits["valid"]), []
     groups = np.searchsorted(np.quantile(scores, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), scores)
     for group in np.unique(groups):
-        outcomes = learned.valid.where(groups == group)
+        outcomes = result.valid.where(groups == group)
         if outcomes.weights.any():
             observed = outcomes.estimate(outcomes.clicks)
             points.append((outcomes.estimate(scores[groups == group]).mean, observed.mean, 1.96 * observed.error))

@@ -1,4 +1,4 @@
-"""What all pages share. Users' text is escaped, in tables and in plots."""
+"""The page template and plot style that all reports share. Users' text is escaped, in tables and in plots."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,14 +29,16 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a page: a heading and a note, then a plot or a table."""
+
     title: str
     note: str
     table: Sequence[Sequence[object]] = ()  # the first row is the headings
-    plot: str = ""
+    plot: str = ""  # from `render_plot`
 
 
-def plot(draw: Callable[..., None], panels: int = 1, size: tuple[float, float] = (9, 3.2)) -> Markup:
-    """`draw` gets one set of axes for each panel."""
+def render_plot(draw: Callable[..., None], panels: int = 1, size: tuple[float, float] = (9, 3.2)) -> Markup:
+    """Returns a plot as inline SVG. `draw` gets one set of axes for each panel, and `size` is in inches."""
     with rc_context(_STYLE), catch_warnings(action="ignore"):  # the browser has fonts that Matplotlib lacks
         figure, text = Figure(size, layout="constrained"), StringIO()
         draw(*figure.subplots(1, panels, squeeze=False)[0])
@@ -44,10 +46,12 @@ def plot(draw: Callable[..., None], panels: int = 1, size: tuple[float, float] =
     return Markup("<svg" + text.getvalue().partition("<svg")[2])
 
 
-def page(title: str, lead: str, sections: Sequence[Section], alerts: Sequence[str] = ()) -> str:
+def render_page(title: str, lead: str, sections: Sequence[Section], alerts: Sequence[str] = ()) -> str:
+    """Returns a whole HTML page. `lead` is the sentence under the title, and `alerts` are highlighted after it."""
     template = Environment(autoescape=True).from_string((files(__package__) / "page.html").read_text("utf-8"))
     return template.render(title=title, lead=lead, sections=sections, alerts=alerts)
 
 
-def figure(value: float | None, digits: int = 4) -> str:
+def format_number(value: float | None, digits: int = 4) -> str:
+    """Formats a metric for a table, with a dash for None."""
     return "-" if value is None else f"{value:,.{digits}f}"

@@ -1,1 +1,1 @@
-"""The training loop, and what it needs."""
+"""Training one model: `trainer.py` directs a run, `loop.py` runs its epochs, and the other modules serve those two."""

@@ -21,17 +21,20 @@ from clickscore_training.trainer.warm_start import same_fields
 _TEACHER_REMEDY = "add later rows, or train the teacher again with the same training and validation rows"
 
 
-def warm_start(
+def choose_warm_start(
     experiment: Experiment, served: RestoredModel | None, log: ClickLog
 ) -> tuple[RestoredModel | None, ClickLog]:
-    """The version to start from, and the log with only those rows held out that it has not learned."""
+    """Returns the version to start from (None for scratch), and the log to train on.
+
+    After a warm start the log holds out only those rows that the version has not learned from.
+    """
     if not experiment.training.warm_start:
         return None, log
     if served is None:
         say("no version is served yet, so training starts from scratch")
     elif served.experiment.model != experiment.model or not same_fields(served.encoder.schema, experiment.features):
         say(f"the served version {served.version} has another model or other features, so training starts from scratch")
-    elif narrowed := _unlearned_by(served, log):
+    elif narrowed := hold_out_unlearned(served, log):
         say(f"starting from the weights of version {served.version}")
         return served, narrowed
     else:
@@ -42,57 +45,69 @@ def warm_start(
     return None, log
 
 
-def find_teacher(experiment: Experiment, repository: Repository, team: DistributedContext) -> RestoredModel | None:
+def find_teacher(
+    experiment: Experiment, repository: Repository, dist_context: DistributedContext
+) -> RestoredModel | None:
+    """Restores the version that `training.teacher` names, as NAME or NAME@VERSION. Every rank must call it."""
     if not experiment.training.teacher:
         return None
     name, _, version = experiment.training.teacher.partition("@")
     return restore(
-        repository, name, team.broadcast(Catalog(repository, name).choose(int(version) if version else None))
+        repository, name, dist_context.broadcast(Catalog(repository, name).choose(int(version) if version else None))
     )
 
 
-def _teacher_weights(teacher: RestoredModel) -> Iterator[RestoredModel]:
-    """The published weights, and then those from before a refit, to which the teacher's validation rows are new."""
+def _teacher_candidates(teacher: RestoredModel) -> Iterator[RestoredModel]:
+    """Yields the published weights, then any from before a refit, to which the teacher's validation rows are new."""
     yield teacher
     if earlier := teacher.before_refit():
-        say(f"trying the weights that {teacher.described} had before it learned from its validation rows")
+        say(f"trying the weights that {teacher.description} had before it learned from its validation rows")
         yield earlier
 
 
-def usable_teacher(teacher: RestoredModel | None, log: ClickLog) -> tuple[RestoredModel | None, ClickLog]:
-    """A teacher passes on what it learned of the validation rows, so those cannot judge its student."""
+def teacher_for_training(teacher: RestoredModel | None, log: ClickLog) -> tuple[RestoredModel | None, ClickLog]:
+    """Returns the teacher's weights to distil from (None if none will do), and the log to train on.
+
+    A teacher passes on what it has learned, so the returned log holds out only rows that are new to it.
+    """
     if teacher is None:
         return None, log
-    for weights in _teacher_weights(teacher):
-        if narrowed := _unlearned_by(weights, log):
+    for weights in _teacher_candidates(teacher):
+        if narrowed := hold_out_unlearned(weights, log):
             return weights, narrowed
     say(
-        f"the teacher, {teacher.described}, may have learned from all but a few of the validation rows, "
+        f"the teacher, {teacher.description}, may have learned from all but a few of the validation rows, "
         f"so training goes on from scratch, without it; {_TEACHER_REMEDY}"
     )
     return None, log
 
 
-def fair_teacher(teacher: RestoredModel | None, log: ClickLog) -> RestoredModel | None:
-    """For a comparison, in which every model must be judged on the same rows."""
+def teacher_for_comparison(teacher: RestoredModel | None, log: ClickLog) -> RestoredModel | None:
+    """Returns the teacher's weights that have learned from no held-out row, or raises InputError.
+
+    A comparison measures every model on the same rows, so it cannot drop some as training does.
+    """
     if teacher is None:
         return None
-    for weights in _teacher_weights(teacher):
+    for weights in _teacher_candidates(teacher):
         if not any(unlearned_rows(log, weights, split) for split in log.held_out_splits):
             return weights
     raise InputError(
-        f"the teacher, {teacher.described}, has learned from rows that would judge its student; {_TEACHER_REMEDY}"
+        f"the teacher, {teacher.description}, has learned from rows that would judge its student; {_TEACHER_REMEDY}"
     )
 
 
-def _unlearned_by(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
-    """None if too few validation rows would be left."""
+def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
+    """Returns the log with only those rows held out that are new to `ancestor`.
+
+    Returns None if too few validation rows would be left.
+    """
     for split in log.held_out_splits:
         if unlearned := unlearned_rows(log, ancestor, split):
-            if split == "valid" and not unlearned.suffice:
+            if split == "valid" and not unlearned.is_enough:
                 return None
             kept = int(unlearned.rows.sum())
-            say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.described}")
+            say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
             log = log.holding_out(split, unlearned.rows)
     return log
 
@@ -103,10 +118,11 @@ def teacher_logits(
     log: ClickLog,
     folder: Path,
     scratch: Path,
-    team: DistributedContext,
+    dist_context: DistributedContext,
 ) -> dict[Split, Floats] | None:
+    """Scores the rows that the student learns from with the teacher, through the teacher's own encoder."""
     if teacher is None:
         return None
-    say(f"scoring the log with the teacher, {teacher.described}")
+    say(f"scoring the log with the teacher, {teacher.description}")
     shards = teacher.encode(log, dataset.final_splits, folder, scratch / "teacher")
-    return {split: predict(teacher.model.to(team.device), shard) for split, shard in shards.items()}
+    return {split: predict(teacher.model.to(dist_context.device), shard) for split, shard in shards.items()}

@@ -11,7 +11,8 @@ from clickscore.errors import InputError
 from clickscore.runtime.session import Device
 
 
-def set_up(device: Device) -> torch.device:
+def set_up_device(device: Device) -> torch.device:
+    """Resolves `--device`, and sets PyTorch's thread count and, on a GPU, determinism for the whole process."""
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda: PyTorch finds no usable GPU; check the driver, and that torch has CUDA")
     torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
@@ -24,7 +25,7 @@ def set_up(device: Device) -> torch.device:
 
 
 def seed_dropout(device: torch.device, seed: int) -> None:
-    """Seeds the generator that the device draws from. `torch.manual_seed` seeds every kind, which is slow."""
+    """Seeds the generator that dropout draws from on this device. `torch.manual_seed` seeds all, which is slow."""
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     else:
@@ -32,8 +33,11 @@ def seed_dropout(device: torch.device, seed: int) -> None:
 
 
 @contextmanager
-def flushing_denormals() -> Iterator[None]:
-    """The penalty drives unused weights toward zero, and just above it the CPU is very slow."""
+def flush_denormals() -> Iterator[None]:
+    """Treats denormal floats as zero within the block.
+
+    The L2 penalty drives unused weights toward zero, and just above it the CPU is very slow.
+    """
     torch.set_flush_denormal(True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Hide some of what a row says, so that the rows for `unseen` and `missing` are learned too."""
+"""Feature dropout: replace some ids in training, so that the embeddings of `unseen` and `missing` are learned too."""
 
 import math
 
@@ -10,85 +10,118 @@ from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.values.chunks import Indices
 from clickscore_training.data.train_set import TrainSet
 
-Changes = list[tuple[Field, int]]  # fields, and the table row that each is set to
+Overrides = list[tuple[Field, int]]  # fields, and the id that each is set to
 
-_RARE_COUNT, _RARE_BOOST = 20, 5
+# The count at which a value gets half of the boost below. More extends the boost to commoner values.
+_RARE_COUNT = 20
+# The rarest values drop at up to 1 + this times the rate. More fits `unseen` to them; less lets them learn more.
+_RARE_BOOST = 5
 
 
 class FeatureDropout:
-    def __init__(self, stage: TrainSet, share: float) -> None:
-        encoder = stage.encoder
-        self._share, self._blocks, self._schema = share, encoder.input_specs(), encoder.schema
-        # A new ad is more like a little-shown ad than like the average impression's, so rare values hide more.
-        self._chance = np.zeros(encoder.num_embeddings, np.float32)
+    """Makes training batches look like serving traffic, which has new values and absent records.
+
+    `rate` is `training.hide`. A known value becomes `unseen` at that rate, or more if it is rare, and any value becomes
+    `missing` at a quarter of it. Keys become `unseen` only in copies of rows; see `apply`.
+    """
+
+    def __init__(self, train_set: TrainSet, rate: float) -> None:
+        encoder = train_set.encoder
+        self._rate, self._specs, self._schema = rate, encoder.input_specs(), encoder.schema
+        # A new ad is more like a little-shown ad than like the average impression's, so rare values drop more.
+        self._unseen_rate = np.zeros(encoder.num_embeddings, np.float32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
-            rarity = np.where(stage.inherited[known], 0, 1 / (1 + stage.counts[known] / _RARE_COUNT))
-            self._chance[known] = np.minimum(share * (1 + _RARE_BOOST * rarity), 0.5)
-        self._places = {field.name: (spec.name, columns) for spec in self._blocks for field, columns in spec.columns()}
-        fields = [encoder.fields[name] for name in self._places]
+            rarity = np.where(train_set.inherited[known], 0, 1 / (1 + train_set.counts[known] / _RARE_COUNT))
+            self._unseen_rate[known] = np.minimum(rate * (1 + _RARE_BOOST * rarity), 0.5)
+        self._locations = {
+            field.name: (spec.name, columns) for spec in self._specs for field, columns in spec.columns()
+        }
+        fields = [encoder.fields[name] for name in self._locations]
         keys = {entity.key for entity in self._schema.entities.values()} | {encoder.most_varied("candidate")}
-        self._keys = {field.name: field for field in fields if field.name in keys and field.feature.type == "category"}
-        self._unseen = {each.name: np.array([f.unseen for f in each.fields], np.int32) for each in self._blocks}
-        self._missing = {each.name: np.array([f.missing for f in each.fields], np.int32) for each in self._blocks}
-        self._hides = {each.name: np.array([f.name not in self._keys for f in each.fields]) for each in self._blocks}
-        self._absences: list[Changes] = []
-        for entities in self._absent_together():
-            blanks = [
-                (f, f.encode(f.feature.default)[0]) for f in fields if entities & self._schema.entities_behind(f.name)
+        self._key_fields = {
+            field.name: field for field in fields if field.name in keys and field.feature.type == "category"
+        }
+        self._unseen = {spec.name: np.array([field.unseen for field in spec.fields], np.int32) for spec in self._specs}
+        self._missing = {
+            spec.name: np.array([field.missing for field in spec.fields], np.int32) for spec in self._specs
+        }
+        self._is_droppable = {
+            spec.name: np.array([field.name not in self._key_fields for field in spec.fields]) for spec in self._specs
+        }
+        self._absent_record_overrides: list[Overrides] = []
+        for entities in self._entity_groups():
+            defaults = [
+                (field, field.encode(field.feature.default)[0])
+                for field in fields
+                if entities & self._schema.entities_behind(field.name)
             ]
-            key = self._keys.get(self._schema.entities[min(entities)].key)
-            self._absences += [blanks, [*blanks, (key, key.unseen)] if key else blanks]
+            key = self._key_fields.get(self._schema.entities[min(entities)].key)
+            self._absent_record_overrides += [defaults, [*defaults, (key, key.unseen)] if key else defaults]
 
-    def _absent_together(self) -> list[frozenset[str]]:
-        """Each entity alone, and all that share a key."""
+    def _entity_groups(self) -> list[frozenset[str]]:
+        """Returns the sets of entities whose records may be absent at once: each alone, and all that share a key."""
         entities = self._schema.entities
-        sharing = [frozenset(name for name in entities if entities[name].key == each.key) for each in entities.values()]
-        return list(dict.fromkeys([*(frozenset([name]) for name in entities), *sharing]))
+        by_key = [
+            frozenset(name for name in entities if entities[name].key == entity.key) for entity in entities.values()
+        ]
+        return list(dict.fromkeys([*(frozenset([name]) for name in entities), *by_key]))
 
     def apply(self, inputs: Inputs, random: np.random.Generator) -> tuple[Inputs, Indices]:
-        """Hide single values in place. Then append copies of some rows, with a new key or without a record.
+        """Drops single values in place, then appends copies of some rows that have a new key or lack a record.
 
-        Returns the longer batch and each copy's original. A copy is taught its original's score, not its
-        label: at a low click rate a few labels are far too noisy to set the price of every new ad.
+        Returns the longer batch, and the index of each copy's original. A copy's target is its original's score, not
+        its label: at a low click rate a few labels are far too noisy to set the score of every new ad.
         """
-        self._hide_values(inputs, random)
-        count = len(inputs[self._blocks[0].name])
-        variants = [(self._share / 2, changes) for changes in self._absences] + [
-            (self._chance[self._cells(inputs, key)[:, 0]], [(key, key.unseen)]) for key in self._keys.values()
+        self._drop_values(inputs, random)
+        num_rows = len(inputs[self._specs[0].name])
+        variants = [(self._rate / 2, overrides) for overrides in self._absent_record_overrides] + [
+            (self._unseen_rate[self._field_ids(inputs, key)[:, 0]], [(key, key.unseen)])
+            for key in self._key_fields.values()
         ]
-        chosen = [(np.flatnonzero(random.random(count) < chance), changes) for chance, changes in variants]
+        chosen = [
+            (np.flatnonzero(random.random(num_rows) < probability), overrides) for probability, overrides in variants
+        ]
         # oneDNN compiles a kernel for each shape that it meets, so unchanged copies round the batch's size up.
-        spare = -(count + sum(len(rows) for rows, _ in chosen)) % (1 << max(0, round(math.log2(count)) - 5))
-        originals = np.concatenate([*(rows for rows, _ in chosen), np.arange(spare)])
+        num_padding = -(num_rows + sum(len(indices) for indices, _ in chosen)) % (
+            1 << max(0, round(math.log2(num_rows)) - 5)
+        )
+        originals = np.concatenate([*(indices for indices, _ in chosen), np.arange(num_padding)])
         copies, start = {name: ids[originals] for name, ids in inputs.items()}, 0
-        for rows, changes in chosen:
-            for field, row in changes:
-                self._set(copies, field, slice(start, start + len(rows)), row)
-            start += len(rows)
+        for indices, overrides in chosen:
+            for field, new_id in overrides:
+                self._set_id(copies, field, slice(start, start + len(indices)), new_id)
+            start += len(indices)
         return concat_batches([inputs, copies]), originals
 
-    def _hide_values(self, inputs: Inputs, random: np.random.Generator) -> None:
-        for block in self._blocks:
-            ids = inputs[block.name]
-            places = np.flatnonzero(ids != PADDING) if block.is_list else None
-            values = ids if places is None else ids.take(places)
+    def _drop_values(self, inputs: Inputs, random: np.random.Generator) -> None:
+        """Sets random ids to `unseen` or `missing`, in place. A list goes missing whole, by its first member's draw."""
+        for spec in self._specs:
+            ids = inputs[spec.name]
+            indices = np.flatnonzero(ids != PADDING) if spec.is_list else None
+            values = ids if indices is None else ids.take(indices)
             draws = random.random(values.shape, np.float32)
-            np.copyto(values, self._unseen[block.name], where=(draws < self._chance[values]) & self._hides[block.name])
-            emptied = draws > 1 - self._share / 4
-            if places is None:
-                np.copyto(ids, self._missing[block.name], where=emptied)
+            np.copyto(
+                values,
+                self._unseen[spec.name],
+                where=(draws < self._unseen_rate[values]) & self._is_droppable[spec.name],
+            )
+            is_missing = draws > 1 - self._rate / 4
+            if indices is None:
+                np.copyto(ids, self._missing[spec.name], where=is_missing)
             else:
-                ids.put(places, values)
-                rows, members = np.divmod(places[emptied], ids.shape[1])
-                self._set(inputs, block.fields[0], rows[members == 0], block.fields[0].missing)
+                ids.put(indices, values)
+                rows, members = np.divmod(indices[is_missing], ids.shape[1])
+                self._set_id(inputs, spec.fields[0], rows[members == 0], spec.fields[0].missing)
 
-    def _cells(self, inputs: Inputs, field: Field) -> IdArray:
-        block, columns = self._places[field.name]
-        return inputs[block][:, columns]
+    def _field_ids(self, inputs: Inputs, field: Field) -> IdArray:
+        """Returns a view of one field's ids, (B, columns)."""
+        input_name, columns = self._locations[field.name]
+        return inputs[input_name][:, columns]
 
-    def _set(self, inputs: Inputs, field: Field, rows: Indices | slice, to: int) -> None:
-        cells = self._cells(inputs, field)
-        if cells.shape[1] > 1:
-            cells[rows] = PADDING
-        cells[rows, 0] = to
+    def _set_id(self, inputs: Inputs, field: Field, rows: Indices | slice, new_id: int) -> None:
+        """Gives a field one id in these rows, and pads its other columns."""
+        field_ids = self._field_ids(inputs, field)
+        if field_ids.shape[1] > 1:
+            field_ids[rows] = PADDING
+        field_ids[rows, 0] = new_id

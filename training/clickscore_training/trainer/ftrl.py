@@ -6,7 +6,11 @@ import torch
 
 
 class FTRL(torch.optim.Optimizer):
-    """`l1` and `l2` stand beside the summed loss, and gradients are means over `batch_size` rows."""
+    """The FTRL-Proximal optimizer, with the paper's beta at 1 and the group's `lr` as its alpha.
+
+    `l1` and `l2` are relative to the summed loss, while gradients are means over `batch_size` rows. `z` starts from the
+    current weights, so a warm start keeps them. Call `step` under `torch.no_grad()`.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], l1: float, l2: float, batch_size: int) -> None:
         super().__init__(groups, {"lr": 0.1})
@@ -16,12 +20,13 @@ class FTRL(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 state, gradient = self.state[weight], weight.grad * self._batch_size
-                squares, stiffness = state.get("squares", 0) + gradient**2, state.get("stiffness", 0)
-                stiffer = (1 + squares.sqrt()) / group["lr"]
+                squares, old_inverse_lr = state.get("squares", 0) + gradient**2, state.get("stiffness", 0)
+                inverse_lr = (1 + squares.sqrt()) / group["lr"]
                 z = (
                     state.get("z", -self._l2 * weight - self._l1 * weight.sign())
                     + gradient
-                    - (stiffer - stiffness) * weight
+                    - (inverse_lr - old_inverse_lr) * weight
                 )
-                weight.copy_(-torch.nn.functional.softshrink(z, self._l1) / (stiffer + self._l2))
-                state.update(squares=squares, stiffness=stiffer, z=z)
+                weight.copy_(-torch.nn.functional.softshrink(z, self._l1) / (inverse_lr + self._l2))
+                # Checkpoints store these keys.
+                state.update(squares=squares, stiffness=inverse_lr, z=z)

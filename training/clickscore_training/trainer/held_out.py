@@ -1,4 +1,4 @@
-"""The validation and test rows that earlier versions did not learn from. No figure may come from any others."""
+"""Finds the validation and test rows that earlier versions did not learn from. Only those may give a metric."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,30 +16,37 @@ from clickscore_training.export.restore import RestoredModel
 
 Mask = NDArray[np.bool_]
 
-_MIN_OF_EACH_CLASS = 50  # with fewer clicks, or non-clicks, noise would choose the epoch
+# Clicks, and non-clicks, left to validate on. With fewer, noise chooses the epoch; more refuses more warm starts.
+_MIN_ROWS_PER_CLASS = 50
 
 
 @dataclass(frozen=True)
-class Unlearned:
-    """Some of a split's rows."""
+class UnlearnedRows:
+    """The rows of a split that neither a version nor its ancestors learned from."""
 
-    rows: Mask
-    clicks: Mask  # of all the split's rows
+    rows: Mask  # over the whole split: true where the row is new to the version
+    clicks: Mask  # the whole split's labels
 
     @property
-    def suffice(self) -> bool:
-        return bool(self.rows.all() or np.bincount(self.clicks[self.rows], minlength=2).min() >= _MIN_OF_EACH_CLASS)
+    def is_enough(self) -> bool:
+        """Whether there are enough of these rows to choose an epoch by."""
+        return bool(self.rows.all() or np.bincount(self.clicks[self.rows], minlength=2).min() >= _MIN_ROWS_PER_CLASS)
 
 
-def unlearned_rows(log: ClickLog, version: RestoredModel, split: Split) -> Unlearned | None:
-    """None if neither the version nor an ancestor learned from any row of the split."""
+def unlearned_rows(log: ClickLog, version: RestoredModel, split: Split) -> UnlearnedRows | None:
+    """Returns the rows of the split that are new to the version and its ancestors, or None if all of them are."""
     try:
         return _unlearned_rows(log, version, split, by_samples=True)
     except InputError:  # the log no longer has the columns that were sampled, as they were then
         return _unlearned_rows(log, version, split, by_samples=False)
 
 
-def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samples: bool) -> Unlearned | None:
+def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samples: bool) -> UnlearnedRows | None:
+    """A row is new if it is later than all learned rows, or if every record of learned rows rules it out.
+
+    Those records are samples of row hashes, which are usable only if `by_samples`, and what ancestors of format 1 say
+    of their held-out rows.
+    """
     learned, valid_from = version.provenance.learned_rows, log.selection.valid_from if split == "valid" else None
 
     def is_after(until: Until | None, times: Times) -> Mask:
@@ -54,34 +61,43 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
     for rows in log.read([split], also=[name for columns in samples for name, _, _ in columns]):
         labels.append(rows.labels)
         files.append(np.full(len(rows.chunk), hash(rows.chunk.source)))
-        for columns, own in hashes.items():
-            own.append(row_hashes(rows.chunk, columns, {}))
+        for columns, chunk_hashes in hashes.items():
+            chunk_hashes.append(row_hashes(rows.chunk, columns, {}))
     if not labels:
         return None
-    whole = Labels(*map(np.concatenate, zip(*labels, strict=True)))
-    is_new = is_after(learned.until, whole.times)
-    in_doubt, parts, passes = np.flatnonzero(~is_new), np.concatenate(files), np.full(len(is_new), by_samples)
-    for columns, own in hashes.items():
-        passes[in_doubt] &= _by_file(samples[columns], np.concatenate(own)[in_doubt], parts[in_doubt])
-    passes |= not learned.samples
+    all_labels = Labels(*map(np.concatenate, zip(*labels, strict=True)))
+    is_new = is_after(learned.until, all_labels.times)
+    in_doubt, file_of_row, is_cleared = np.flatnonzero(~is_new), np.concatenate(files), np.full(len(is_new), by_samples)
+    for columns, chunk_hashes in hashes.items():
+        is_cleared[in_doubt] &= _is_new_by_file(
+            samples[columns], np.concatenate(chunk_hashes)[in_doubt], file_of_row[in_doubt]
+        )
+    is_cleared |= not learned.samples
     for ancestor in learned.unsampled:
-        passes &= is_after(ancestor.until, whole.times) | _was_held_out(ancestor, whole, split)
-    is_new |= passes
-    return None if is_new.all() else Unlearned(is_new, whole.clicks)
+        is_cleared &= is_after(ancestor.until, all_labels.times) | _was_held_out(ancestor, all_labels, split)
+    is_new |= is_cleared
+    return None if is_new.all() else UnlearnedRows(is_new, all_labels.clicks)
 
 
-def _by_file(sample: RowSample, hashes: NDArray[np.uint64], files: NDArray[np.int64]) -> Mask:
-    """A file's rows are judged together, and so are those of all the files that are too small to judge."""
+def _is_new_by_file(sample: RowSample, hashes: NDArray[np.uint64], files: NDArray[np.int64]) -> Mask:
+    """Returns whether the sample shows each row to be new.
+
+    A file's rows are tested together, and so are those of all the files that are too small to test alone.
+    """
     is_new, order = np.zeros(len(hashes), bool), np.argsort(files, kind="stable")
     groups: Sequence[NDArray[np.intp]] = np.split(order, 1 + np.flatnonzero(np.diff(files[order])))
-    small = [rows for rows in groups if not sample.can_judge(hashes[rows])]
-    for rows in [*groups, *([np.concatenate(small)] if small else [])]:
-        is_new[rows] = sample.excludes(hashes[rows])
+    small = [indices for indices in groups if not sample.can_judge(hashes[indices])]
+    for indices in [*groups, *([np.concatenate(small)] if small else [])]:
+        is_new[indices] = sample.excludes(hashes[indices])
     return is_new
 
 
 def _was_held_out(ancestor: Unsampled, labels: Labels, split: Split) -> bool:
-    """If its validation labels come first here, rows are held out as they were then."""
+    """Returns whether an ancestor of format 1 held out these same rows.
+
+    If its validation labels come first here, rows are held out as they were then. Test rows have only their count to go
+    by.
+    """
     if split == "test":
         return ancestor.test_rows == len(labels.clicks)
     return labels_digest(column[: ancestor.valid_rows] for column in labels) == ancestor.valid_digest

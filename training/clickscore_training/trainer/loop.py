@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that every model uses: epochs, early stopping and checkpoints."""
 
 import math
 import time
@@ -21,31 +21,37 @@ from clickscore.values.chunks import Indices
 from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.predict import micro_batches, tensors
 from clickscore_training.models.base import ClickModel
-from clickscore_training.trainer.device import flushing_denormals, seed_dropout
-from clickscore_training.trainer.distributed import DistributedContext, accumulating
+from clickscore_training.trainer.device import flush_denormals, seed_dropout
+from clickscore_training.trainer.distributed import DistributedContext, no_gradient_sync
 from clickscore_training.trainer.feature_dropout import FeatureDropout
 from clickscore_training.trainer.hyperparameters import Hyperparameters
 from clickscore_training.trainer.optimizer import Optimizer
-from clickscore_training.trainer.position_bias import BiasTerms
+from clickscore_training.trainer.position_bias import PositionBiasEstimator
 
 Validate = Callable[[ClickModel], dict[str, float | None]]
 
+# Between checkpoints within an epoch. Less loses less to an interruption; more spends less time writing.
 _CHECKPOINT_SECONDS = 120
+# Rows from which batch norm's statistics are measured after an epoch. More are steadier; fewer are quicker.
 _BATCH_NORM_ROWS = 16_384
-_LEAST_GAIN = 1e-4  # of the validation loss
+# The share by which validation loss must fall to count as a gain. More stops sooner; less trains on for tiny gains.
+_MIN_GAIN = 1e-4
 
 
 @dataclass
 class History:
-    epochs: list[dict[str, float | None]] = field(default_factory=list)
-    rate_shares: list[float] = field(default_factory=lambda: [1.0])  # for each epoch so far, and the next
-    best_epoch: int = 0
+    """A fit's progress and metrics so far. Checkpoints store it by its field names."""
+
+    epochs: list[dict[str, float | None]] = field(default_factory=list)  # each finished epoch's metrics
+    # The learning rate's scale in each finished epoch, and in the next.
+    rate_shares: list[float] = field(default_factory=lambda: [1.0])
+    best_epoch: int = 0  # counted from 1
     best_loss: float = math.inf
     failures: int = 0  # epochs in a row without a gain
     step: int = 0  # within the epoch under way
-    loss_sum: float = 0
-    rows: int = 0
-    seconds: float = 0
+    loss_sum: float = 0  # over that epoch's steps, on this rank
+    rows: int = 0  # trained on so far, by all ranks
+    seconds: float = 0  # spent in steps
 
     @property
     def rows_per_second(self) -> float:
@@ -53,150 +59,187 @@ class History:
 
 
 class TrainLoop:
-    """Leaves the best weights in `model`. An interrupted fit resumes from `checkpoint`, to the same result."""
+    """Fits a model once, and leaves the best epoch's averaged weights in `model`.
+
+    An interrupted fit resumes from `checkpoint`, to the same result. Every rank must build and run the loop.
+    """
 
     def __init__(
-        self, model: ClickModel, stage: TrainSet, recipe: Hyperparameters, team: DistributedContext, checkpoint: Path
+        self,
+        model: ClickModel,
+        train_set: TrainSet,
+        hparams: Hyperparameters,
+        dist_context: DistributedContext,
+        checkpoint: Path,
     ) -> None:
-        self._model, self._stage, self._recipe, self._checkpoint = model, stage, recipe, checkpoint
-        self._team, self._device, self._seed = team, team.device, recipe.training.seed
-        self._hiding = FeatureDropout(stage, recipe.training.hide)
-        self._bias = BiasTerms(stage, recipe.upstream_shift, self._seed) if model.bias else None
-        if self._bias:
-            self._bias.start(model)
-        self._optimizer = Optimizer(model, recipe, stage)
-        self._synchronised, self._history = team.synchronised(model), History()
-        self._best: dict[str, Tensor] = {}
+        self._model, self._train_set, self._hparams, self._checkpoint = model, train_set, hparams, checkpoint
+        self._dist_context, self._device, self._seed = dist_context, dist_context.device, hparams.training.seed
+        self._feature_dropout = FeatureDropout(train_set, hparams.training.hide)
+        self._position_bias = (
+            PositionBiasEstimator(train_set, hparams.upstream_shift, self._seed) if model.bias else None
+        )
+        if self._position_bias:
+            self._position_bias.initialize(model)
+        self._optimizer = Optimizer(model, hparams, train_set)
+        self._ddp_model, self._history = dist_context.wrap_ddp(model), History()
+        self._best_weights: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
-        saved = torch.load(checkpoint, "cpu", weights_only=True) if team.is_rank_zero and checkpoint.exists() else None
-        if state := team.broadcast(saved):
+        saved = (
+            torch.load(checkpoint, "cpu", weights_only=True)
+            if dist_context.is_rank_zero and checkpoint.exists()
+            else None
+        )
+        if state := dist_context.broadcast(saved):
             self._resume(state)
 
     @reusing_freed_memory()
-    def until_no_gain(self, validate: Validate) -> History:
-        """Divide the learning rate by 10 after each epoch that brings no gain, and stop after `patience`."""
-        history, training = self._history, self._recipe.training
+    def run_with_early_stopping(self, validate: Validate) -> History:
+        """Trains until `patience` epochs in a row bring no gain, or for `epochs`.
+
+        The learning rate is cut after each epoch without a gain. Only rank zero calls `validate`.
+        """
+        history, training = self._history, self._hparams.training
         while len(history.epochs) < training.epochs and history.failures < training.patience:
-            measured = self._epoch()
-            measured |= self._team.broadcast(validate(self._optimizer.average) if self._team.is_rank_zero else {})
-            loss, share = measured["log_loss"] or 0, history.rate_shares[-1]
-            gained = loss < history.best_loss * (1 - _LEAST_GAIN)
+            metrics = self._run_epoch()
+            metrics |= self._dist_context.broadcast(
+                validate(self._optimizer.average) if self._dist_context.is_rank_zero else {}
+            )
+            loss, lr_scale = metrics["log_loss"] or 0, history.rate_shares[-1]
+            gained = loss < history.best_loss * (1 - _MIN_GAIN)
             history.failures = 0 if gained else history.failures + 1
-            self._end_epoch(measured, loss < history.best_loss, share if gained else max(share / 10, 1e-3))
+            self._end_epoch(metrics, loss < history.best_loss, lr_scale if gained else max(lr_scale / 10, 1e-3))
         return self._finish()
 
     @reusing_freed_memory()
-    def replay(self, rate_shares: Sequence[float]) -> History:
-        """Follow a schedule that another fit found, with no validation."""
+    def replay(self, lr_scales: Sequence[float]) -> History:
+        """Trains an epoch at each scale of the learning rate, as another fit found them, with no validation."""
         history = self._history
-        while len(history.epochs) < len(rate_shares):
-            history.rate_shares[-1] = rate_shares[len(history.epochs)]
-            self._end_epoch(self._epoch(), is_best=True, next_share=0)
+        while len(history.epochs) < len(lr_scales):
+            history.rate_shares[-1] = lr_scales[len(history.epochs)]
+            self._end_epoch(self._run_epoch(), is_best=True, next_lr_scale=0)
         return self._finish()
 
-    def _epoch(self) -> dict[str, float | None]:
+    def _run_epoch(self) -> dict[str, float | None]:
+        """Runs an epoch, or the rest of a resumed one. Skips a batch that would give a rank fewer than two rows."""
         history, epoch = self._history, len(self._history.epochs)
-        self._optimizer.set_rate(history.rate_shares[-1])
+        self._optimizer.set_lr_scale(history.rate_shares[-1])
         self._model.train()
-        batches = self._stage.batches(self._recipe.batch_size, np.random.default_rng([self._seed, epoch]))
-        with progress(f"epoch {epoch + 1}", self._stage.rows) as advance, flushing_denormals():
-            for rows in islice((each for each in batches if len(each) >= 2 * self._team.size), history.step, None):
+        batches = self._train_set.batches(self._hparams.batch_size, np.random.default_rng([self._seed, epoch]))
+        with progress(f"epoch {epoch + 1}", self._train_set.rows) as advance, flush_denormals():
+            for indices in islice(
+                (batch for batch in batches if len(batch) >= 2 * self._dist_context.world_size), history.step, None
+            ):
                 started = time.perf_counter()
-                random = self._seeded([self._seed, epoch, history.step + 1, self._team.rank])
-                self._optimizer.step(self._losses(self._team.own_part(rows), random))
+                random = self._reseed([self._seed, epoch, history.step + 1, self._dist_context.rank])
+                self._optimizer.step(self._losses(self._dist_context.local_rows(indices), random))
                 if not math.isfinite(history.loss_sum):
                     raise InputError("the loss is no longer a number; lower training.learning_rate")
-                history.step, history.rows = history.step + 1, history.rows + len(rows)
+                history.step, history.rows = history.step + 1, history.rows + len(indices)
                 history.seconds += time.perf_counter() - started
-                advance(len(rows))
+                advance(len(indices))
                 if time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
-                    self._save()
-        self._measure_batch_norm()
-        if self._bias:
-            self._optimizer.adjust(self._bias.update)
+                    self._save_checkpoint()
+        self._update_batch_norm()
+        if self._position_bias:
+            self._optimizer.adjust(self._position_bias.update)
         return {"train_loss": history.loss_sum / max(history.step, 1)}
 
-    def _seeded(self, seeds: list[int]) -> np.random.Generator:
-        """A generator, with dropout's seeded alike. So a checkpoint needs no state of any process's generators."""
+    def _reseed(self, seeds: list[int]) -> np.random.Generator:
+        """Seeds dropout, and returns a NumPy generator seeded alike. So a checkpoint needs no generator's state."""
         seed_dropout(self._device, int(np.random.SeedSequence(seeds).generate_state(1)[0]))
         return np.random.default_rng(seeds)
 
-    def _losses(self, rows: Indices, random: np.random.Generator) -> Iterator[Tensor]:
-        """Each micro-batch's share of the loss of the rows, and of the copies after them that hide something.
+    def _losses(self, indices: Indices, random: np.random.Generator) -> Iterator[Tensor]:
+        """Yields each micro-batch's part of the batch's loss. The caller runs backward on one before the next.
 
-        The rows' own loss is added to the history.
+        The batch is the logged rows, followed by the copies that feature dropout adds. A logged row's logit includes
+        its position bias, and its target is its label. A copy's target is its original's served score. Only the logged
+        rows' loss is added to the history.
         """
-        inputs, originals = self._hiding.apply(self._stage.inputs(rows), random)
-        clicks, weights = (torch.from_numpy(each).to(self._device) for each in self._stage.labels(rows))
-        copied, labels = torch.from_numpy(originals).to(self._device), self._targets(rows, clicks.float())
-        weights = torch.cat([weights, weights[copied]]) / self._stage.mean_weight
-        parts, served_so_far, start = list(micro_batches(self._model, inputs)), torch.zeros_like(weights), 0
+        inputs, originals = self._feature_dropout.apply(self._train_set.inputs(indices), random)
+        clicks, weights = (torch.from_numpy(column).to(self._device) for column in self._train_set.labels(indices))
+        original_indices, labels = torch.from_numpy(originals).to(self._device), self._targets(indices, clicks.float())
+        weights = torch.cat([weights, weights[original_indices]]) / self._train_set.mean_weight
+        parts, all_served_logits, start = list(micro_batches(self._model, inputs)), torch.zeros_like(weights), 0
         for part in parts:
             ids = tensors(part, self._device)
             with (
-                nullcontext() if part is parts[-1] else accumulating(self._synchronised),
-                torch.autocast(self._device.type, torch.bfloat16, self._recipe.training.precision == "bfloat16"),
+                nullcontext() if part is parts[-1] else no_gradient_sync(self._ddp_model),
+                torch.autocast(self._device.type, torch.bfloat16, self._hparams.training.precision == "bfloat16"),
             ):
-                served = self._synchronised(ids).float() + self._recipe.logit_shift
-            own, logged = slice(start, start + len(served)), max(len(rows) - start, 0)
-            served_so_far[own], start = served.detach(), own.stop
-            logits = torch.cat([(served + self._model.logged_bias(ids))[:logged], served[logged:]])
-            targets = torch.cat([labels, served_so_far[copied].sigmoid()])[own]
-            losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[own], reduction="none")
-            losses = losses / len(rows)
+                served_logits = self._ddp_model(ids).float() + self._hparams.logit_shift
+            span, num_logged = slice(start, start + len(served_logits)), max(len(indices) - start, 0)
+            all_served_logits[span], start = served_logits.detach(), span.stop
+            logits = torch.cat(
+                [(served_logits + self._model.logged_bias(ids))[:num_logged], served_logits[num_logged:]]
+            )
+            targets = torch.cat([labels, all_served_logits[original_indices].sigmoid()])[span]
+            losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[span], reduction="none")
+            losses = losses / len(indices)
             yield losses.sum()
-            self._history.loss_sum += losses[:logged].sum().item()
+            self._history.loss_sum += losses[:num_logged].sum().item()
 
-    def _targets(self, rows: Indices, clicks: Tensor) -> Tensor:
-        if self._stage.teacher_logits is None:
+    def _targets(self, indices: Indices, clicks: Tensor) -> Tensor:
+        """Returns the rows' labels, blended with the teacher's probabilities if there is a teacher."""
+        if self._train_set.teacher_logits is None:
             return clicks
-        taught = torch.from_numpy(self._stage.teacher_logits[rows]).to(clicks) + self._recipe.logit_shift
-        return clicks.lerp(taught.sigmoid(), self._recipe.training.teacher_share)
+        teacher_logits = (
+            torch.from_numpy(self._train_set.teacher_logits[indices]).to(clicks) + self._hparams.logit_shift
+        )
+        return clicks.lerp(teacher_logits.sigmoid(), self._hparams.training.teacher_share)
 
-    def _measure_batch_norm(self) -> None:
-        """Running statistics trail far behind small embeddings, and the averaged weights have none."""
-        size = max(self._recipe.batch_size, 1024)
-        random = self._seeded([self._seed])
+    def _update_batch_norm(self) -> None:
+        """Measures batch norm's statistics afresh for the averaged model.
 
-        def hidden(rows: Indices) -> Iterator[dict[str, Tensor]]:
-            for part in micro_batches(self._model, self._hiding.apply(self._stage.inputs(rows), random)[0]):
+        Running statistics trail far behind small embeddings, and the averaged weights have none.
+        """
+        size = max(self._hparams.batch_size, 1024)
+        random = self._reseed([self._seed])
+
+        def with_feature_dropout(indices: Indices) -> Iterator[dict[str, Tensor]]:
+            for part in micro_batches(
+                self._model, self._feature_dropout.apply(self._train_set.inputs(indices), random)[0]
+            ):
                 yield tensors(part, self._device)
 
-        batches = islice(self._stage.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
-        torch.optim.swa_utils.update_bn(chain.from_iterable(map(hidden, batches)), self._optimizer.average)
+        batches = islice(self._train_set.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
+        torch.optim.swa_utils.update_bn(
+            chain.from_iterable(map(with_feature_dropout, batches)), self._optimizer.average
+        )
 
-    def _end_epoch(self, measured: dict[str, float | None], is_best: bool, next_share: float) -> None:
+    def _end_epoch(self, metrics: dict[str, float | None], is_best: bool, next_lr_scale: float) -> None:
         history = self._history
-        history.epochs.append(measured)
-        history.rate_shares.append(next_share)
+        history.epochs.append(metrics)
+        history.rate_shares.append(next_lr_scale)
         history.step, history.loss_sum = 0, 0
         if is_best:
-            history.best_epoch, history.best_loss = len(history.epochs), measured.get("log_loss") or 0
-            self._best = deepcopy(self._optimizer.average.state_dict())
-        self._save()
-        labels = {"train_loss": "train loss", "log_loss": "valid log loss", "auc": "AUC"}
-        figures = [f"{label} {measured[name]:.5f}" for name, label in labels.items() if measured.get(name)]
+            history.best_epoch, history.best_loss = len(history.epochs), metrics.get("log_loss") or 0
+            self._best_weights = deepcopy(self._optimizer.average.state_dict())
+        self._save_checkpoint()
+        titles = {"train_loss": "train loss", "log_loss": "valid log loss", "auc": "AUC"}
+        figures = [f"{label} {metrics[name]:.5f}" for name, label in titles.items() if metrics.get(name)]
         say(f"epoch {len(history.epochs)}: {', '.join(figures)}, {history.rows_per_second:,.0f} rows/s")
 
     def _finish(self) -> History:
-        self._model.load_state_dict(self._best)
+        self._model.load_state_dict(self._best_weights)
         self._model.eval().zero_grad()
         return self._history
 
-    def _save(self) -> None:
-        if not self._team.is_rank_zero:
+    def _save_checkpoint(self) -> None:
+        """Replaces the checkpoint atomically, on rank zero."""
+        if not self._dist_context.is_rank_zero:
             return
         state = {
             "optimizer": self._optimizer.state_dict(),
             "history": asdict(self._history),
-            "best": self._best,
+            "best": self._best_weights,
         }
-        unfinished = self._checkpoint.with_suffix(".partial")
-        torch.save(state, unfinished)
-        unfinished.replace(self._checkpoint)
+        partial = self._checkpoint.with_suffix(".partial")
+        torch.save(state, partial)
+        partial.replace(self._checkpoint)
         self._saved_at = time.monotonic()
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self._history, self._best = History(**state["history"]), state["best"]
+        self._history, self._best_weights = History(**state["history"]), state["best"]
         say(f"resuming from the checkpoint after epoch {len(self._history.epochs)}, step {self._history.step}")

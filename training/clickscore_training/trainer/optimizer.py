@@ -1,4 +1,4 @@
-"""One step of learning: clipping, the penalties, Adam or FTRL, and a moving average of the weights."""
+"""One training step: gradient clipping, the penalties, Adam or FTRL, and a moving average of the weights."""
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
@@ -13,74 +13,84 @@ from clickscore_training.models.base import ClickModel
 from clickscore_training.models.linear import LRConfig
 from clickscore_training.trainer.ftrl import FTRL
 from clickscore_training.trainer.hyperparameters import Hyperparameters
-from clickscore_training.trainer.penalties import TablePenalty
+from clickscore_training.trainer.penalties import EmbeddingPenalty
 
-_MAX_GRADIENT_NORM = 10.0
-_TABLE_PACE = 3  # a table's row is in few batches, so it takes longer steps
-_FTRL_PACE = 100
-_AVERAGED_EPOCHS, _MOST_AVERAGED_STEPS = 0.5, 2000
+_MAX_GRADIENT_NORM = 10.0  # less guards better against a wild batch, but begins to clip ordinary ones
+# Multiples of the learning rate. More learns in fewer steps, and less is steadier.
+_TABLE_LR_MULTIPLIER = 3  # an id is in few batches, so it takes longer steps
+_FTRL_LR_MULTIPLIER = 100  # FTRL's steps shrink as gradients add up, so it starts far above Adam
+# The moving average's window, and a cap on it. Longer removes more noise; shorter follows the weights more closely.
+_AVERAGED_EPOCHS = 0.5
+_MAX_AVERAGED_STEPS = 2000
 
 
 class Optimizer:
-    """Steps `model`; what is validated and published is `average`."""
+    """Updates `model`, and keeps `average`: the moving average of its weights that is validated and published.
 
-    def __init__(self, model: ClickModel, recipe: Hyperparameters, stage: TrainSet) -> None:
-        settings, training = model.settings, recipe.training
+    Dense weights use Adam. Embedding tables use Adam, SparseAdam or FTRL. With the last two they are not averaged, and
+    both models share them.
+    """
+
+    def __init__(self, model: ClickModel, hparams: Hyperparameters, train_set: TrainSet) -> None:
+        config, training = model.settings, hparams.training
         tables = [layer for layer in model.body.modules() if isinstance(layer, EmbeddingBase)]
-        looked_up = [table.weight for table in tables]
-        dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(looked_up)]
-        self._penalties = [TablePenalty(table, settings, recipe, stage) for table in tables]
-        self._plainly_penalised = [
+        table_weights = [table.weight for table in tables]
+        dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(table_weights)]
+        self._penalties = [EmbeddingPenalty(table, config, hparams, train_set) for table in tables]
+        self._penalised_matrices = [
             weight for name, weight in model.body.named_parameters() if _is_matrix(name, weight, dense)
         ]
-        self._parts: list[torch.optim.Optimizer] = [torch.optim.Adam([{"params": dense, "pace": 1}], fused=True)]
-        if isinstance(settings, LRConfig) and settings.optimizer == "ftrl":
-            l1, l2 = settings.l1 * stage.rows, (settings.l2 + recipe.first_order_l2(settings)) * stage.rows
-            self._parts.append(FTRL([{"params": looked_up, "pace": _FTRL_PACE}], l1, l2, recipe.batch_size))
+        self._optimizers: list[torch.optim.Optimizer] = [torch.optim.Adam([{"params": dense, "pace": 1}], fused=True)]
+        if isinstance(config, LRConfig) and config.optimizer == "ftrl":
+            l1, l2 = config.l1 * train_set.rows, (config.l2 + hparams.first_order_l2(config)) * train_set.rows
+            self._optimizers.append(
+                FTRL([{"params": table_weights, "pace": _FTRL_LR_MULTIPLIER}], l1, l2, hparams.batch_size)
+            )
             self._penalties, is_averaged = [], False
         elif training.sparse:
-            self._parts.append(torch.optim.SparseAdam([{"params": looked_up, "pace": _TABLE_PACE}]))
+            self._optimizers.append(torch.optim.SparseAdam([{"params": table_weights, "pace": _TABLE_LR_MULTIPLIER}]))
             is_averaged = False
         else:
-            self._parts[0].add_param_group({"params": looked_up, "pace": _TABLE_PACE})
+            self._optimizers[0].add_param_group({"params": table_weights, "pace": _TABLE_LR_MULTIPLIER})
             is_averaged = True
         for table in tables:
             table.sparse = training.sparse and bool(self._penalties)
         # An average of a table would cost a pass over all of it at each step, and blur FTRL's exact zeros.
-        unaveraged = [] if is_averaged else looked_up
+        unaveraged = [] if is_averaged else table_weights
         self.model, self.average = model, deepcopy(model, {id(weight): weight for weight in unaveraged})
         pairs = [
             pair for pair in zip(self.average.parameters(), model.parameters(), strict=True) if pair[0] is not pair[1]
         ]
         self._averages, self._weights = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        self._averaged_steps = min(_MOST_AVERAGED_STEPS, max(1, _AVERAGED_EPOCHS * stage.rows / recipe.batch_size))
-        self._rate, self._steps = training.learning_rate, 0
+        self._averaged_steps = min(_MAX_AVERAGED_STEPS, max(1, _AVERAGED_EPOCHS * train_set.rows / hparams.batch_size))
+        self._learning_rate, self._steps = training.learning_rate, 0
 
-    def set_rate(self, share: float) -> None:
-        for part in self._parts:
-            for group in part.param_groups:
-                group["lr"] = self._rate * group["pace"] * share
+    def set_lr_scale(self, scale: float) -> None:
+        """Sets the learning rate to this multiple of the configured one."""
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = self._learning_rate * group["pace"] * scale
 
     def step(self, losses: Iterable[Tensor]) -> None:
-        """One step on the sum of the losses. Each is differentiated, and so freed, before the next is asked for."""
-        for part in self._parts:
-            part.zero_grad()
+        """Takes one step on the sum of the losses. Each is differentiated, and so freed, before the next is made."""
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
         for loss in losses:
             loss.backward()
         with torch.no_grad():
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:
-                penalty.add()
-            for weight in self._plainly_penalised if self.model.settings.l1 or self.model.settings.l2 else ():
+                penalty.add_to_gradient()
+            for weight in self._penalised_matrices if self.model.settings.l1 or self.model.settings.l2 else ():
                 if weight.grad is not None:
                     weight.grad += self.model.settings.l1 * weight.sign() + self.model.settings.l2 * weight
-            for part in self._parts:
-                part.step()
+            for optimizer in self._optimizers:
+                optimizer.step()
             self._steps += 1
             torch._foreach_lerp_(self._averages, self._weights, max(1 / self._averaged_steps, 4 / (3 + self._steps)))  # type: ignore[arg-type]
 
     def adjust(self, change: Callable[[ClickModel], None]) -> None:
-        """Apply a change of the intercept and the bias terms to the average, and the same to the model."""
+        """Applies a change of the intercept and the bias terms to the average, and the same change to the model."""
         before = self.average.intercept.detach().clone()
         change(self.average)
         self.model.intercept.data += self.average.intercept.data - before
@@ -88,17 +98,18 @@ class Optimizer:
             self.model.bias.load_state_dict(self.average.bias.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "parts": [part.state_dict() for part in self._stateful()]}
+        """Returns what a checkpoint needs: both models' weights as well as the optimizers' state."""
+        return {"steps": self._steps, "parts": [part.state_dict() for part in self._stateful_parts()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
-        for part, own in zip(self._stateful(), state["parts"], strict=True):
-            part.load_state_dict(own)
+        for part, part_state in zip(self._stateful_parts(), state["parts"], strict=True):
+            part.load_state_dict(part_state)
 
-    def _stateful(self) -> list[Any]:
-        return [self.model, self.average, *self._parts]
+    def _stateful_parts(self) -> list[Any]:
+        return [self.model, self.average, *self._optimizers]
 
 
 def _is_matrix(name: str, weight: Tensor, dense: list[nn.Parameter]) -> bool:
-    """Biases and batch norm's scales are not penalised."""
+    """Returns whether the model's `l1` and `l2` apply to a weight. Biases and batch norm's scales are exempt."""
     return weight in set(dense) and "bias" not in name and (weight.dim() > 1 or "outputs" in name)

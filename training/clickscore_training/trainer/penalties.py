@@ -1,4 +1,4 @@
-"""The L2 penalty on a table, added to its gradient so that it passes through Adam."""
+"""The L2 penalty on an embedding table, added to its gradient so that it passes through Adam."""
 
 import numpy as np
 import torch
@@ -9,40 +9,49 @@ from clickscore_training.layers.embedding import EmbeddingBase, FirstOrder
 from clickscore_training.models.base import ModelConfig
 from clickscore_training.trainer.hyperparameters import Hyperparameters
 
+# The count at which a value's embedding gets half the penalty. More holds commoner values back; less frees rarer ones.
 _HALVING_COUNT = 100
+# Up to this many crosses get the first-order penalty, and more get it in proportion. A higher number lets a model
+# with many crosses fit more, and overfit more.
 _CROSSES_PER_FIRST_ORDER = 5
 
 
-class TablePenalty:
-    """Covers the whole table at each step. With sparse updates it covers a batch's rows, as much on average.
+class EmbeddingPenalty:
+    """One table's L2 penalty, with a strength for each id.
 
-    An embedding's penalty falls with its value's count. One strength for all would have to choose between
-    memorising rare ids and shrinking every vector to zero, from where no interaction is ever learned.
-    After a warm start it pulls toward the starting weights, so values that today's log lacks are not forgotten.
+    It covers the whole table at each step. With sparse updates it covers only a batch's ids, more strongly, so that it
+    is the same on average.
+
+    An embedding's penalty falls with its value's count. One strength for all would have to choose between memorising
+    rare ids and shrinking every vector to zero, from where no interaction is ever learned. After a warm start it pulls
+    toward the starting weights, so values that today's log lacks are not forgotten.
     """
 
-    def __init__(self, table: EmbeddingBase, settings: ModelConfig, recipe: Hyperparameters, stage: TrainSet) -> None:
-        self._settings, first_order_l2 = settings, recipe.first_order_l2(settings)
+    def __init__(
+        self, table: EmbeddingBase, config: ModelConfig, hparams: Hyperparameters, train_set: TrainSet
+    ) -> None:
+        self._config, first_order_l2 = config, hparams.first_order_l2(config)
         self._weight, self._adds_to_logit = table.weight, isinstance(table, FirstOrder | Crosses)
         if isinstance(table, Crosses):
-            counts = np.full(len(table.weight), max(1, stage.rows * table.count / len(table.weight)))
+            counts = np.full(len(table.weight), max(1, train_set.rows * table.count / len(table.weight)))
             strengths = np.full(len(counts), first_order_l2 * max(1, table.count / _CROSSES_PER_FIRST_ORDER))
         else:
-            counts = stage.counts
-            of_embeddings = recipe.embedding_l2 / (1 + counts / _HALVING_COUNT)
-            strengths = np.full(len(counts), first_order_l2) if self._adds_to_logit else of_embeddings
-        if recipe.training.sparse:
-            strengths = strengths / -np.expm1(-np.maximum(counts, 1) * recipe.batch_size / len(stage))
+            counts = train_set.counts
+            embedding_strengths = hparams.embedding_l2 / (1 + counts / _HALVING_COUNT)
+            strengths = np.full(len(counts), first_order_l2) if self._adds_to_logit else embedding_strengths
+        if hparams.training.sparse:  # divide by the chance that an id is in a batch
+            strengths = strengths / -np.expm1(-np.maximum(counts, 1) * hparams.batch_size / len(train_set))
         self._strengths = torch.from_numpy(strengths).to(table.weight)[:, None]
-        self._anchor = table.weight.detach().clone() if stage.inherited.any() else None
+        self._anchor = table.weight.detach().clone() if train_set.inherited.any() else None
 
-    def add(self) -> None:
+    def add_to_gradient(self) -> None:
+        """Adds the penalty's gradient in place. Weights that add straight to the logit get `l1` and `l2` too."""
         assert self._weight.grad is not None
-        gradient, rows = self._weight.grad, slice(None)
+        gradient, ids = self._weight.grad, slice(None)
         if gradient.is_sparse:
             self._weight.grad = gradient.coalesce()
-            gradient, rows = self._weight.grad.values(), self._weight.grad.indices()[0]  # type: ignore[assignment]
-        weight, settings = self._weight[rows], self._settings
-        gradient.addcmul_(weight if self._anchor is None else weight - self._anchor[rows], self._strengths[rows])
-        if self._adds_to_logit and (settings.l1 or settings.l2):
-            gradient += settings.l1 * weight.sign() + settings.l2 * weight
+            gradient, ids = self._weight.grad.values(), self._weight.grad.indices()[0]  # type: ignore[assignment]
+        weight, config = self._weight[ids], self._config
+        gradient.addcmul_(weight if self._anchor is None else weight - self._anchor[ids], self._strengths[ids])
+        if self._adds_to_logit and (config.l1 or config.l2):
+            gradient += config.l1 * weight.sign() + config.l2 * weight

@@ -14,48 +14,66 @@ from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.predict import predict, read_batches
 from clickscore_training.models.base import ClickModel
 
-_MOST_CLICKS, _MOST_NON_CLICKS = 100_000, 400_000
-_ROUNDS = 60
-_PRIOR_CLICKS = 2.0  # keeps a term where it is if the rows say little about it
+# The size of the sample. More rows give steadier terms; fewer are quicker to score again after each epoch.
+_MAX_CLICKS, _MAX_NON_CLICKS = 100_000, 400_000
+_ROUNDS = 60  # of Newton steps; more converge better where ads seldom change slots, and take longer
+# The prior's weight, in clicks. More keeps a term where it is if the rows say little; less follows their noise.
+_PRIOR_CLICKS = 2.0
 
 
-class BiasTerms:
-    def __init__(self, stage: TrainSet, upstream_shift: float, seed: int) -> None:
-        self._stage = stage
-        self._rows, non_click_rate = stage.sample(_MOST_CLICKS, _MOST_NON_CLICKS, np.random.default_rng(seed))
+class PositionBiasEstimator:
+    """Fits `model.bias` outside gradient descent, on a fixed sample of the training rows.
+
+    An "ad" is a value of the most varied candidate field, and a "slot" is a value of a bias field.
+    """
+
+    def __init__(self, train_set: TrainSet, upstream_shift: float, seed: int) -> None:
+        self._train_set = train_set
+        self._indices, non_click_rate = train_set.sample(_MAX_CLICKS, _MAX_NON_CLICKS, np.random.default_rng(seed))
         self._shift = upstream_shift - np.log(non_click_rate)
-        self._clicks, weights = stage.labels(self._rows)
-        self._weights = weights / stage.mean_weight
-        ad = stage.encoder.most_varied("candidate")
-        columns = [field.name == ad for field in stage.encoder.input_specs(["candidate"])[0].fields]
-        values, ads = [], []
-        for inputs in read_batches(stage, self._rows):
-            values.append(inputs["bias"])
-            ads.append(inputs["candidate"][:, columns.index(True)].copy() if ad else np.zeros(len(inputs["bias"]), int))
-        self._values, self._ads = np.concatenate(values).T, np.unique(np.concatenate(ads), return_inverse=True)[1]
+        self._clicks, weights = train_set.labels(self._indices)
+        self._weights = weights / train_set.mean_weight
+        ad_field = train_set.encoder.most_varied("candidate")
+        is_ad_column = [field.name == ad_field for field in train_set.encoder.input_specs(["candidate"])[0].fields]
+        bias_ids, ads = [], []
+        for inputs in read_batches(train_set, self._indices):
+            bias_ids.append(inputs["bias"])
+            ads.append(
+                inputs["candidate"][:, is_ad_column.index(True)].copy()
+                if ad_field
+                else np.zeros(len(inputs["bias"]), int)
+            )
+        self._bias_ids, self._ads = np.concatenate(bias_ids).T, np.unique(np.concatenate(ads), return_inverse=True)[1]
 
-    def start(self, model: ClickModel) -> None:
-        """The plain differences between slots are the prior, for ads that never change theirs."""
-        if not self._stage.inherited.any():
+    def initialize(self, model: ClickModel) -> None:
+        """Sets the terms before the first epoch.
+
+        Unless this is a warm start, the plain differences between slots come first. They are the prior for ads that
+        never change their slot.
+        """
+        if not self._train_set.inherited.any():
             self.update(model, within_ads=False)
         self.update(model)
 
     def update(self, model: ClickModel, within_ads: bool = True) -> None:
-        """Leaves the total of predicted clicks as it is."""
+        """Refits the terms in place, and moves the intercept so that the total of predicted clicks stays as it is.
+
+        Without `within_ads`, all rows count as one ad.
+        """
         assert model.bias is not None
-        logits = predict(model, self._stage, self._rows) + self._shift
-        observed, before = self._weights * self._clicks, self._weights @ probabilities(logits)
+        logits = predict(model, self._train_set, self._indices) + self._shift
+        observed, total_clicks = self._weights * self._clicks, self._weights @ probabilities(logits)
         ads, change = self._ads * within_ads, np.zeros(len(model.bias.weight))
-        fields = [np.unique(values, return_inverse=True) for values in self._values]
+        fields = [np.unique(codes, return_inverse=True) for codes in self._bias_ids]
         for _ in range(_ROUNDS):
-            for table_rows, values in fields:
+            for ids, codes in fields:
                 expected = self._weights * probabilities(logits)
                 expected *= (np.bincount(ads, observed) / np.maximum(np.bincount(ads, expected), 1e-30))[ads]
-                slope = np.bincount(values, observed - expected) - _PRIOR_CLICKS * change[table_rows]
-                step = np.clip(slope / (np.bincount(values, expected) + _PRIOR_CLICKS), -1, 1)
-                change[table_rows] += step
-                logits += step[values]
-                level = np.log(before / (self._weights @ probabilities(logits)))
-                logits += level
-                model.intercept.data += float(level)
+                gradient = np.bincount(codes, observed - expected) - _PRIOR_CLICKS * change[ids]
+                step = np.clip(gradient / (np.bincount(codes, expected) + _PRIOR_CLICKS), -1, 1)
+                change[ids] += step
+                logits += step[codes]
+                intercept_shift = np.log(total_clicks / (self._weights @ probabilities(logits)))
+                logits += intercept_shift
+                model.intercept.data += float(intercept_shift)
         model.bias.weight.data += torch.from_numpy(change).to(model.intercept)[:, None]

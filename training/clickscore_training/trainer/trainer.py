@@ -1,4 +1,4 @@
-"""From encoded rows to a trained model and its figures."""
+"""From encoded rows to a trained model and its metrics."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from clickscore_training.models.base import ClickModel, ModelConfig
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.hyperparameters import Hyperparameters
 from clickscore_training.trainer.loop import History, TrainLoop
-from clickscore_training.trainer.warm_start import earlier_rows, take_weights
+from clickscore_training.trainer.warm_start import copy_weights, map_to_earlier_ids
 
 
 @dataclass(frozen=True)
@@ -37,81 +37,93 @@ class TrainResult:
 
     model: ClickModel
     history: History
-    training_rate: float
-    valid: Outcomes
+    training_rate: float  # the training rows' click rate, before non-clicks were sampled down
+    valid: Outcomes  # the validation rows' labels
     logits: dict[Split, Floats]  # of the held-out rows
     metrics: TrainingMetrics
-    coverage: dict[str, Coverage]
+    coverage: dict[str, Coverage]  # by feature, on the validation rows
 
 
 @dataclass(frozen=True)
 class WarmStartAndTeacher:
-    """What earlier models add to the log."""
+    """What a run takes from published versions: weights to start from, and scores to distil."""
 
-    start: RestoredModel | None = None
-    teacher_logits: dict[Split, Floats] | None = None
+    start: RestoredModel | None = None  # the version whose weights to start from
+    teacher_logits: dict[Split, Floats] | None = None  # of the rows to learn from
 
 
 class Trainer:
+    """Trains one experiment on one dataset: first `learn`, then `final_model`, on every rank.
+
+    The other methods give what `write_bundle` needs. `checkpoints` is a folder that an interrupted run resumes from.
+    """
+
     def __init__(
         self,
         experiment: Experiment,
         dataset: Dataset,
-        guidance: WarmStartAndTeacher,
-        team: DistributedContext,
+        ancestors: WarmStartAndTeacher,
+        dist_context: DistributedContext,
         checkpoints: Path,
     ) -> None:
-        self._experiment, self._dataset, self._guidance, self._start = experiment, dataset, guidance, guidance.start
-        self._team, self._checkpoints = team, checkpoints
+        self._experiment, self._dataset, self._ancestors, self._start = experiment, dataset, ancestors, ancestors.start
+        self._dist_context, self._checkpoints = dist_context, checkpoints
         self._inherited = np.zeros(dataset.encoder.num_embeddings, bool)
         if self._start:
-            self._earlier_rows, self._inherited = earlier_rows(dataset.encoder, self._start.encoder)
-        self._stage = self._stage_of(("train",))
-        self._recipe = Hyperparameters(experiment.training, self._stage.rows, experiment.data.negative_rate)
+            self._earlier_ids, self._inherited = map_to_earlier_ids(dataset.encoder, self._start.encoder)
+        self._train_set = self._train_set_of(("train",))
+        self._hparams = Hyperparameters(experiment.training, self._train_set.rows, experiment.data.negative_rate)
         self._valid = self._outcomes("valid")
         self._pretrained: ClickModel | None = None
 
-    def _stage_of(self, splits: tuple[Split, ...]) -> TrainSet:
+    def _train_set_of(self, splits: tuple[Split, ...]) -> TrainSet:
         shards = [self._dataset.shards[split] for split in splits]
-        stage = TrainSet(self._dataset.encoder, shards, self._experiment.training, self._inherited)
-        if taught := self._guidance.teacher_logits:
-            stage.teacher_logits = np.concatenate([taught[split] for split in splits])
-        return stage
+        train_set = TrainSet(self._dataset.encoder, shards, self._experiment.training, self._inherited)
+        if teacher_logits := self._ancestors.teacher_logits:
+            train_set.teacher_logits = np.concatenate([teacher_logits[split] for split in splits])
+        return train_set
 
     def _outcomes(self, split: Split) -> Outcomes:
         return Outcomes.of(self._dataset.shards[split].labels, self._experiment.data.negative_rate)
 
-    def _new_model(self, settings: ModelConfig, stage: TrainSet) -> ClickModel:
+    def _build_model(self, config: ModelConfig, train_set: TrainSet) -> ClickModel:
+        """Returns a seeded model that starts at the mean click rate, or from warm-start or pretrained weights."""
         torch.manual_seed(self._experiment.training.seed)
-        model = ClickModel(settings, self._dataset.encoder)
-        model.intercept.data.fill_(math.log(stage.logged_odds * self._experiment.data.negative_rate))
+        model = ClickModel(config, self._dataset.encoder)
+        model.intercept.data.fill_(math.log(train_set.logged_odds * self._experiment.data.negative_rate))
         if self._start:
-            take_weights(model, self._start.model, self._earlier_rows)
+            copy_weights(model, self._start.model, self._earlier_ids)
         elif self._pretrained:
-            settings.start_from(model.body, self._pretrained.body)
-        return model.to(self._team.device)
+            config.start_from(model.body, self._pretrained.body)
+        return model.to(self._dist_context.device)
 
-    def _fit(self, settings: ModelConfig, checkpoint: str) -> tuple[ClickModel, History]:
-        model, valid = self._new_model(settings, self._stage), self._stage.view_of(self._dataset.shards["valid"])
-        fit = TrainLoop(model, self._stage, self._recipe, self._team, self._checkpoints / checkpoint)
-        return model, fit.until_no_gain(lambda latest: self._valid.measure(predict(latest, valid)))
+    def _fit_model(self, config: ModelConfig, checkpoint: str) -> tuple[ClickModel, History]:
+        model, valid = (
+            self._build_model(config, self._train_set),
+            self._train_set.view_of(self._dataset.shards["valid"]),
+        )
+        loop = TrainLoop(model, self._train_set, self._hparams, self._dist_context, self._checkpoints / checkpoint)
+        return model, loop.run_with_early_stopping(lambda latest: self._valid.measure(predict(latest, valid)))
 
     def learn(self) -> TrainResult:
-        stage, shards = self._stage, self._dataset.shards
-        if (first := self._experiment.model.pretraining()) and not self._start:
-            say(f"training a {first.type} first, to start from")
-            self._pretrained, _ = self._fit(first, "pretraining.pt")
-        model, history = self._fit(self._experiment.model, "fit.pt")
-        self._recalibrate(model, stage)
+        """Fits a model on the training rows, with early stopping, and measures it on the held-out rows."""
+        train_set, shards = self._train_set, self._dataset.shards
+        if (pretraining := self._experiment.model.pretraining()) and not self._start:
+            say(f"training a {pretraining.type} first, to start from")
+            self._pretrained, _ = self._fit_model(pretraining, "pretraining.pt")
+        model, history = self._fit_model(self._experiment.model, "fit.pt")
+        self._recalibrate(model, train_set)
         logits: dict[Split, Floats] = {
-            split: predict(model, stage.view_of(shards[split])) for split in shards if split != "train"
+            split: predict(model, train_set.view_of(shards[split])) for split in shards if split != "train"
         }
-        gaps = {split: cold_start_slices(stage.view_of(shards[split])) for split in logits}
+        slices = {split: cold_start_slices(train_set.view_of(shards[split])) for split in logits}
         accuracy: dict[Split, SplitAccuracy] = {}
-        for split, own in logits.items():
+        for split, split_logits in logits.items():
             outcomes = self._outcomes(split)
-            groups = {name: outcomes.where(rows).measure(own[rows]) for name, rows in gaps[split].groups.items()}
-            accuracy[split] = SplitAccuracy.model_validate(outcomes.measure(own) | groups)
+            groups = {
+                name: outcomes.where(mask).measure(split_logits[mask]) for name, mask in slices[split].masks.items()
+            }
+            accuracy[split] = SplitAccuracy.model_validate(outcomes.measure(split_logits) | groups)
         metrics = TrainingMetrics(
             valid=accuracy["valid"],
             test=accuracy.get("test"),
@@ -122,45 +134,50 @@ class Trainer:
             joins=self._dataset.matches.shares(),
             refitted="valid" in self._dataset.final_splits,
         )
-        odds = stage.logged_odds * self._experiment.data.negative_rate
-        return TrainResult(model, history, odds / (1 + odds), self._valid, logits, metrics, gaps["valid"].coverage)
+        odds = train_set.logged_odds * self._experiment.data.negative_rate
+        return TrainResult(model, history, odds / (1 + odds), self._valid, logits, metrics, slices["valid"].coverage)
 
-    def final_model(self, learned: TrainResult) -> ClickModel:
-        """Validation rows from the end of the log are the freshest, so learn again with them, on the same schedule.
+    def final_model(self, result: TrainResult) -> ClickModel:
+        """Returns the model to publish: the result's, or a refit that learns from the validation rows too.
 
-        Tuning on them alone would let the L2 penalty erase every value that they lack.
+        Validation rows from the end of the log are the freshest, so a refit starts over with them included, on the same
+        schedule. Fine-tuning on them alone would let the L2 penalty erase every value that they lack.
         """
         if "valid" not in self._dataset.final_splits:
-            return learned.model
+            return result.model
         say("learning again with the validation rows included")
-        stage = self._stage_of(self._dataset.final_splits)
-        model, history = self._new_model(self._experiment.model, stage), learned.history
-        TrainLoop(model, stage, self._recipe, self._team, self._checkpoints / "refit.pt").replay(
+        train_set = self._train_set_of(self._dataset.final_splits)
+        model, history = self._build_model(self._experiment.model, train_set), result.history
+        TrainLoop(model, train_set, self._hparams, self._dist_context, self._checkpoints / "refit.pt").replay(
             history.rate_shares[: history.best_epoch]
         )
-        self._recalibrate(model, stage)
+        self._recalibrate(model, train_set)
         return model
 
-    def reduction(self) -> Quantization | None:
+    def quantization(self) -> Quantization | None:
+        """Returns what quantizing to `serving.precision` needs, or None for float32."""
         precision = self._experiment.serving.precision
         if precision == "float32":
             return None
-        stage = self._stage_of(self._dataset.final_splits)
-        return Quantization(precision, stage, stage.view_of(self._dataset.shards["valid"]), self._valid)
+        train_set = self._train_set_of(self._dataset.final_splits)
+        return Quantization(precision, train_set, train_set.view_of(self._dataset.shards["valid"]), self._valid)
 
-    def provenance(self, learned: TrainResult, ancestors: Sequence[RestoredModel]) -> Provenance:
-        def rows_of(splits: tuple[Split, ...]) -> LearnedRows:
+    def provenance(self, result: TrainResult, ancestors: Sequence[RestoredModel]) -> Provenance:
+        """Returns which rows the model and its ancestors learned from, and any weights from before a refit."""
+
+        def learned_rows_of(splits: tuple[Split, ...]) -> LearnedRows:
             inherited = [ancestor.provenance.learned_rows for ancestor in ancestors]
             schema, last = self._experiment.features, self._last_time(splits)
             until = Until(last, schema.time, schema.time_format) if last is not None and schema.time else None
             return self._dataset.row_sampler.learned(until, "valid" in splits, inherited)
 
         if "valid" not in self._dataset.final_splits:
-            return Provenance(rows_of(("train",)))
-        before = BeforeRefit(learned.model.state_dict(), rows_of(("train",)), self._stage.stands_for)
-        return Provenance(rows_of(self._dataset.final_splits), before)
+            return Provenance(learned_rows_of(("train",)))
+        before = BeforeRefit(result.model.state_dict(), learned_rows_of(("train",)), self._train_set.stands_for)
+        return Provenance(learned_rows_of(self._dataset.final_splits), before)
 
     def trained_until(self) -> datetime | None:
+        """Returns the time of the last row that the published model learned from, or None without `data.time`."""
         last = self._last_time(self._dataset.final_splits)
         return None if last is None else to_datetime(last)
 
@@ -168,17 +185,19 @@ class Trainer:
         last = max(self._dataset.shards[split].totals.last_time for split in splits)
         return last if self._experiment.data.time else None
 
-    def _recalibrate(self, model: ClickModel, stage: TrainSet) -> None:
+    def _recalibrate(self, model: ClickModel, train_set: TrainSet) -> None:
+        """With `training.recalibrate`, moves the intercept so that predicted validation clicks equal observed ones."""
         if self._experiment.training.recalibrate:
-            logits = predict(model, stage.view_of(self._dataset.shards["valid"]))
+            logits = predict(model, train_set.view_of(self._dataset.shards["valid"]))
             model.intercept.data += self._valid.calibrating_shift(logits)
 
     def _click_rate(self) -> ClickRate:
-        totals, stands_for = (
+        """Returns the training rows' click rate before non-clicks were sampled down, with its standard error."""
+        totals, class_weights = (
             self._dataset.shards["train"].totals,
             np.array([1 / self._experiment.data.negative_rate, 1]),
         )
-        weights = totals.weights * stands_for
+        weights = totals.weights * class_weights
         rate = weights[1] / weights.sum()
-        variance = totals.squared_weights * stands_for**2 @ np.array([rate, 1 - rate]) ** 2
+        variance = totals.squared_weights * class_weights**2 @ np.array([rate, 1 - rate]) ** 2
         return ClickRate(mean=float(rate), error=float(np.sqrt(variance) / weights.sum()))

@@ -13,34 +13,39 @@ from clickscore_training.models.base import ClickModel
 
 
 def same_fields(one: Schema, other: Schema) -> bool:
+    """Returns whether two schemas have the same features, in the same order and encoded the same way."""
+
     def fields(schema: Schema) -> list[object]:
         return [
-            (side, name, each.type, each.buckets, each.hash_buckets, each.shares, each.zone)
+            (side, name, feature.type, feature.buckets, feature.hash_buckets, feature.shares, feature.zone)
             for side in SIDES
-            for name, each in schema.on(side).items()
+            for name, feature in schema.on(side).items()
         ]
 
     return fields(one) == fields(other)
 
 
-def earlier_rows(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    """For each table row: the row that the earlier encoder gave its value, and whether it knew that value."""
-    rows, inherited = np.full(encoder.num_embeddings, PADDING, np.int32), np.ones(encoder.num_embeddings, bool)
+def map_to_earlier_ids(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """Returns two arrays indexed by id: the earlier encoder's id for that value, and whether it knew the value."""
+    earlier_ids, inherited = np.full(encoder.num_embeddings, PADDING, np.int32), np.ones(encoder.num_embeddings, bool)
     for name, field in encoder.fields.items():
         if name not in encoder.vocabularies and not field.feature.shares:
-            rows[field.ids] = earlier.fields[name].ids
-        rows[[field.missing, field.unseen]] = earlier.fields[name].missing, earlier.fields[name].unseen
+            earlier_ids[field.ids] = earlier.fields[name].ids
+        earlier_ids[[field.missing, field.unseen]] = earlier.fields[name].missing, earlier.fields[name].unseen
     for name, field in encoder.vocabularies.items():
-        known, before = slice(field.first_known, field.end), earlier.vocabularies[name]
-        rows[known] = before.first_known + positions(before.hashes, field.hashes)
-        inherited[known] = rows[known] != before.unseen
-    return rows, inherited
+        known, earlier_field = slice(field.first_known, field.end), earlier.vocabularies[name]
+        earlier_ids[known] = earlier_field.first_known + positions(earlier_field.hashes, field.hashes)
+        inherited[known] = earlier_ids[known] != earlier_field.unseen
+    return earlier_ids, inherited
 
 
-def take_weights(model: ClickModel, earlier: ClickModel, rows: NDArray[np.int32]) -> None:
-    """A new value starts from the `unseen` row, which is how it was scored until now."""
+def copy_weights(model: ClickModel, earlier: ClickModel, earlier_ids: NDArray[np.int32]) -> None:
+    """Loads an earlier model's weights, with its embeddings moved to their new ids.
+
+    A new value starts from the embedding of `unseen`, which is how it was scored until now.
+    """
     weights = earlier.state_dict()
     for name, layer in earlier.named_modules():
         if isinstance(layer, FieldEmbedding):
-            weights[f"{name}.weight"] = layer.weight.detach()[torch.from_numpy(rows)]
+            weights[f"{name}.weight"] = layer.weight.detach()[torch.from_numpy(earlier_ids)]
     model.load_state_dict(weights)

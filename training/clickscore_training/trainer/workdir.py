@@ -11,22 +11,26 @@ from pathlib import Path
 
 
 def default_work_root() -> Path:
+    """Returns $CLICKSCORE_WORK, or else `clickscore` in the user's cache folder."""
     if chosen := os.environ.get("CLICKSCORE_WORK"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "clickscore"
 
 
-def digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+def digest(*values: object) -> str:
+    """Returns a short hash of the values' `repr`, to name a folder by."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 class WorkDir:
+    """One run's folder. `scratch` lasts for the run; checkpoints last until a run succeeds."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.scratch = folder / "scratch"
 
     def checkpoints(self, fingerprint: str) -> Path:
-        """A folder that keeps its content only while the settings and data stay the same."""
+        """Returns the checkpoint folder for this fingerprint of settings and data, and deletes those of any other."""
         folder = self._folder / f"checkpoints-{fingerprint}"
         for other in set(self._folder.glob("checkpoints-*")) - {folder}:
             shutil.rmtree(other)
@@ -36,7 +40,10 @@ class WorkDir:
 
 @contextmanager
 def open_workdir(root: Path, job: str) -> Iterator[WorkDir]:
-    """The same job gets the same folder, unless another process is in it."""
+    """Locks a folder for a job. The same job gets the same folder, unless another process holds it.
+
+    The folder is deleted afterwards, except that an exception leaves any checkpoints for the next run.
+    """
     for attempt in count():
         folder = root / f"{job}-{attempt}"
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -45,13 +52,13 @@ def open_workdir(root: Path, job: str) -> Iterator[WorkDir]:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 continue
-            space = WorkDir(folder)
-            shutil.rmtree(space.scratch, ignore_errors=True)
-            space.scratch.mkdir()
+            workdir = WorkDir(folder)
+            shutil.rmtree(workdir.scratch, ignore_errors=True)
+            workdir.scratch.mkdir()
             try:
-                yield space
+                yield workdir
             finally:
-                shutil.rmtree(space.scratch)
+                shutil.rmtree(workdir.scratch)
                 if not any(folder.glob("checkpoints-*/*")):
                     shutil.rmtree(folder)
             shutil.rmtree(folder, ignore_errors=True)
