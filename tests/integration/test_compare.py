@@ -14,8 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from clickscore.registry.repository import Repository
 from clickscore_training.compare import runner
-from clickscore_training.compare.results import per_user_auc
-from clickscore_training.evaluation.metrics import Outcomes
+from clickscore_training.evaluation.metrics import Outcomes, per_user_auc
 from clickscore_training.export import quantize
 from tests.support import shop
 from tests.support.generator import closed_loop, wire

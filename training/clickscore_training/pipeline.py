@@ -17,10 +17,11 @@ from clickscore_training.gates.verdict import hold_reasons
 from clickscore_training.models.gbdt import GBDTConfig
 from clickscore_training.reports.bundle import bundle_page
 from clickscore_training.result import Published
-from clickscore_training.trainer.ancestors import choose_warm_start, find_teacher, teacher_for_training, teacher_logits
 from clickscore_training.trainer.device import set_up_device
 from clickscore_training.trainer.distributed import process_group
+from clickscore_training.trainer.teacher import find_teacher, teacher_for_training, teacher_logits
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
+from clickscore_training.trainer.warm_start import choose_warm_start
 from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
 
 

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import polars as pl
 from scipy.stats import ttest_rel
-
-from clickscore.values.hashing import NO_HASH, Hashes
-from clickscore_training.evaluation.metrics import Floats, Outcomes
 
 SLATE_SIZE = 100  # candidates in the timed request; more weigh a candidate's cost above the request's fixed cost
 
@@ -65,30 +61,3 @@ def paired_p_value(one: SeedStats | None, other: SeedStats | None) -> float | No
     if not one or not other or not np.ptp(np.subtract(one.by_seed, other.by_seed)):
         return None
     return float(ttest_rel(one.by_seed, other.by_seed).pvalue)
-
-
-def auc_error(auc: float, clicks: int, non_clicks: int) -> float:
-    """Returns an AUC's standard error over samples of rows (Hanley and McNeil, Radiology 1982)."""
-    excess = (clicks - 1) * (auc / (2 - auc) - auc**2) + (non_clicks - 1) * (2 * auc**2 / (1 + auc) - auc**2)
-    return float(np.sqrt((auc * (1 - auc) + excess) / (clicks * non_clicks)))
-
-
-def per_user_auc(outcomes: Outcomes, logits: Floats, users: Hashes) -> float | None:
-    """Returns the mean of each user's AUC (GAUC), weighted by impressions, over users with both outcomes."""
-    rows = pl.DataFrame(
-        {
-            "user": users,
-            "logit": logits,
-            "on": outcomes.weights * outcomes.clicks,
-            "off": outcomes.weights * ~outcomes.clicks,
-        }
-    )
-    on, off = pl.col("on"), pl.col("off")
-    ties = rows.filter(pl.col("user") != NO_HASH).group_by("user", "logit").sum().sort("user", "logit")
-    by_user = (
-        ties.group_by("user").agg(on.sum(), off.sum(), won=(on * (off.cum_sum() - off / 2)).sum()).filter(on * off > 0)
-    )
-    mean: float | None = (
-        by_user.select((pl.col("won") / (on * off)).dot(on + off) / (on + off).sum()).item() if len(by_user) else None
-    )
-    return mean

@@ -19,23 +19,16 @@ from clickscore.values.hashing import Hashes, read_hashes
 from clickscore.values.scalars import key_text
 from clickscore_training.compare.gbdt import fit_gbdt
 from clickscore_training.compare.latency import slate_ms
-from clickscore_training.compare.results import (
-    Comparison,
-    SeedStats,
-    VariantResult,
-    auc_error,
-    paired_p_value,
-    per_user_auc,
-)
+from clickscore_training.compare.results import Comparison, SeedStats, VariantResult, paired_p_value
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset, preprocess
 from clickscore_training.data.split import Split
-from clickscore_training.evaluation.metrics import Floats, Outcomes
+from clickscore_training.evaluation.metrics import Floats, Outcomes, auc_error, per_user_auc
 from clickscore_training.models.gbdt import GBDTConfig
-from clickscore_training.trainer.ancestors import find_teacher, teacher_for_comparison, teacher_logits
 from clickscore_training.trainer.device import set_up_device
 from clickscore_training.trainer.distributed import DistributedContext
+from clickscore_training.trainer.teacher import find_teacher, teacher_for_comparison, teacher_logits
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 from clickscore.runtime.session import probabilities
+from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore_training.data.shards import Labels
 
 Floats = NDArray[np.float64]
@@ -77,3 +79,30 @@ class Outcomes:
                 (middle, high) if self.estimate(probabilities(logits + middle)).mean < observed else (low, middle)
             )
         return low
+
+
+def auc_error(auc: float, clicks: int, non_clicks: int) -> float:
+    """Returns an AUC's standard error over samples of rows (Hanley and McNeil, Radiology 1982)."""
+    excess = (clicks - 1) * (auc / (2 - auc) - auc**2) + (non_clicks - 1) * (2 * auc**2 / (1 + auc) - auc**2)
+    return float(np.sqrt((auc * (1 - auc) + excess) / (clicks * non_clicks)))
+
+
+def per_user_auc(outcomes: Outcomes, logits: Floats, users: Hashes) -> float | None:
+    """Returns the mean of each user's AUC (GAUC), weighted by impressions, over users with both outcomes."""
+    rows = pl.DataFrame(
+        {
+            "user": users,
+            "logit": logits,
+            "on": outcomes.weights * outcomes.clicks,
+            "off": outcomes.weights * ~outcomes.clicks,
+        }
+    )
+    on, off = pl.col("on"), pl.col("off")
+    ties = rows.filter(pl.col("user") != NO_HASH).group_by("user", "logit").sum().sort("user", "logit")
+    by_user = (
+        ties.group_by("user").agg(on.sum(), off.sum(), won=(on * (off.cum_sum() - off / 2)).sum()).filter(on * off > 0)
+    )
+    mean: float | None = (
+        by_user.select((pl.col("won") / (on * off)).dot(on + off) / (on + off).sum()).item() if len(by_user) else None
+    )
+    return mean

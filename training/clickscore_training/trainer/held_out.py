@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.errors import InputError
+from clickscore.progress import say
 from clickscore.values.times import Times
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.learned_rows import RowSample, Unsampled, Until, row_hashes
@@ -31,6 +32,21 @@ class UnlearnedRows:
     def is_enough(self) -> bool:
         """Whether there are enough of these rows to choose an epoch by."""
         return bool(self.rows.all() or np.bincount(self.clicks[self.rows], minlength=2).min() >= _MIN_ROWS_PER_CLASS)
+
+
+def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
+    """Returns the log with only those rows held out that are new to `ancestor`.
+
+    Returns None if too few validation rows would be left.
+    """
+    for split in log.held_out_splits:
+        if unlearned := unlearned_rows(log, ancestor, split):
+            if split == "valid" and not unlearned.is_enough:
+                return None
+            kept = int(unlearned.rows.sum())
+            say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
+            log = log.holding_out(split, unlearned.rows)
+    return log
 
 
 def unlearned_rows(log: ClickLog, version: RestoredModel, split: Split) -> UnlearnedRows | None:

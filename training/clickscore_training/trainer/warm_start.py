@@ -1,4 +1,4 @@
-"""Start from an earlier version's weights, under a vocabulary that has grown."""
+"""Warm starts: begin from the served version's weights, under a vocabulary that has grown."""
 
 import numpy as np
 import torch
@@ -6,13 +6,42 @@ from numpy.typing import NDArray
 
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.ragged import PADDING
+from clickscore.progress import say
 from clickscore.schema import SIDES, Schema
 from clickscore.values.hashing import positions
+from clickscore_training.config import Experiment
+from clickscore_training.data.click_log import ClickLog
+from clickscore_training.export.restore import RestoredModel
 from clickscore_training.layers.embedding import FieldEmbedding
 from clickscore_training.models.base import ClickModel
+from clickscore_training.trainer.held_out import hold_out_unlearned
 
 
-def same_fields(one: Schema, other: Schema) -> bool:
+def choose_warm_start(
+    experiment: Experiment, served: RestoredModel | None, log: ClickLog
+) -> tuple[RestoredModel | None, ClickLog]:
+    """Returns the version to start from (None for scratch), and the log to train on.
+
+    After a warm start the log holds out only those rows that the version has not learned from.
+    """
+    if not experiment.training.warm_start:
+        return None, log
+    if served is None:
+        say("no version is served yet, so training starts from scratch")
+    elif served.experiment.model != experiment.model or not _same_fields(served.encoder.schema, experiment.features):
+        say(f"the served version {served.version} has another model or other features, so training starts from scratch")
+    elif narrowed := hold_out_unlearned(served, log):
+        say(f"starting from the weights of version {served.version}")
+        return served, narrowed
+    else:
+        say(
+            f"the served version {served.version} may have learned from all but a few of the validation rows, "
+            "so training starts from scratch; a warm start needs newer rows, and data.time to tell them by"
+        )
+    return None, log
+
+
+def _same_fields(one: Schema, other: Schema) -> bool:
     """Returns whether two schemas have the same features, in the same order and encoded the same way."""
 
     def fields(schema: Schema) -> list[object]:

@@ -1,4 +1,4 @@
-"""Published versions that a run learns from: the served one for a warm start, and a teacher."""
+"""Distillation: find the teacher, check that it has not learned the held-out rows, and score the log with it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,34 +15,9 @@ from clickscore_training.evaluation.metrics import Floats
 from clickscore_training.evaluation.predict import predict
 from clickscore_training.export.restore import RestoredModel, restore
 from clickscore_training.trainer.distributed import DistributedContext
-from clickscore_training.trainer.held_out import unlearned_rows
-from clickscore_training.trainer.warm_start import same_fields
+from clickscore_training.trainer.held_out import hold_out_unlearned, unlearned_rows
 
 _TEACHER_REMEDY = "add later rows, or train the teacher again with the same training and validation rows"
-
-
-def choose_warm_start(
-    experiment: Experiment, served: RestoredModel | None, log: ClickLog
-) -> tuple[RestoredModel | None, ClickLog]:
-    """Returns the version to start from (None for scratch), and the log to train on.
-
-    After a warm start the log holds out only those rows that the version has not learned from.
-    """
-    if not experiment.training.warm_start:
-        return None, log
-    if served is None:
-        say("no version is served yet, so training starts from scratch")
-    elif served.experiment.model != experiment.model or not same_fields(served.encoder.schema, experiment.features):
-        say(f"the served version {served.version} has another model or other features, so training starts from scratch")
-    elif narrowed := hold_out_unlearned(served, log):
-        say(f"starting from the weights of version {served.version}")
-        return served, narrowed
-    else:
-        say(
-            f"the served version {served.version} may have learned from all but a few of the validation rows, "
-            "so training starts from scratch; a warm start needs newer rows, and data.time to tell them by"
-        )
-    return None, log
 
 
 def find_teacher(
@@ -95,21 +70,6 @@ def teacher_for_comparison(teacher: RestoredModel | None, log: ClickLog) -> Rest
     raise InputError(
         f"the teacher, {teacher.description}, has learned from rows that would judge its student; {_TEACHER_REMEDY}"
     )
-
-
-def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
-    """Returns the log with only those rows held out that are new to `ancestor`.
-
-    Returns None if too few validation rows would be left.
-    """
-    for split in log.held_out_splits:
-        if unlearned := unlearned_rows(log, ancestor, split):
-            if split == "valid" and not unlearned.is_enough:
-                return None
-            kept = int(unlearned.rows.sum())
-            say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
-            log = log.holding_out(split, unlearned.rows)
-    return log
 
 
 def teacher_logits(
