@@ -188,10 +188,8 @@ def _time_encoding(bench, log):
 def encoding(bench, rows=5_000_000):
     """Compares the speed of reading and encoding a log with that of pandas and scikit-learn."""
     log = write_criteo_shaped(bench.folder / "criteo.tsv", rows)
-    seconds, peer_seconds = (
-        _time_encoding(bench, log)[0],
-        _run_for_number(peer_python(bench, "trainers"), SCRIPTS / "pandas_speed.py", log),
-    )
+    seconds, _ = _time_encoding(bench, log)
+    peer_seconds = _run_for_number(peer_python(bench, "trainers"), SCRIPTS / "pandas_speed.py", log)
     row(
         f"Reading and encoding {rows:,} Criteo-shaped rows",
         "pandas and scikit-learn",

@@ -36,10 +36,10 @@ def simulate(folder, seed):
             def serve(half, day=day, ratios=ratios, versions=versions):
                 for entity in ["ad_live"] if half else KEYS:
                     redis.load(entity, folder / (entity if entity == "ad_live" else f"{entity}.csv"), KEYS[entity])
+                if day == 1:  # nothing is published yet
+                    return
                 ads = world.live_ads(day)
-                for group, group_ads in (
-                    {"all": ads, "new": ads[world.launch_day[ads] == day]}.items() if day > 1 else ()
-                ):
+                for group, group_ads in {"all": ads, "new": ads[world.launch_day[ads] == day]}.items():
                     ratio, replied_versions = world.served_over_true(server, "ads", group_ads)
                     ratios[group].append(ratio)
                     versions.update(replied_versions)

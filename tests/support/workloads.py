@@ -188,7 +188,6 @@ class Workload:
         if not folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             metrics = TrainingMetrics(valid={"auc": None}, test=None, click_rate={"mean": 0.1})
-            facts = {"held": [], "trained_until": None, "coverage": {}}
             config = self.experiment.model_dump(mode="json")
             model = self.random_model(seed)
             write_bundle(
@@ -199,8 +198,10 @@ class Workload:
                 "",
                 metrics,
                 self._quantization(model) if self.int8 else None,
+                held=[],
+                trained_until=None,
                 config=config,
-                **facts,
+                coverage={},
             )
         return folder
 

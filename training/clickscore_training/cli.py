@@ -125,11 +125,10 @@ def compare(
         raise InputError(f"--out must name an .html file in a folder that exists; got {out}")
     comparison = runner.compare(experiments, config.parent, Repository(repository), seeds, user, device, work)
     content = json.dumps(asdict(comparison))
-    print(
-        content
-        if as_json
-        else f"{aligned(comparison_table(comparison))}\n\n{textwrap.fill(comparison_legend(comparison), 100)}"
-    )
+    if as_json:
+        print(content)
+    else:
+        print(aligned(comparison_table(comparison)), textwrap.fill(comparison_legend(comparison), 100), sep="\n\n")
     out.with_suffix(".json").write_text(content)
     out.write_text(comparison_page(comparison), encoding="utf-8")
     say(f"wrote {out} and {out.with_suffix('.json')}")

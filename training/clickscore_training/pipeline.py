@@ -40,21 +40,27 @@ def train(
     A version that fails a quality gate is still published, but held. `force` skips the gates, and `hold` holds the
     version whatever they say.
     """
-    experiment, folder, repository = read_experiment(config, overrides), config.parent, Repository(repository_address)
+    experiment = read_experiment(config, overrides)
+    folder = config.parent
+    repository = Repository(repository_address)
     if isinstance(experiment.model, GBDTConfig):
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
     experiment.check_size()
-    name, log = experiment.name, ClickLog(experiment, folder)
+    name = experiment.name
+    log = ClickLog(experiment, folder)
     with (
         process_group(set_up_device(device)) as dist_context,
         open_workdir(work or default_work_root(), f"{name}-{digest(repository.address, dist_context.rank)}") as workdir,
     ):
+        # The served version is a warm start's source, and the gates' baseline.
         served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None
         served_version = dist_context.broadcast(served_version)
         served = restore(repository, name, served_version) if served_version else None
         start, log = choose_warm_start(experiment, served, log)
         teacher, log = teacher_for_training(find_teacher(experiment, repository, dist_context), log)
         dataset = preprocess(experiment, log, workdir.scratch, start.encoder.fields if start else {}, not force)
+
+        # Checkpoints are resumed only under the same fingerprint.
         ancestor_files = [ancestor and ancestor.manifest.files for ancestor in (start, teacher)]
         fingerprint = digest(
             experiment.model_dump(), [shard.digest() for shard in dataset.shards.values()], ancestor_files
@@ -69,6 +75,7 @@ def train(
         model = trainer.final_model(result)
         if not dist_context.is_rank_zero:
             return None
+
         failed_gates = [] if force else hold_reasons(result, dataset, log, served, folder, workdir.scratch)
         ancestry = {"warm_start": start and start.version, "teacher": teacher and teacher.version}
         say("exporting and verifying")
@@ -87,5 +94,5 @@ def train(
             coverage=result.coverage,
         )
         version = repository.publish(name, workdir.scratch / "bundle")
-    is_held, metrics = hold or bool(failed_gates), result.metrics.model_dump()
-    return Published(name, version, is_held, failed_gates, trainer.trained_until(), metrics)
+    is_held = hold or bool(failed_gates)
+    return Published(name, version, is_held, failed_gates, trainer.trained_until(), result.metrics.model_dump())

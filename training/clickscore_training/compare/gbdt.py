@@ -21,6 +21,10 @@ from clickscore_training.models.gbdt import GBDTConfig
 
 # Trees cannot sum a list, so they get its first members. More show them more of it; fewer take less memory and time.
 _LIST_COLUMNS = 3
+# Strong regularisation, since ids have many rare values. Stronger memorises fewer of them; weaker fits finer effects.
+_REGULARISATION = {"feature_fraction": 0.5, "cat_smooth": 100, "cat_l2": 100, "max_cat_threshold": 4}
+_BASE_L2 = 10  # on the leaves, beside the model's `l2`; it trades the same
+_PATIENCE = 30  # trees without a gain before stopping; more get past a plateau, and fewer stop sooner
 
 
 def _feature_matrix(train_set: TrainSet) -> tuple[NDArray[np.float32], list[int]]:
@@ -32,7 +36,8 @@ def _feature_matrix(train_set: TrainSet) -> tuple[NDArray[np.float32], list[int]
     batches = [
         {name: ids[:, : widths.get(name)].copy() for name, ids in batch.items()} for batch in read_batches(train_set)
     ]
-    inputs, categorical_columns = concat_batches(batches), []
+    inputs = concat_batches(batches)
+    categorical_columns = []
     columns: list[NDArray[np.float32]] = []
     for spec in train_set.encoder.input_specs(SIDES):
         ids = np.pad(inputs[spec.name], [(0, 0), (0, _LIST_COLUMNS)])
@@ -56,34 +61,29 @@ def fit_gbdt(
         dataset.encoder, [shards["train"]], experiment.training, np.zeros(dataset.encoder.num_embeddings, bool)
     )
     matrices = {split: _feature_matrix(train_set.view_of(shard)) for split, shard in shards.items()}
-    train, valid = (
-        lightgbm.Dataset(
-            matrix,
-            labels.clicks,
-            weight=labels.weights / train_set.mean_weight,
-            categorical_feature=categorical_columns,
-        )
-        for split in ("train", "valid")
-        for (matrix, categorical_columns), labels in [(matrices[split], shards[split].labels)]
-    )
+
+    def lightgbm_dataset(split: Split) -> lightgbm.Dataset:
+        matrix, categorical_columns = matrices[split]
+        labels = shards[split].labels
+        weights = labels.weights / train_set.mean_weight
+        return lightgbm.Dataset(matrix, labels.clicks, weight=weights, categorical_feature=categorical_columns)
+
+    train, valid = lightgbm_dataset("train"), lightgbm_dataset("valid")
     parameters = {
         "objective": "binary",
         "learning_rate": config.rate,
         "num_leaves": config.leaves,
         "min_data_in_leaf": config.rows_per_leaf,
-        "feature_fraction": 0.5,
-        "cat_smooth": 100,
-        "cat_l2": 100,
-        "max_cat_threshold": 4,
+        **_REGULARISATION,
         "lambda_l1": config.l1 * len(train_set),
-        "lambda_l2": 10 + config.l2 * len(train_set),
+        "lambda_l2": _BASE_L2 + config.l2 * len(train_set),
         "seed": experiment.training.seed,
         "deterministic": True,
         "force_row_wise": True,
         "num_threads": usable_cpus(),
         "verbosity": -1,
     }
-    stopping = lightgbm.early_stopping(30, verbose=False)
+    stopping = lightgbm.early_stopping(_PATIENCE, verbose=False)
     booster = lightgbm.train(parameters, train, config.trees, [valid], callbacks=[stopping])
     logits: dict[Split, Floats] = {
         split: np.asarray(booster.predict(matrix, raw_score=True)) + np.log(experiment.data.negative_rate)

@@ -39,13 +39,11 @@ class ComparisonRunner:
     def __init__(
         self, folder: Path, repository: Repository, dist_context: DistributedContext, scratch: Path, user: str | None
     ) -> None:
-        self._folder, self._repository, self._dist_context, self._scratch, self._user = (
-            folder,
-            repository,
-            dist_context,
-            scratch,
-            user,
-        )
+        self._folder = folder
+        self._repository = repository
+        self._dist_context = dist_context
+        self._scratch = scratch
+        self._user = user
         self._prepared: dict[str, tuple[ClickLog, Dataset, Hashes | None]] = {}
 
     def prepare(self, experiment: Experiment) -> tuple[ClickLog, Dataset, Hashes | None]:
@@ -64,17 +62,18 @@ class ComparisonRunner:
                 known = experiment.features.column_sides
                 raise InputError(f"--user: '{self._user}' is not a feature or a key{did_you_mean(self._user, known)}")
             dataset = preprocess(_with_training(experiment, refit=False), log, self._scratch / key, {})
-            keys = [
-                name for name in experiment.features.request_columns(["context"]) if name in experiment.features.keys
-            ]
-            user = self._user or next(iter(keys), dataset.encoder.most_varied("context"))
-            users = (
-                [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported_split(dataset)])]
-                if user
-                else []
-            )
-            self._prepared[key] = log, dataset, np.concatenate(users) if users else None
+            self._prepared[key] = log, dataset, self._read_users(experiment, log, dataset)
         return self._prepared[key]
+
+    def _read_users(self, experiment: Experiment, log: ClickLog, dataset: Dataset) -> Hashes | None:
+        """Hashes each reported row's user: `--user`, else the context's first key, else its most varied field."""
+        schema = experiment.features
+        keys = [name for name in schema.request_columns(["context"]) if name in schema.keys]
+        user = self._user or next(iter(keys), dataset.encoder.most_varied("context"))
+        if not user:
+            return None
+        hashes = [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported_split(dataset)])]
+        return np.concatenate(hashes) if hashes else None
 
     def run_variant(self, name: str, experiment: Experiment, seeds: int) -> VariantResult:
         """Trains a variant once for each seed, counting up from its own. The last seed's model is timed."""
@@ -100,12 +99,21 @@ class ComparisonRunner:
                 | {f"valid_{key}": value for key, value in valid.items()}
             )
             say(f"{name}, seed {seed}: validation log loss {valid['log_loss']:.5f}")
-        measures = ("auc", "log_loss", "user_auc", "predicted_over_observed", "valid_auc", "valid_log_loss")
-        auc, loss, per_user, ratio, valid_auc, valid_loss = (
-            SeedStats.of([run[measure] for run in runs]) for measure in measures
+
+        def over_seeds(metric: str) -> SeedStats | None:
+            return SeedStats.of([run[metric] for run in runs])
+
+        return VariantResult(
+            name=name,
+            settings=experiment.model_dump(mode="json", include={"model", "training"}),
+            auc=over_seeds("auc"),
+            log_loss=over_seeds("log_loss"),
+            user_auc=over_seeds("user_auc"),
+            predicted_over_observed=over_seeds("predicted_over_observed"),
+            valid_auc=over_seeds("valid_auc"),
+            valid_log_loss=over_seeds("valid_log_loss"),
+            latency_ms=time_slate(),
         )
-        settings = experiment.model_dump(mode="json", include={"model", "training"})
-        return VariantResult(name, settings, auc, loss, per_user, ratio, valid_auc, valid_loss, time_slate())
 
     def _train(
         self, experiment: Experiment, dataset: Dataset, ancestors: WarmStartAndTeacher
@@ -148,9 +156,9 @@ def compare(
         dataset = runner.prepare(first)[1]
         results = [runner.run_variant(name, experiment, seeds) for name, experiment in variants.items()]
         labels = dataset.shards[_reported_split(dataset)].labels
-        rows, clicks = len(labels.clicks), int(labels.clicks.sum())
+        num_rows, num_clicks = len(labels.clicks), int(labels.clicks.sum())
     results.sort(key=lambda result: result.valid_log_loss.mean if result.valid_log_loss else math.inf)
     best = results[0]
-    error = auc_error(best.auc.mean, clicks, rows - clicks) if best.auc else None
+    error = auc_error(best.auc.mean, num_clicks, num_rows - num_clicks) if best.auc else None
     tested = [replace(result, p_value=paired_p_value(result.auc, best.auc)) for result in results]
-    return Comparison(first.name, _reported_split(dataset), rows, seeds, error, best.name, tested)
+    return Comparison(first.name, _reported_split(dataset), num_rows, seeds, error, best.name, tested)

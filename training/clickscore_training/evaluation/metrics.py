@@ -14,6 +14,9 @@ from clickscore_training.data.shards import Labels
 
 Floats = NDArray[np.float64]
 
+_MAX_SHIFT = 20.0  # in logits, far beyond any real miscalibration; each doubling costs one bisection
+_BISECTIONS = 40  # each halves a calibrating shift's error, and takes a pass over the rows
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -70,14 +73,16 @@ class Outcomes:
 
     def calibrating_shift(self, logits: Floats) -> float:
         """Returns what to add to every logit so that predicted clicks equal observed ones, by bisection."""
-        low, high, observed = -20.0, 20.0, self.estimate(self.clicks).mean
+        observed = self.estimate(self.clicks).mean
         if not 0 < observed < 1:
             return 0.0
-        for _ in range(40):
+        low, high = -_MAX_SHIFT, _MAX_SHIFT
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            low, high = (
-                (middle, high) if self.estimate(probabilities(logits + middle)).mean < observed else (low, middle)
-            )
+            if self.estimate(probabilities(logits + middle)).mean < observed:
+                low = middle
+            else:
+                high = middle
         return low
 
 
@@ -93,16 +98,20 @@ def per_user_auc(outcomes: Outcomes, logits: Floats, users: Hashes) -> float | N
         {
             "user": users,
             "logit": logits,
-            "on": outcomes.weights * outcomes.clicks,
-            "off": outcomes.weights * ~outcomes.clicks,
+            "clicks": outcomes.weights * outcomes.clicks,
+            "non_clicks": outcomes.weights * ~outcomes.clicks,
         }
     )
-    on, off = pl.col("on"), pl.col("off")
+    clicks, non_clicks = pl.col("clicks"), pl.col("non_clicks")
+    # A click wins against each non-click that scored lower, and half wins against each that tied.
     ties = rows.filter(pl.col("user") != NO_HASH).group_by("user", "logit").sum().sort("user", "logit")
     by_user = (
-        ties.group_by("user").agg(on.sum(), off.sum(), won=(on * (off.cum_sum() - off / 2)).sum()).filter(on * off > 0)
+        ties.group_by("user")
+        .agg(clicks.sum(), non_clicks.sum(), won=(clicks * (non_clicks.cum_sum() - non_clicks / 2)).sum())
+        .filter(clicks * non_clicks > 0)
     )
-    mean: float | None = (
-        by_user.select((pl.col("won") / (on * off)).dot(on + off) / (on + off).sum()).item() if len(by_user) else None
-    )
-    return mean
+    if by_user.is_empty():
+        return None
+    auc = pl.col("won") / (clicks * non_clicks)
+    impressions = clicks + non_clicks
+    return float(by_user.select(auc.dot(impressions) / impressions.sum()).item())

@@ -73,7 +73,8 @@ def predict(model: ClickModel, source: EncodedRows, indices: Indices | None = No
     Leaves the model in eval mode.
     """
     model.eval()
-    logits, start = np.empty(len(source if indices is None else indices)), 0
+    logits = np.empty(len(source if indices is None else indices))
+    start = 0
     with torch.no_grad(), frozen(model, lazily=True):
         for batch in read_batches(source, indices):
             for part in micro_batches(model, batch):

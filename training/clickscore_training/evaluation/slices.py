@@ -33,7 +33,8 @@ def cold_start_slices(split_rows: TrainSet) -> ColdStartSlices:
     coverage = CoverageCounter(split_rows.encoder)
     for start in range(0, len(split_rows), SCAN_ROWS):
         indices = np.arange(start, min(start + SCAN_ROWS, len(split_rows)))
-        inputs, missing = split_rows.inputs(indices), {}
+        inputs = split_rows.inputs(indices)
+        missing = {}
         coverage.add(inputs)
         for spec in split_rows.encoder.input_specs():
             for field, columns in spec.columns():

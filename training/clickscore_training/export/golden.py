@@ -27,6 +27,7 @@ _STORED_SLATE_SIZES = (3, 1, 24)
 # How common a value must be in the sample to be stored. More reveals less of anyone; less exercises more embeddings.
 _MIN_COUNT = 5
 _MIN_CONTEXT_SHARE = 0.01  # for context values, which describe people
+_MAX_VALUES = 20  # of a column, commonest first; more vary the requests more, and reveal more of the log
 # Names of context columns that may identify a person. None of their values is stored.
 _IDENTIFIER_NAME = re.compile(r"(^|[^a-z])(id|ip|uid|key|user|email|cookie)$|^user_?id$", re.IGNORECASE)
 
@@ -58,7 +59,8 @@ def synthetic_requests(
 
     Each field is drawn on its own from its frequent values, so a bundle reveals no row and no user.
     """
-    random, schema = np.random.default_rng(0), encoder.schema
+    random = np.random.default_rng(0)
+    schema = encoder.schema
     choices: dict[str, list[Any]] = {}
     for name, side in schema.column_sides.items():
         if name in schema.maps:
@@ -99,7 +101,7 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, min_share: f
             texts: list[Any] = value if isinstance(value, list) else [value]
             counts.update(dict.fromkeys(filter(None, texts), count))
     min_count = max(_MIN_COUNT, min_share * len(sample))
-    frequent = [value for value, count in counts.most_common(20) if count >= min_count] or ["example"]
+    frequent = [value for value, count in counts.most_common(_MAX_VALUES) if count >= min_count] or ["example"]
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
 
 

@@ -44,7 +44,8 @@ class Provenance:
         """Reads a bundle's provenance. Format 1 stores none, so there it is inferred from the manifest."""
         if LEARNED_ROWS_FILE not in manifest.files:
             return cls(_learned_rows_of_format_1(manifest))
-        arrays, before = safetensors.numpy.load_file(folder / LEARNED_ROWS_FILE), None
+        arrays = safetensors.numpy.load_file(folder / LEARNED_ROWS_FILE)
+        before = None
         if VALIDATED_FILE in manifest.files:
             weights = safetensors.torch.load_file(folder / VALIDATED_FILE)
             before = BeforeRefit(weights, LearnedRows.from_arrays(arrays, "validated"), arrays["stands_for"])
@@ -52,8 +53,10 @@ class Provenance:
 
 
 def _learned_rows_of_format_1(manifest: Manifest) -> LearnedRows:
-    last, column, metrics, until = manifest.trained_until, manifest.features.time, manifest.metrics, None
-    if last and column:  # it took any number as a time, and only a plausible one is read alike now
+    last, column = manifest.trained_until, manifest.features.time
+    metrics = manifest.metrics
+    until = None
+    if last and column:  # format 1 took any number as a time, and only a plausible one is read alike now
         until = Until(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
     digest = None if metrics.refitted else metrics.valid_rows_digest
     unsampled = Unsampled(until, metrics.valid.rows, digest, metrics.test.rows if metrics.test else None)

@@ -19,7 +19,7 @@ from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Inputs
 from clickscore.progress import say
 from clickscore.runtime.session import RuntimeOptions, Session, probabilities
-from clickscore_training.evaluation.metrics import Outcomes
+from clickscore_training.evaluation.metrics import Floats, Outcomes
 from clickscore_training.evaluation.predict import EncodedRows, split_batch
 from clickscore_training.export.graphs import save_graphs
 
@@ -32,6 +32,9 @@ MAX_CLICKS_CHANGED = 0.01  # as a share of the predicted clicks
 # Smaller layers stay float32. Less quantizes more layers, but converting a small one's inputs costs what it saves.
 _MIN_LAYER_WEIGHTS = 1 << 14
 _CALIBRATION_ROWS = 4096  # more find wider ranges, so fewer inputs are clipped; fewer are quicker
+# An input's least range, as a share of its layer's mean. More leaves room for an input that was quiet in calibration;
+# less resolves it more finely.
+_MIN_RANGE = 0.05
 _CHECKED_ROWS = 100_000  # more measure the cost more exactly; fewer are quicker
 # Limits on a batch. Lower ones take less memory and more runs.
 _BATCH_ROWS = 128
@@ -65,7 +68,8 @@ def add_quantized_graphs(
     Returns their file names by role, and the check's measurements. If the check fails, or no layer is large enough, the
     files are removed and no role is returned.
     """
-    precision, files_before = quantization.precision, set(folder.iterdir())
+    precision = quantization.precision
+    files_before = set(folder.iterdir())
     models = {role: ir.load(folder / graphs[role]) for role in ("rows", "slate")}
     layers = {role: list(_dense_layers(model)) for role, model in models.items()}
     in_both = set.intersection(*({layer.digest for layer in graph_layers} for graph_layers in layers.values()))
@@ -131,15 +135,18 @@ def _input_ranges(rows_graph: Path, calibration: EncodedRows) -> dict[bytes, Mat
     model = ir.load(rows_graph)
     layer_inputs = {layer.digest: value for layer in _dense_layers(model) if (value := layer.node.inputs[0])}
     model.graph.outputs.extend(dict.fromkeys(layer_inputs.values()))
-    ir.save(model, probe := rows_graph.with_name("calibration.onnx"))
-    graph, ranges = Session(probe, RuntimeOptions(threads=usable_cpus())), dict[bytes, Matrix]()
+    probe = rows_graph.with_name("calibration.onnx")  # the rows graph, with those inputs as outputs too
+    ir.save(model, probe)
+    graph = Session(probe, RuntimeOptions(threads=usable_cpus()))
     probe.unlink()
-    for inputs in _batches(calibration, graph, _evenly_spaced(calibration, _CALIBRATION_ROWS)) if layer_inputs else ():
-        for digest, values in zip(
-            layer_inputs, graph.session.run([value.name for value in layer_inputs.values()], inputs), strict=True
-        ):
+    if not layer_inputs:
+        return {}
+    names = [value.name for value in layer_inputs.values()]
+    ranges: dict[bytes, Matrix] = {}
+    for inputs in _batches(calibration, graph, _evenly_spaced(calibration, _CALIBRATION_ROWS)):
+        for digest, values in zip(layer_inputs, graph.session.run(names, inputs), strict=True):
             ranges[digest] = np.maximum(ranges.get(digest, 0), np.abs(values.reshape(-1, values.shape[-1])).max(axis=0))
-    return {digest: np.maximum(largest, 0.05 * largest.mean() + 1e-12) for digest, largest in ranges.items()}
+    return {digest: np.maximum(largest, _MIN_RANGE * largest.mean() + 1e-12) for digest, largest in ranges.items()}
 
 
 def _quantize_layer(graph: ir.Graph, layer: _DenseLayer, ranges: Matrix | None) -> None:
@@ -158,9 +165,8 @@ def _quantize_layer(graph: ir.Graph, layer: _DenseLayer, ranges: Matrix | None) 
 
     if ranges is None:
         as_float16 = add_node("Cast", node.inputs[0], to=ir.DataType.FLOAT16)
-        result = add_node(
-            "Cast", add_node("MatMul", as_float16, layer.weights.astype(np.float16)), to=ir.DataType.FLOAT
-        )
+        product = add_node("MatMul", as_float16, layer.weights.astype(np.float16))
+        result = add_node("Cast", product, to=ir.DataType.FLOAT)
     else:  # each input has its own scale, which goes into the weights
         weights = layer.weights * (ranges / 127)[:, None]
         scales = np.maximum(np.abs(weights).max(axis=0), 1e-20) / 127
@@ -177,12 +183,13 @@ def _measure_error(exact: Path, quantized: Path, quantization: Quantization) -> 
     """Runs both graphs on validation rows, and returns a `QuantizationCheck`'s fields but for its tolerance."""
     indices = _evenly_spaced(quantization.valid, _CHECKED_ROWS)
     outcomes = quantization.outcomes.where(np.isin(np.arange(len(quantization.valid)), indices))
-    before, after = (
-        np.concatenate(
-            [graph.logits(inputs) for inputs in _batches(quantization.valid, graph, indices)], dtype=np.float64
-        )
-        for graph in (Session(path, RuntimeOptions(threads=usable_cpus())) for path in (exact, quantized))
-    )
+
+    def logits_of(path: Path) -> Floats:
+        graph = Session(path, RuntimeOptions(threads=usable_cpus()))
+        batches = _batches(quantization.valid, graph, indices)
+        return np.concatenate([graph.logits(inputs) for inputs in batches], dtype=np.float64)
+
+    before, after = logits_of(exact), logits_of(quantized)
     clicks = [outcomes.estimate(probabilities(logits)).mean for logits in (before, after)]
     return {
         "precision": quantization.precision,

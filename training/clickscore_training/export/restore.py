@@ -69,8 +69,10 @@ def restore(repository: Repository, name: str, version: int) -> RestoredModel:
     try:
         provenance_files = repository.manifest(name, version).files.keys() & PROVENANCE_FILES
         with repository.copied(name, version, also=[PARAMETERS_FILE, *provenance_files]) as folder:
-            manifest, weights = Manifest.read(folder), load_file(folder / PARAMETERS_FILE)
-            encoder, provenance = Encoder.load(manifest.features, folder), Provenance.load(manifest, folder)
+            manifest = Manifest.read(folder)
+            weights = load_file(folder / PARAMETERS_FILE)
+            encoder = Encoder.load(manifest.features, folder)
+            provenance = Provenance.load(manifest, folder)
     except BundleError as error:
         raise BundleError(f"{description} cannot be learned from or compared with: {error}") from None
     experiment = Experiment.parse(manifest.config, description)

@@ -14,13 +14,15 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     graph = model.graph
     candidate_names = {spec.name for spec in encoder.input_specs(["candidate"])}
     candidate_inputs = [value for value in graph.inputs if value.name in candidate_names]
-    context_dependent, tower_outputs = set(graph.inputs) - set(candidate_inputs), list[ir.Value]()
+    context_dependent = set(graph.inputs) - set(candidate_inputs)
+    tower_outputs: list[ir.Value] = []
     saving = 0
     for node in list(graph):
         if not context_dependent.isdisjoint(node.inputs):
             context_dependent.update(node.outputs)
         if node.op_type == MARK:
-            node.domain, node.op_type, tower_saving = "", "Identity", node.attributes.pop("saving").as_int()
+            tower_saving = node.attributes.pop("saving").as_int()
+            node.domain, node.op_type = "", "Identity"
             if node.outputs[0] not in context_dependent:
                 node.outputs[0].name = f"tower_{len(tower_outputs)}"
                 tower_outputs.append(node.outputs[0])
@@ -28,6 +30,7 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     graph.opset_imports.pop("clickscore", None)
     if saving < LEAST_SAVING:
         return {}
+    # Each graph's inputs and outputs. The head gives only the logit.
     parts = {"tower": (candidate_inputs, tower_outputs), "head": ([*graph.inputs, *tower_outputs], graph.outputs[:1])}
     return {
         role: ir.Model(ir.convenience.extract(graph, *ends), ir_version=model.ir_version)

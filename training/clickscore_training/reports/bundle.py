@@ -14,6 +14,7 @@ from clickscore_training.trainer.loop import History
 from clickscore_training.trainer.trainer import TrainResult
 
 _CALIBRATION_BINS = 10  # more show finer detail, with wider intervals; the section's note gives this number too
+_Z_95 = 1.96  # standard errors on each side of a 95% interval
 
 
 def bundle_page(experiment: Experiment, result: TrainResult, failed_gates: list[str]) -> str:
@@ -74,13 +75,14 @@ def _draw_learning_curves(history: History, *panels: Axes) -> None:
 
 
 def _draw_calibration(result: TrainResult, axes: Axes) -> None:
-    scores, points = probabilities(result.logits["valid"]), []
+    scores = probabilities(result.logits["valid"])
+    points = []
     groups = np.searchsorted(np.quantile(scores, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), scores)
     for group in np.unique(groups):
         outcomes = result.valid.where(groups == group)
         if outcomes.weights.any():
             observed = outcomes.estimate(outcomes.clicks)
-            points.append((outcomes.estimate(scores[groups == group]).mean, observed.mean, 1.96 * observed.error))
+            points.append((outcomes.estimate(scores[groups == group]).mean, observed.mean, _Z_95 * observed.error))
     predicted, rates, margins = np.array(points).T
     top = 1.05 * max(predicted.max(), (rates + margins).max())
     axes.plot([0, top], [0, top], color=GREY, linewidth=1)

@@ -21,20 +21,19 @@ def comparison_table(comparison: Comparison) -> list[list[str]]:
 
     rows = [["model", "AUC", "log loss", "per-user AUC", "predicted/observed", "p", "ms"]]
     for result in comparison.models:
-        p = (
-            "best"
-            if result.name == comparison.best
-            else "<0.001"
-            if result.p_value is not None and result.p_value < 0.001
-            else format_number(result.p_value, 3)
-        )
+        if result.name == comparison.best:
+            p_value = "best"
+        elif result.p_value is not None and result.p_value < 0.001:
+            p_value = "<0.001"
+        else:
+            p_value = format_number(result.p_value, 3)
         measures = [
             format_stats(result.auc),
             format_stats(result.log_loss),
             format_stats(result.user_auc),
             format_stats(result.predicted_over_observed, 3),
         ]
-        rows.append([result.name, *measures, p, format_number(result.latency_ms, 2)])
+        rows.append([result.name, *measures, p_value, format_number(result.latency_ms, 2)])
     return rows
 
 

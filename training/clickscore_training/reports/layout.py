@@ -40,7 +40,8 @@ class Section:
 def render_plot(draw: Callable[..., None], panels: int = 1, size: tuple[float, float] = (9, 3.2)) -> Markup:
     """Returns a plot as inline SVG. `draw` gets one set of axes for each panel, and `size` is in inches."""
     with rc_context(_STYLE), catch_warnings(action="ignore"):  # the browser has fonts that Matplotlib lacks
-        figure, text = Figure(size, layout="constrained"), StringIO()
+        figure = Figure(size, layout="constrained")
+        text = StringIO()
         draw(*figure.subplots(1, panels, squeeze=False)[0])
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return Markup("<svg" + text.getvalue().partition("<svg")[2])

@@ -78,7 +78,8 @@ def process_group(device: torch.device) -> Iterator[DistributedContext]:
         yield DistributedContext(device)
         return
     if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
     distributed.init_process_group(_BACKENDS[device.type], timeout=_TIMEOUT)
     with ExitStack() as stack:
         stack.callback(distributed.destroy_process_group)

@@ -19,14 +19,12 @@ class FTRL(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                state, gradient = self.state[weight], weight.grad * self._batch_size
-                squares, old_inverse_lr = state.get("squares", 0) + gradient**2, state.get("stiffness", 0)
+                state = self.state[weight]
+                gradient = weight.grad * self._batch_size
+                squares = state.get("squares", 0) + gradient**2  # the paper's n
                 inverse_lr = (1 + squares.sqrt()) / group["lr"]
-                z = (
-                    state.get("z", -self._l2 * weight - self._l1 * weight.sign())
-                    + gradient
-                    - (inverse_lr - old_inverse_lr) * weight
-                )
+                sigma = inverse_lr - state.get("stiffness", 0)
+                z = state.get("z", -self._l2 * weight - self._l1 * weight.sign()) + gradient - sigma * weight
                 weight.copy_(-torch.nn.functional.softshrink(z, self._l1) / (inverse_lr + self._l2))
                 # Checkpoints store these keys.
                 state.update(squares=squares, stiffness=inverse_lr, z=z)

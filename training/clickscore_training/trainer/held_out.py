@@ -63,17 +63,21 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
     Those records are samples of row hashes, which are usable only if `by_samples`, and what ancestors of format 1 say
     of their held-out rows.
     """
-    learned, valid_from = version.provenance.learned_rows, log.selection.valid_from if split == "valid" else None
+    learned = version.provenance.learned_rows
+    valid_from = log.selection.valid_from if split == "valid" else None
 
     def is_after(until: Until | None, times: Times) -> Mask:
         return until.is_before(times, log.data.time, log.time_format) if until else np.zeros(len(times), bool)
 
     if valid_from is not None and is_after(learned.until, np.array([valid_from]))[0]:
         return None
-    # The log's own past was there to be learned, whatever has changed in it since.
-    by_samples &= valid_from is None or not is_after(learned.until, np.array([np.iinfo(np.int64).max]))[0]
+    # Where the version's times compare with this log's, the log's own past was there to be learned, whatever has
+    # changed in it since. So samples cannot clear validation rows that were cut from its end.
+    if valid_from is not None and is_after(learned.until, np.array([np.iinfo(np.int64).max]))[0]:
+        by_samples = False
     samples = learned.samples if by_samples else {}
-    labels, files, hashes = [], [], {columns: list[NDArray[np.uint64]]() for columns in samples}
+    labels, files = [], []
+    hashes = {columns: list[NDArray[np.uint64]]() for columns in samples}
     for rows in log.read([split], also=[name for columns in samples for name, _, _ in columns]):
         labels.append(rows.labels)
         files.append(np.full(len(rows.chunk), hash(rows.chunk.source)))
@@ -83,12 +87,15 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
         return None
     all_labels = Labels(*map(np.concatenate, zip(*labels, strict=True)))
     is_new = is_after(learned.until, all_labels.times)
-    in_doubt, file_of_row, is_cleared = np.flatnonzero(~is_new), np.concatenate(files), np.full(len(is_new), by_samples)
+    in_doubt = np.flatnonzero(~is_new)
+    file_of_row = np.concatenate(files)
+    is_cleared = np.full(len(is_new), by_samples)
     for columns, chunk_hashes in hashes.items():
         is_cleared[in_doubt] &= _is_new_by_file(
             samples[columns], np.concatenate(chunk_hashes)[in_doubt], file_of_row[in_doubt]
         )
-    is_cleared |= not learned.samples
+    if not learned.samples:
+        is_cleared[:] = True
     for ancestor in learned.unsampled:
         is_cleared &= is_after(ancestor.until, all_labels.times) | _was_held_out(ancestor, all_labels, split)
     is_new |= is_cleared
@@ -100,7 +107,8 @@ def _is_new_by_file(sample: RowSample, hashes: NDArray[np.uint64], files: NDArra
 
     A file's rows are tested together, and so are those of all the files that are too small to test alone.
     """
-    is_new, order = np.zeros(len(hashes), bool), np.argsort(files, kind="stable")
+    is_new = np.zeros(len(hashes), bool)
+    order = np.argsort(files, kind="stable")
     groups: Sequence[NDArray[np.intp]] = np.split(order, 1 + np.flatnonzero(np.diff(files[order])))
     small = [indices for indices in groups if not sample.can_judge(hashes[indices])]
     for indices in [*groups, *([np.concatenate(small)] if small else [])]:

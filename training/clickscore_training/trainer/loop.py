@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,12 @@ Validate = Callable[[ClickModel], dict[str, float | None]]
 _CHECKPOINT_SECONDS = 120
 # Rows from which batch norm's statistics are measured after an epoch. More are steadier; fewer are quicker.
 _BATCH_NORM_ROWS = 16_384
+_MIN_BATCH_NORM_BATCH = 1024  # of those rows; larger batches need fewer passes, and more memory
 # The share by which validation loss must fall to count as a gain. More stops sooner; less trains on for tiny gains.
 _MIN_GAIN = 1e-4
+# What an epoch without a gain divides the learning rate by. More settles sooner; less keeps exploring for longer.
+_LR_DIVISOR = 10
+_MIN_LR_SCALE = 1e-3  # a lower floor allows finer steps, and more epochs that hardly move the weights
 
 
 @dataclass
@@ -72,23 +76,26 @@ class TrainLoop:
         dist_context: DistributedContext,
         checkpoint: Path,
     ) -> None:
-        self._model, self._train_set, self._hparams, self._checkpoint = model, train_set, hparams, checkpoint
-        self._dist_context, self._device, self._seed = dist_context, dist_context.device, hparams.training.seed
+        self._model = model
+        self._train_set = train_set
+        self._hparams = hparams
+        self._dist_context = dist_context
+        self._checkpoint = checkpoint
+        self._device = dist_context.device
+        self._seed = hparams.training.seed
         self._feature_dropout = FeatureDropout(train_set, hparams.training.hide)
-        self._position_bias = (
-            PositionBiasEstimator(train_set, hparams.upstream_shift, self._seed) if model.bias else None
-        )
-        if self._position_bias:
+        self._position_bias: PositionBiasEstimator | None = None
+        if model.bias:
+            self._position_bias = PositionBiasEstimator(train_set, hparams.upstream_shift, self._seed)
             self._position_bias.initialize(model)
         self._optimizer = Optimizer(model, hparams, train_set)
-        self._ddp_model, self._history = dist_context.wrap_ddp(model), History()
+        self._ddp_model = dist_context.wrap_ddp(model)
+        self._history = History()
         self._best_weights: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
-        saved = (
-            torch.load(checkpoint, "cpu", weights_only=True)
-            if dist_context.is_rank_zero and checkpoint.exists()
-            else None
-        )
+        saved = None
+        if dist_context.is_rank_zero and checkpoint.exists():
+            saved = torch.load(checkpoint, "cpu", weights_only=True)
         if state := dist_context.broadcast(saved):
             self._resume(state)
 
@@ -101,13 +108,16 @@ class TrainLoop:
         history, training = self._history, self._hparams.training
         while len(history.epochs) < training.epochs and history.failures < training.patience:
             metrics = self._run_epoch()
-            metrics |= self._dist_context.broadcast(
-                validate(self._optimizer.average) if self._dist_context.is_rank_zero else {}
-            )
-            loss, lr_scale = metrics["log_loss"] or 0, history.rate_shares[-1]
-            gained = loss < history.best_loss * (1 - _MIN_GAIN)
-            history.failures = 0 if gained else history.failures + 1
-            self._end_epoch(metrics, loss < history.best_loss, lr_scale if gained else max(lr_scale / 10, 1e-3))
+            validation = validate(self._optimizer.average) if self._dist_context.is_rank_zero else {}
+            metrics |= self._dist_context.broadcast(validation)
+            loss = metrics["log_loss"] or 0
+            lr_scale = history.rate_shares[-1]
+            if loss < history.best_loss * (1 - _MIN_GAIN):
+                history.failures = 0
+            else:
+                history.failures += 1
+                lr_scale = max(lr_scale / _LR_DIVISOR, _MIN_LR_SCALE)
+            self._end_epoch(metrics, is_best=loss < history.best_loss, next_lr_scale=lr_scale)
         return self._finish()
 
     @reusing_freed_memory()
@@ -125,16 +135,16 @@ class TrainLoop:
         self._optimizer.set_lr_scale(history.rate_shares[-1])
         self._model.train()
         batches = self._train_set.batches(self._hparams.batch_size, np.random.default_rng([self._seed, epoch]))
+        batches = (batch for batch in batches if len(batch) >= 2 * self._dist_context.world_size)
         with progress(f"epoch {epoch + 1}", self._train_set.rows) as advance, flush_denormals():
-            for indices in islice(
-                (batch for batch in batches if len(batch) >= 2 * self._dist_context.world_size), history.step, None
-            ):
+            for indices in islice(batches, history.step, None):
                 started = time.perf_counter()
                 random = self._reseed([self._seed, epoch, history.step + 1, self._dist_context.rank])
                 self._optimizer.step(self._losses(self._dist_context.local_rows(indices), random))
                 if not math.isfinite(history.loss_sum):
                     raise InputError("the loss is no longer a number; lower training.learning_rate")
-                history.step, history.rows = history.step + 1, history.rows + len(indices)
+                history.step += 1
+                history.rows += len(indices)
                 history.seconds += time.perf_counter() - started
                 advance(len(indices))
                 if time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
@@ -158,9 +168,12 @@ class TrainLoop:
         """
         inputs, originals = self._feature_dropout.apply(self._train_set.inputs(indices), random)
         clicks, weights = (torch.from_numpy(column).to(self._device) for column in self._train_set.labels(indices))
-        original_indices, labels = torch.from_numpy(originals).to(self._device), self._targets(indices, clicks.float())
+        original_indices = torch.from_numpy(originals).to(self._device)
+        labels = self._targets(indices, clicks.float())
         weights = torch.cat([weights, weights[original_indices]]) / self._train_set.mean_weight
-        parts, all_served_logits, start = list(micro_batches(self._model, inputs)), torch.zeros_like(weights), 0
+        parts = list(micro_batches(self._model, inputs))
+        all_served_logits = torch.zeros_like(weights)  # an original comes before its copy, so its logit is here in time
+        start = 0
         for part in parts:
             ids = tensors(part, self._device)
             with (
@@ -168,11 +181,12 @@ class TrainLoop:
                 torch.autocast(self._device.type, torch.bfloat16, self._hparams.training.precision == "bfloat16"),
             ):
                 served_logits = self._ddp_model(ids).float() + self._hparams.logit_shift
-            span, num_logged = slice(start, start + len(served_logits)), max(len(indices) - start, 0)
-            all_served_logits[span], start = served_logits.detach(), span.stop
-            logits = torch.cat(
-                [(served_logits + self._model.logged_bias(ids))[:num_logged], served_logits[num_logged:]]
-            )
+            span = slice(start, start + len(served_logits))
+            num_logged = max(len(indices) - start, 0)  # logged rows from here on; they may run past this part
+            start = span.stop
+            all_served_logits[span] = served_logits.detach()
+            logged_logits = served_logits + self._model.logged_bias(ids)
+            logits = torch.cat([logged_logits[:num_logged], served_logits[num_logged:]])
             targets = torch.cat([labels, all_served_logits[original_indices].sigmoid()])[span]
             losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[span], reduction="none")
             losses = losses / len(indices)
@@ -183,29 +197,25 @@ class TrainLoop:
         """Returns the rows' labels, blended with the teacher's probabilities if there is a teacher."""
         if self._train_set.teacher_logits is None:
             return clicks
-        teacher_logits = (
-            torch.from_numpy(self._train_set.teacher_logits[indices]).to(clicks) + self._hparams.logit_shift
-        )
-        return clicks.lerp(teacher_logits.sigmoid(), self._hparams.training.teacher_share)
+        teacher_logits = torch.from_numpy(self._train_set.teacher_logits[indices]).to(clicks)
+        teacher_scores = (teacher_logits + self._hparams.logit_shift).sigmoid()
+        return clicks.lerp(teacher_scores, self._hparams.training.teacher_share)
 
     def _update_batch_norm(self) -> None:
         """Measures batch norm's statistics afresh for the averaged model.
 
         Running statistics trail far behind small embeddings, and the averaged weights have none.
         """
-        size = max(self._hparams.batch_size, 1024)
+        size = max(self._hparams.batch_size, _MIN_BATCH_NORM_BATCH)
         random = self._reseed([self._seed])
 
-        def with_feature_dropout(indices: Indices) -> Iterator[dict[str, Tensor]]:
-            for part in micro_batches(
-                self._model, self._feature_dropout.apply(self._train_set.inputs(indices), random)[0]
-            ):
-                yield tensors(part, self._device)
+        def sample() -> Iterator[dict[str, Tensor]]:
+            for indices in islice(self._train_set.batches(size, random), max(1, _BATCH_NORM_ROWS // size)):
+                inputs, _ = self._feature_dropout.apply(self._train_set.inputs(indices), random)
+                for part in micro_batches(self._model, inputs):
+                    yield tensors(part, self._device)
 
-        batches = islice(self._train_set.batches(size, random), max(1, _BATCH_NORM_ROWS // size))
-        torch.optim.swa_utils.update_bn(
-            chain.from_iterable(map(with_feature_dropout, batches)), self._optimizer.average
-        )
+        torch.optim.swa_utils.update_bn(sample(), self._optimizer.average)
 
     def _end_epoch(self, metrics: dict[str, float | None], is_best: bool, next_lr_scale: float) -> None:
         history = self._history
@@ -217,7 +227,7 @@ class TrainLoop:
             self._best_weights = deepcopy(self._optimizer.average.state_dict())
         self._save_checkpoint()
         titles = {"train_loss": "train loss", "log_loss": "valid log loss", "auc": "AUC"}
-        figures = [f"{label} {metrics[name]:.5f}" for name, label in titles.items() if metrics.get(name)]
+        figures = [f"{title} {metrics[name]:.5f}" for name, title in titles.items() if metrics.get(name)]
         say(f"epoch {len(history.epochs)}: {', '.join(figures)}, {history.rows_per_second:,.0f} rows/s")
 
     def _finish(self) -> History:

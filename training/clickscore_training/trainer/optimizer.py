@@ -22,6 +22,10 @@ _FTRL_LR_MULTIPLIER = 100  # FTRL's steps shrink as gradients add up, so it star
 # The moving average's window, and a cap on it. Longer removes more noise; shorter follows the weights more closely.
 _AVERAGED_EPOCHS = 0.5
 _MAX_AVERAGED_STEPS = 2000
+# Early on, the window is about the steps so far over this. More forgets the starting weights sooner; less is smoother.
+_AVERAGE_WARMUP = 4
+
+_LR_MULTIPLIER = "pace"  # its key in a parameter group, which checkpoints store
 
 
 class Optimizer:
@@ -40,36 +44,44 @@ class Optimizer:
         self._penalised_matrices = [
             weight for name, weight in model.body.named_parameters() if _is_matrix(name, weight, dense)
         ]
-        self._optimizers: list[torch.optim.Optimizer] = [torch.optim.Adam([{"params": dense, "pace": 1}], fused=True)]
+        adam = torch.optim.Adam([{"params": dense, _LR_MULTIPLIER: 1}], fused=True)
+        self._optimizers: list[torch.optim.Optimizer] = [adam]
+        table_group = {"params": table_weights, _LR_MULTIPLIER: _TABLE_LR_MULTIPLIER}
         if isinstance(config, LRConfig) and config.optimizer == "ftrl":
-            l1, l2 = config.l1 * train_set.rows, (config.l2 + hparams.first_order_l2(config)) * train_set.rows
-            self._optimizers.append(
-                FTRL([{"params": table_weights, "pace": _FTRL_LR_MULTIPLIER}], l1, l2, hparams.batch_size)
-            )
-            self._penalties, is_averaged = [], False
+            l1 = config.l1 * train_set.rows
+            l2 = (config.l2 + hparams.first_order_l2(config)) * train_set.rows
+            table_group[_LR_MULTIPLIER] = _FTRL_LR_MULTIPLIER
+            self._optimizers.append(FTRL([table_group], l1, l2, hparams.batch_size))
+            self._penalties = []  # FTRL applies its own
+            averages_tables = False
         elif training.sparse:
-            self._optimizers.append(torch.optim.SparseAdam([{"params": table_weights, "pace": _TABLE_LR_MULTIPLIER}]))
-            is_averaged = False
+            self._optimizers.append(torch.optim.SparseAdam([table_group]))
+            averages_tables = False
         else:
-            self._optimizers[0].add_param_group({"params": table_weights, "pace": _TABLE_LR_MULTIPLIER})
-            is_averaged = True
+            adam.add_param_group(table_group)
+            averages_tables = True
         for table in tables:
-            table.sparse = training.sparse and bool(self._penalties)
+            table.sparse = training.sparse and bool(self._penalties)  # FTRL needs dense gradients
+
         # An average of a table would cost a pass over all of it at each step, and blur FTRL's exact zeros.
-        unaveraged = [] if is_averaged else table_weights
-        self.model, self.average = model, deepcopy(model, {id(weight): weight for weight in unaveraged})
-        pairs = [
-            pair for pair in zip(self.average.parameters(), model.parameters(), strict=True) if pair[0] is not pair[1]
-        ]
-        self._averages, self._weights = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        shared = [] if averages_tables else table_weights
+        self.model = model
+        self.average = deepcopy(model, memo={id(weight): weight for weight in shared})
+        self._averages: list[Tensor] = []
+        self._weights: list[Tensor] = []  # those that are averaged; only their gradients are clipped
+        for average, weight in zip(self.average.parameters(), model.parameters(), strict=True):
+            if average is not weight:
+                self._averages.append(average)
+                self._weights.append(weight)
         self._averaged_steps = min(_MAX_AVERAGED_STEPS, max(1, _AVERAGED_EPOCHS * train_set.rows / hparams.batch_size))
-        self._learning_rate, self._steps = training.learning_rate, 0
+        self._learning_rate = training.learning_rate
+        self._steps = 0
 
     def set_lr_scale(self, scale: float) -> None:
         """Sets the learning rate to this multiple of the configured one."""
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = self._learning_rate * group["pace"] * scale
+                group["lr"] = self._learning_rate * group[_LR_MULTIPLIER] * scale
 
     def step(self, losses: Iterable[Tensor]) -> None:
         """Takes one step on the sum of the losses. Each is differentiated, and so freed, before the next is made."""
@@ -81,13 +93,16 @@ class Optimizer:
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:
                 penalty.add_to_gradient()
-            for weight in self._penalised_matrices if self.model.settings.l1 or self.model.settings.l2 else ():
-                if weight.grad is not None:
-                    weight.grad += self.model.settings.l1 * weight.sign() + self.model.settings.l2 * weight
+            config = self.model.settings
+            if config.l1 or config.l2:
+                for weight in self._penalised_matrices:
+                    if weight.grad is not None:
+                        weight.grad += config.l1 * weight.sign() + config.l2 * weight
             for optimizer in self._optimizers:
                 optimizer.step()
             self._steps += 1
-            torch._foreach_lerp_(self._averages, self._weights, max(1 / self._averaged_steps, 4 / (3 + self._steps)))  # type: ignore[arg-type]
+            newest_share = max(1 / self._averaged_steps, _AVERAGE_WARMUP / (_AVERAGE_WARMUP - 1 + self._steps))
+            torch._foreach_lerp_(self._averages, self._weights, newest_share)
 
     def adjust(self, change: Callable[[ClickModel], None]) -> None:
         """Applies a change of the intercept and the bias terms to the average, and the same change to the model."""

@@ -30,8 +30,10 @@ class EmbeddingPenalty:
     def __init__(
         self, table: EmbeddingBase, config: ModelConfig, hparams: Hyperparameters, train_set: TrainSet
     ) -> None:
-        self._config, first_order_l2 = config, hparams.first_order_l2(config)
-        self._weight, self._adds_to_logit = table.weight, isinstance(table, FirstOrder | Crosses)
+        self._config = config
+        first_order_l2 = hparams.first_order_l2(config)
+        self._weight = table.weight
+        self._adds_to_logit = isinstance(table, FirstOrder | Crosses)
         if isinstance(table, Crosses):
             counts = np.full(len(table.weight), max(1, train_set.rows * table.count / len(table.weight)))
             strengths = np.full(len(counts), first_order_l2 * max(1, table.count / _CROSSES_PER_FIRST_ORDER))

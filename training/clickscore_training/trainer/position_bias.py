@@ -19,6 +19,7 @@ _MAX_CLICKS, _MAX_NON_CLICKS = 100_000, 400_000
 _ROUNDS = 60  # of Newton steps; more converge better where ads seldom change slots, and take longer
 # The prior's weight, in clicks. More keeps a term where it is if the rows say little; less follows their noise.
 _PRIOR_CLICKS = 2.0
+_MAX_STEP = 1  # of a term in one round, in logits; more needs fewer rounds, and may overshoot
 
 
 class PositionBiasEstimator:
@@ -38,12 +39,12 @@ class PositionBiasEstimator:
         bias_ids, ads = [], []
         for inputs in read_batches(train_set, self._indices):
             bias_ids.append(inputs["bias"])
-            ads.append(
-                inputs["candidate"][:, is_ad_column.index(True)].copy()
-                if ad_field
-                else np.zeros(len(inputs["bias"]), int)
-            )
-        self._bias_ids, self._ads = np.concatenate(bias_ids).T, np.unique(np.concatenate(ads), return_inverse=True)[1]
+            if ad_field:
+                ads.append(inputs["candidate"][:, is_ad_column.index(True)].copy())
+            else:
+                ads.append(np.zeros(len(inputs["bias"]), int))
+        self._bias_ids = np.concatenate(bias_ids).T  # (bias fields, rows)
+        self._ads = np.unique(np.concatenate(ads), return_inverse=True)[1]  # (rows,), numbered from 0
 
     def initialize(self, model: ClickModel) -> None:
         """Sets the terms before the first epoch.
@@ -62,15 +63,18 @@ class PositionBiasEstimator:
         """
         assert model.bias is not None
         logits = predict(model, self._train_set, self._indices) + self._shift
-        observed, total_clicks = self._weights * self._clicks, self._weights @ probabilities(logits)
-        ads, change = self._ads * within_ads, np.zeros(len(model.bias.weight))
-        fields = [np.unique(codes, return_inverse=True) for codes in self._bias_ids]
+        observed = self._weights * self._clicks
+        total_clicks = self._weights @ probabilities(logits)
+        ads = self._ads if within_ads else np.zeros_like(self._ads)
+        change = np.zeros(len(model.bias.weight))
+        fields = [np.unique(column, return_inverse=True) for column in self._bias_ids]
         for _ in range(_ROUNDS):
             for ids, codes in fields:
                 expected = self._weights * probabilities(logits)
+                # Give each ad its own rate: scale its expected clicks to its observed ones.
                 expected *= (np.bincount(ads, observed) / np.maximum(np.bincount(ads, expected), 1e-30))[ads]
                 gradient = np.bincount(codes, observed - expected) - _PRIOR_CLICKS * change[ids]
-                step = np.clip(gradient / (np.bincount(codes, expected) + _PRIOR_CLICKS), -1, 1)
+                step = np.clip(gradient / (np.bincount(codes, expected) + _PRIOR_CLICKS), -_MAX_STEP, _MAX_STEP)
                 change[ids] += step
                 logits += step[codes]
                 intercept_shift = np.log(total_clicks / (self._weights @ probabilities(logits)))

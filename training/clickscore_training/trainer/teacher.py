@@ -27,9 +27,8 @@ def find_teacher(
     if not experiment.training.teacher:
         return None
     name, _, version = experiment.training.teacher.partition("@")
-    return restore(
-        repository, name, dist_context.broadcast(Catalog(repository, name).choose(int(version) if version else None))
-    )
+    chosen = Catalog(repository, name).choose(int(version) if version else None)
+    return restore(repository, name, dist_context.broadcast(chosen))
 
 
 def _teacher_candidates(teacher: RestoredModel) -> Iterator[RestoredModel]:

@@ -66,8 +66,13 @@ class Trainer:
         dist_context: DistributedContext,
         checkpoints: Path,
     ) -> None:
-        self._experiment, self._dataset, self._ancestors, self._start = experiment, dataset, ancestors, ancestors.start
-        self._dist_context, self._checkpoints = dist_context, checkpoints
+        self._experiment = experiment
+        self._dataset = dataset
+        self._start = ancestors.start
+        self._teacher_logits = ancestors.teacher_logits
+        self._dist_context = dist_context
+        self._checkpoints = checkpoints
+        # For each id: whether the warm start's version knew its value.
         self._inherited = np.zeros(dataset.encoder.num_embeddings, bool)
         if self._start:
             self._earlier_ids, self._inherited = map_to_earlier_ids(dataset.encoder, self._start.encoder)
@@ -79,8 +84,8 @@ class Trainer:
     def _train_set_of(self, splits: tuple[Split, ...]) -> TrainSet:
         shards = [self._dataset.shards[split] for split in splits]
         train_set = TrainSet(self._dataset.encoder, shards, self._experiment.training, self._inherited)
-        if teacher_logits := self._ancestors.teacher_logits:
-            train_set.teacher_logits = np.concatenate([teacher_logits[split] for split in splits])
+        if self._teacher_logits:
+            train_set.teacher_logits = np.concatenate([self._teacher_logits[split] for split in splits])
         return train_set
 
     def _outcomes(self, split: Split) -> Outcomes:
@@ -98,17 +103,16 @@ class Trainer:
         return model.to(self._dist_context.device)
 
     def _fit_model(self, config: ModelConfig, checkpoint: str) -> tuple[ClickModel, History]:
-        model, valid = (
-            self._build_model(config, self._train_set),
-            self._train_set.view_of(self._dataset.shards["valid"]),
-        )
+        model = self._build_model(config, self._train_set)
+        valid = self._train_set.view_of(self._dataset.shards["valid"])
         loop = TrainLoop(model, self._train_set, self._hparams, self._dist_context, self._checkpoints / checkpoint)
         return model, loop.run_with_early_stopping(lambda latest: self._valid.measure(predict(latest, valid)))
 
     def learn(self) -> TrainResult:
         """Fits a model on the training rows, with early stopping, and measures it on the held-out rows."""
         train_set, shards = self._train_set, self._dataset.shards
-        if (pretraining := self._experiment.model.pretraining()) and not self._start:
+        pretraining = self._experiment.model.pretraining()
+        if pretraining and not self._start:
             say(f"training a {pretraining.type} first, to start from")
             self._pretrained, _ = self._fit_model(pretraining, "pretraining.pt")
         model, history = self._fit_model(self._experiment.model, "fit.pt")
@@ -120,10 +124,10 @@ class Trainer:
         accuracy: dict[Split, SplitAccuracy] = {}
         for split, split_logits in logits.items():
             outcomes = self._outcomes(split)
-            groups = {
+            by_slice = {
                 name: outcomes.where(mask).measure(split_logits[mask]) for name, mask in slices[split].masks.items()
             }
-            accuracy[split] = SplitAccuracy.model_validate(outcomes.measure(split_logits) | groups)
+            accuracy[split] = SplitAccuracy.model_validate(outcomes.measure(split_logits) | by_slice)
         metrics = TrainingMetrics(
             valid=accuracy["valid"],
             test=accuracy.get("test"),
@@ -147,10 +151,9 @@ class Trainer:
             return result.model
         say("learning again with the validation rows included")
         train_set = self._train_set_of(self._dataset.final_splits)
-        model, history = self._build_model(self._experiment.model, train_set), result.history
-        TrainLoop(model, train_set, self._hparams, self._dist_context, self._checkpoints / "refit.pt").replay(
-            history.rate_shares[: history.best_epoch]
-        )
+        model = self._build_model(self._experiment.model, train_set)
+        loop = TrainLoop(model, train_set, self._hparams, self._dist_context, self._checkpoints / "refit.pt")
+        loop.replay(result.history.rate_shares[: result.history.best_epoch])
         self._recalibrate(model, train_set)
         return model
 
@@ -193,10 +196,8 @@ class Trainer:
 
     def _click_rate(self) -> ClickRate:
         """Returns the training rows' click rate before non-clicks were sampled down, with its standard error."""
-        totals, class_weights = (
-            self._dataset.shards["train"].totals,
-            np.array([1 / self._experiment.data.negative_rate, 1]),
-        )
+        totals = self._dataset.shards["train"].totals
+        class_weights = np.array([1 / self._experiment.data.negative_rate, 1])  # of non-clicks, and of clicks
         weights = totals.weights * class_weights
         rate = weights[1] / weights.sum()
         variance = totals.squared_weights * class_weights**2 @ np.array([rate, 1 - rate]) ** 2
