@@ -18,7 +18,8 @@ from clickscore.values.times import Times, read_times
 from clickscore_training.config import Experiment, located
 from clickscore_training.data.learned_rows import Column
 from clickscore_training.data.shards import Labels
-from clickscore_training.data.split import Split, row_hash_uniform, select
+from clickscore_training.data.split import Split, select
+from clickscore_training.data.splitmix import row_hash_uniform
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 

@@ -17,6 +17,7 @@ from clickscore.values.chunks import Chunk
 from clickscore.values.hashing import NO_ROW, Hashes, positions, read_hashes, text_hash
 from clickscore.values.scalars import canonical_text, read_numbers
 from clickscore.values.times import Times, read_times
+from clickscore_training.data.splitmix import mixed
 
 Kind = Literal["category", "number", "time"]
 Column = tuple[str, Kind, str | None]  # with a time's format
@@ -24,13 +25,6 @@ Column = tuple[str, Kind, str | None]  # with a time's format
 _SAMPLE_SIZE = 32_768  # 256 kB in a bundle; fewer would need larger files to judge them
 _MIN_SAMPLED = 20  # of a file's rows, to tell anything
 _TOLERATED_SHARE = 0.02
-
-
-def mixed(values: NDArray[np.uint64]) -> Hashes:
-    """SplitMix64's finaliser, without its last shift: each bit of a value moves the top bits of the result."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
 
 
 def row_hashes(chunk: Chunk, columns: Iterable[Column], readings: Mapping[str, ParsedColumn]) -> Hashes:

@@ -19,7 +19,7 @@ from clickscore.values.chunks import Chunk
 from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog, Impressions
-from clickscore_training.data.click_stats.by_key import ClicksByKey
+from clickscore_training.data.click_stats.collector import ClickStats
 from clickscore_training.data.learned_rows import RowSampler
 from clickscore_training.data.list_members import ListCheck
 from clickscore_training.data.shards import Shard
@@ -38,7 +38,7 @@ class Dataset:
     final_splits: tuple[Split, ...]  # what the published model learns from
     sample: Chunk  # some raw training rows
     matches: JoinStats
-    clicks_by_key: ClicksByKey
+    clicks_by_key: ClickStats
     row_sampler: RowSampler
 
 
@@ -48,7 +48,7 @@ def preprocess(
     refits = experiment.training.refit and log.selection.valid_from is not None
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
     statistics, matches = VocabularyBuilder(experiment.features, experiment.training), JoinStats()
-    clicks_by_key, spill = ClicksByKey(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
+    clicks_by_key, spill = ClickStats(experiment.features, log.joiner, log.data.negative_rate), Spill(folder / "spill")
     splits: list[Split] = ["train", *log.held_out_splits]
     sample, clicks, counted, row_sampler = None, 0, 0, RowSampler(log.identifying_columns)
     lists = ListCheck(experiment.features)

@@ -13,20 +13,12 @@ from clickscore.tables.reader import TableFile
 from clickscore.values.dates import undecided_dates
 from clickscore.values.times import SECOND, Times, read_times
 from clickscore_training.config import DataConfig
-from clickscore_training.data.learned_rows import mixed
 
 Split = Literal["train", "valid", "test"]
 VALID_SHARE = 0.1
 
 _NEVER = int(np.iinfo(np.int64).max)
 _TIMES_KEPT_PER_CHUNK = 4096
-
-
-def row_hash_uniform(ordinals: NDArray[np.int64]) -> NDArray[np.float64]:
-    """A fixed draw from [0, 1) for each row's position in the log (SplitMix64), whatever the file's format."""
-    return (
-        mixed((ordinals.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(11)
-    ) / 2.0**53
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def hold_reasons(
     learned: TrainResult, dataset: Dataset, log: ClickLog, served: RestoredModel | None, folder: Path, scratch: Path
 ) -> list[str]:
     schema, valid, logits = dataset.encoder.schema, learned.valid, learned.logits["valid"]
-    dataset.clicks_by_key.add_unused(log)
+    dataset.clicks_by_key.by_key.add_unused(log)
     reasons = [
         f"'{column}' was computed from this log's clicks, so it gives away the label; "
         "drop it, or give its entity a 'time' and a row for each past value"

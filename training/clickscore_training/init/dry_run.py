@@ -7,7 +7,7 @@ from clickscore.encoding.parsing import parse_features
 from clickscore.errors import BadColumn
 from clickscore_training.config import Experiment, parse_yaml
 from clickscore_training.data.click_log import SPLITS, ClickLog
-from clickscore_training.data.click_stats.by_key import ClicksByKey
+from clickscore_training.data.click_stats.collector import ClickStats
 from clickscore_training.gates.leakage import leaked_columns
 from clickscore_training.init.draft import Draft
 from clickscore_training.init.gains import Gains
@@ -41,7 +41,7 @@ def try_out(draft: Draft, out: Path) -> None:
 def _read(trial: Draft, out: Path) -> tuple[list[str], Gains]:
     experiment = Experiment.parse(parse_yaml(trial.text(), str(out)), "the proposed file")
     schema, log = experiment.features, ClickLog(experiment, out.parent)
-    tally, gains = ClicksByKey(schema, log.joiner, negative_rate=1), Gains(schema, trial.log_rows)
+    tally, gains = ClickStats(schema, log.joiner, negative_rate=1), Gains(schema, trial.log_rows)
     for rows in log.read(SPLITS):
         readings = parse_features(rows.chunk, schema, schema.features)
         tally.add(rows, readings)

@@ -16,7 +16,7 @@ from clickscore.tables.reader import TableFile
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.names import folded
 from clickscore.values.scalars import number, read_numbers
-from clickscore_training.data.split import row_hash_uniform
+from clickscore_training.data.splitmix import row_hash_uniform
 
 _SAMPLED_ROWS, _SAMPLED_CELLS = 200_000, 20_000_000
 _FIRST_CELLS = 100  # tried before a whole column is, since a refusal is slow

@@ -3,16 +3,20 @@
 A join that was made before the log was written leaves such a column the same for all of a key's rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.encoding.parsing import ParsedColumn
-from clickscore.schema import Feature
+from clickscore.schema import Feature, Schema
+from clickscore.tables.joins import JoinedChunk
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore.values.times import NO_TIME
+from clickscore_training.data.click_log import Impressions
+from clickscore_training.data.splitmix import hash_pairs, mixed
 
 _MAX_GROUPS, _MAX_CELLS = 50_000, 1_000_000  # more would show rarer leaks, and cost more of each chunk's time
 
@@ -58,3 +62,34 @@ class ColumnTally:
         """Each group's lowest amount, with NaN for missing; and whether nearly all repeated groups have only that."""
         low, high = (self._table[f"{end} {list(self.features).index(name)}"].to_numpy() for end in ("low", "high"))
         return np.where(np.isinf(low), np.nan, low), bool((low != high).sum() <= 0.01 * (self.counts()[1] > 1).sum())
+
+
+class ClicksByColumn:
+    def __init__(self, schema: Schema, log_columns: list[str]) -> None:
+        self._schema, self._log_columns, self._rows = schema, log_columns, 0
+        self.tallies: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group
+
+    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn], hashes: Callable[[str], Hashes]) -> None:
+        chunk = rows.chunk
+        if not self._rows:
+            own = {name: self._schema.features[name] for name in self._log_columns}
+            self.tallies = {keys: ColumnTally(own) for keys in self._groupings(chunk, readings) if own}
+        for keys, of_columns in self.tallies.items():
+            groups = reduce(
+                hash_pairs,
+                map(hashes, keys),
+                np.zeros(1, np.uint64) if keys else mixed(rows.draws.view(np.uint64) + np.uint64(self._rows)),
+            )
+            of_columns.add(groups, rows.labels.clicks, readings)
+        self._rows += len(chunk)
+
+    def _groupings(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, ...]]:
+        """The user, the ad, both, and each row alone: by the entities' keys, or else the most varied categories."""
+        categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
+        varied = sorted(categories, key=lambda name: -len(readings[name].values))
+        names = [*(entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns), *varied]
+        by_side = {self._schema.column_sides[name]: name for name in reversed(names)}
+        keys = list(dict.fromkeys([*(by_side[side] for side in ("context", "candidate") if side in by_side), *names]))[
+            :2
+        ]
+        return list(dict.fromkeys([*((key,) for key in keys), tuple(keys), ()]))

@@ -6,14 +6,12 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.parsing import ParsedColumn
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.tables.joins import Joiner
 from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_ROW
 from clickscore_training.data.click_log import ClickLog, Impressions
-from clickscore_training.data.click_stats.by_pair import ClicksByPair
 
 
 class ClicksByKey:
@@ -21,11 +19,6 @@ class ClicksByKey:
 
     def __init__(self, schema: Schema, joiner: Joiner, negative_rate: float) -> None:
         self.tables = {name: table for name, table in joiner.tables.items() if not schema.entities[name].time}
-        joined = {name for table in joiner.tables.values() for name in table.columns}
-        own = [
-            name for name in schema.context | schema.candidate if name not in joined and name not in schema.map_features
-        ]
-        self.pairs = ClicksByPair(schema, [name for table in self.tables.values() for name in table.columns], own)
         self._negative_rate = negative_rate
         # By entity: clicks, rows as logged, and impressions before non-clicks were sampled down.
         self.in_use, self.unused = (
@@ -33,8 +26,7 @@ class ClicksByKey:
             for _ in range(2)
         )
 
-    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn]) -> None:
-        self.pairs.add(rows, readings)
+    def add(self, rows: Impressions) -> None:
         self._count(self.in_use, rows.chunk.table_rows, rows.labels.clicks)
 
     def add_unused(self, log: ClickLog) -> None:

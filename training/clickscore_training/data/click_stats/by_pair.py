@@ -5,7 +5,7 @@ does a table's category, such as the last ad that a user clicked.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial, reduce
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
@@ -18,8 +18,7 @@ from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
 from clickscore.values.scalars import canonical_text
 from clickscore_training.data.click_log import Impressions
-from clickscore_training.data.click_stats.by_column import ColumnTally
-from clickscore_training.data.learned_rows import mixed
+from clickscore_training.data.splitmix import hash_pairs
 
 _MAX_PAIRS = 50_000  # in a tally; more would show rarer leaks, and cost more of each chunk's time
 _MAX_PARTNERS = 6  # of the most varied categories, which lists are searched for
@@ -51,46 +50,30 @@ class PairTally:
 class ClicksByPair:
     """`tallies` are by feature and by the column that is looked up in it."""
 
-    def __init__(self, schema: Schema, untimed_columns: list[str], log_columns: list[str]) -> None:
-        self._log_columns = log_columns
+    def __init__(self, schema: Schema, untimed_columns: list[str]) -> None:
         self._schema, self._untimed_columns, self._rows = schema, untimed_columns, 0
         self.tallies: dict[tuple[str, str], PairTally] = {}
-        self.of_log_columns: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group
 
-    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn]) -> None:
+    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn], hashes: Callable[[str], Hashes]) -> None:
         chunk = rows.chunk
-
-        @cache
-        def hashes(name: str) -> Hashes:
-            is_read = name in readings and self._schema.features[name].type == "category"
-            return readings[name].values[readings[name].codes] if is_read else read_hashes(chunk, name, canonical_text)
 
         @cache
         def memberships(name: str) -> Hashes:
             reading = readings[name]
-            return np.sort(_paired(np.arange(len(reading.lengths)).repeat(reading.lengths), reading.values))
+            return np.sort(hash_pairs(np.arange(len(reading.lengths)).repeat(reading.lengths), reading.values))
 
         def values(name: str, partner: str, chosen: Indices) -> NDArray[np.generic]:
             feature, wanted = self._schema.features[name], hashes(partner)[chosen]
             if name in self._schema.map_features:
                 return (hashes(name) if feature.type == "category" else readings[name].values)[chosen]
             if feature.type == "list":
-                is_held = positions(memberships(name), _paired(readings[name].codes[chosen], wanted)) != NO_ROW
+                is_held = positions(memberships(name), hash_pairs(readings[name].codes[chosen], wanted)) != NO_ROW
             else:
                 is_held = hashes(name)[chosen] == wanted
             return np.where(wanted == NO_HASH, False, is_held)
 
         if not self._rows:
             self.tallies = {comparison: PairTally() for comparison in self._comparisons(chunk, readings)}
-            own = {name: self._schema.features[name] for name in self._log_columns}
-            self.of_log_columns = {keys: ColumnTally(own) for keys in self._groupings(chunk, readings) if own}
-        for keys, of_columns in self.of_log_columns.items():
-            groups = reduce(
-                _paired,
-                map(hashes, keys),
-                np.zeros(1, np.uint64) if keys else mixed(rows.draws.view(np.uint64) + np.uint64(self._rows)),
-            )
-            of_columns.add(groups, rows.labels.clicks, readings)
         for (name, partner), tally in self.tallies.items():
             column = self._schema.map_features[name].map if name in self._schema.map_features else name
             entity = self._schema.entity_of(column) or ""
@@ -98,19 +81,10 @@ class ClicksByPair:
                 owners, has_record = hashes(self._schema.entities[entity].key), chunk.table_rows[entity] != NO_ROW
             else:
                 owners, has_record = chunk.columns[column].hash().to_numpy(), np.ones(len(chunk), bool)
-            tally.add(_paired(owners, hashes(partner)), has_record, rows.labels.clicks, partial(values, name, partner))
+            tally.add(
+                hash_pairs(owners, hashes(partner)), has_record, rows.labels.clicks, partial(values, name, partner)
+            )
         self._rows += len(chunk)
-
-    def _groupings(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, ...]]:
-        """The user, the ad, both, and each row alone: by the entities' keys, or else the most varied categories."""
-        categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
-        varied = sorted(categories, key=lambda name: -len(readings[name].values))
-        names = [*(entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns), *varied]
-        by_side = {self._schema.column_sides[name]: name for name in reversed(names)}
-        keys = list(dict.fromkeys([*(by_side[side] for side in ("context", "candidate") if side in by_side), *names]))[
-            :2
-        ]
-        return list(dict.fromkeys([*((key,) for key in keys), tuple(keys), ()]))
 
     def _comparisons(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, str]]:
         features, keys = self._schema.features, sorted(self._schema.keys & chunk.columns.keys())
@@ -137,7 +111,3 @@ class ClicksByPair:
             own = [name, *self._schema.columns_of(entity), self._schema.entities[entity].key] if entity else [name]
             comparisons += [(name, partner) for partner in dict.fromkeys(partners) if partner not in own]
         return comparisons
-
-
-def _paired(first: NDArray[np.integer], second: Hashes) -> Hashes:
-    return mixed(mixed(first.astype(np.uint64) + np.uint64(1)) + second)
