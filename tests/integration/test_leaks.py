@@ -10,7 +10,7 @@ import yaml
 from clickscore.tables.formats import delimited
 from clickscore_training.config import read_experiment
 from clickscore_training.data.click_log import ClickLog
-from clickscore_training.data.list_members import why_not_names
+from clickscore_training.data.list_members import why_not_categorical
 from clickscore_training.data.preprocess import preprocess
 from clickscore_training.gates.leakage import leaked_columns
 from tests.support.helpers import mistake, ok, train
@@ -100,7 +100,7 @@ def write(folder, users, ads, rows, features, seed=0):
 def leaks_in(config):
     experiment = read_experiment(config)
     dataset = preprocess(experiment, ClickLog(experiment, config.parent), config.parent / "scratch", {})
-    return set(leaked_columns(experiment.features, dataset.clicks_by_key))
+    return set(leaked_columns(experiment.features, dataset.click_stats))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -213,5 +213,5 @@ def test_a_list_of_amounts_is_refused(tmp_path, cell, words):
 
 
 def test_sizes_and_versions_are_names():
-    assert why_not_names([[f"{at / 10:.1f}" for at in range(100)], ["10.15"]]) is None
-    assert why_not_names([["os:0.1", "sdk=1.0"]] * 50) is None
+    assert why_not_categorical([[f"{at / 10:.1f}" for at in range(100)], ["10.15"]]) is None
+    assert why_not_categorical([["os:0.1", "sdk=1.0"]] * 50) is None

@@ -1,1 +1,6 @@
-"""From an experiment's files to encoded rows on disk, in bounded memory."""
+"""Turns an experiment's files into encoded rows on disk, in bounded memory.
+
+`click_log` reads and joins the files, and `split` says which split a row is in. `preprocess` makes two passes. The
+first parses the rows, counts their values (`vocabulary`) and puts them aside (`spill`). The second encodes them into
+`shards`, from which a `train_set` draws batches.
+"""

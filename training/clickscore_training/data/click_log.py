@@ -1,4 +1,4 @@
-"""An experiment's click log, as joined and labelled chunks."""
+"""Reads an experiment's click log as chunks of rows, joined to their entity tables, labelled and split."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import copy
@@ -15,60 +15,79 @@ from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.scalars import canonical_text, number
 from clickscore.values.times import Times, read_times
-from clickscore_training.config import Experiment, located
-from clickscore_training.data.learned_rows import Column
+from clickscore_training.config import Experiment, resolve_patterns
+from clickscore_training.data.learned_rows import HashedColumn
 from clickscore_training.data.shards import Labels
-from clickscore_training.data.split import Split, select
+from clickscore_training.data.split import Split, choose_split_rule
 from clickscore_training.data.splitmix import row_hash_uniform
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
 
+# The spellings of a label. -1 and 0 both mean no click, and are kept apart so that a log with both can be refused.
 _LABELS = {"-1": -1.0} | dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
 _LABELS |= dict.fromkeys(["0", "false", "f", "no", "n"], 0.0)
+_MAX_WEIGHT = 1e30  # weights are stored as float32, which ends at 3e38
 
 
 @dataclass(frozen=True)
-class Impressions:
+class LogChunk:
+    """Some of the log's rows, all of one split, with their joined columns and their labels."""
+
     split: Split
     chunk: JoinedChunk
     labels: Labels
-    draws: NDArray[np.float64]  # uniform, and fixed for each row
+    draws: NDArray[np.float64]  # each row's `row_hash_uniform`, for samples that are the same in every run
 
 
 class ClickLog:
-    """Opening it checks that every column is there."""
+    """An experiment's log files and entity tables, which can be read any number of times.
+
+    Constructing it checks that every column is there, and loads the entity tables into memory. It also reads the
+    log's times, if the split depends on them.
+    """
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
-        self.data, self._folder, self._schema = experiment.data, folder, experiment.features
-        self._own_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
-        self.tables, self.time_format = experiment.tables(folder), experiment.features.time_format
+        """`folder` is the experiment file's, from which relative paths start."""
+        self.data = experiment.data
+        self.tables = experiment.tables(folder)
+        self.time_format = experiment.features.time_format
+        self._folder = folder
+        self._schema = experiment.features
+        self._label_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
         self._open(experiment.features, self.tables)
         self._check_no_overlap()
-        self.selection = select(self.data, self.time_format, self.files)
-        self._held_out: dict[Split, NDArray[np.bool_]] = {}  # of the rows that `selection` holds out; default: all
+        self.selection = choose_split_rule(self.data, self.time_format, self.files)
+        # For a split that `holding_out` has narrowed: which of the rows that the split rule gives it remain in it.
+        self._held_out_masks: dict[Split, NDArray[np.bool_]] = {}
 
     def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
-        expected = [*self._own_columns, *schema.column_sides]
+        """Set `files` and `joiner` for a schema's features."""
+        expected = [*self._label_columns, *schema.column_sides]
         self.files: dict[Split, list[TableFile]] = {
-            split: open_table(located(patterns, self._folder), expected, self.data.columns)
+            split: open_table(resolve_patterns(patterns, self._folder), expected, self.data.columns)
             for split in SPLITS
             if (patterns := getattr(self.data, split))
         }
         for file in self.all_files:
-            for name in self._own_columns:
+            for name in self._label_columns:
                 file.require(name)
         optional = in_some_file(self.all_files, filter(schema.is_optional, schema.features))
         self.joiner = Joiner(schema, self.all_files, tables, schema.features, optional)
 
     @property
     def held_out_splits(self) -> list[Split]:
-        has_test = "test" in self.files and self._held_out.get("test", np.ones(1, bool)).any()
+        """The splits that a model is measured on. "test" is left out if narrowing it has left no rows."""
+        has_test = "test" in self.files and self._held_out_masks.get("test", np.ones(1, bool)).any()
         return ["valid", "test"] if has_test else ["valid"]
 
     @property
-    def identifying_columns(self) -> list[Column]:
-        """What tells one row from another: its time, and the single values that every file itself holds."""
-        schema, columns = self._schema, list[Column]()
+    def identifying_columns(self) -> list[HashedColumn]:
+        """The columns that tell one row from another: the time, and the categories and numbers in every log file.
+
+        Joined columns are not among them, and nor is the label, which may arrive late.
+        """
+        schema = self._schema
+        columns: list[HashedColumn] = []
         for name in sorted(schema.column_sides.keys() - schema.maps):
             kind = schema.features[name].type if name in schema.features else "category"
             if kind in ("category", "number") and all(file.find(name) for file in self.all_files):
@@ -80,91 +99,113 @@ class ClickLog:
         return [file for files in self.files.values() for file in files]
 
     def _check_no_overlap(self) -> None:
-        trained_on = {Path(file.address).resolve() for file in self.files["train"]}
+        train_paths = {Path(file.address).resolve() for file in self.files["train"]}
         for split in self.files.keys() - {"train"}:
             for file in self.files[split]:
-                if Path(file.address).resolve() in trained_on:
+                if Path(file.address).resolve() in train_paths:
                     raise InputError(f"{file.address} is in both data.train and data.{split}")
 
     def joined_for(self, schema: Schema, tables: Mapping[str, TableSource]) -> "ClickLog":
-        """The same rows, with another model's features."""
+        """A copy that has the same rows in the same splits, and reads another model's features."""
         other = copy(self)
         timed = self._schema if self._schema.time else schema
         other._open(schema.model_copy(update={"time": timed.time, "time_format": timed.time_format}), tables)
-        known = {file.address for file in self.all_files}  # a part that has arrived since is not of this run
-        other.files = {split: [file for file in own if file.address in known] for split, own in other.files.items()}
+        known = {file.address for file in self.all_files}  # a file that has arrived since is not part of this run
+        other.files = {split: [file for file in files if file.address in known] for split, files in other.files.items()}
         return other
 
-    def holding_out(self, split: Split, rows: NDArray[np.bool_]) -> "ClickLog":
-        """With only these of a split's rows in it. The others train if they are of `data.train`, and else go unused."""
-        other, kept = copy(self), self._held_out.get(split, np.ones(len(rows), bool)).copy()
-        kept[kept] = rows
-        other._held_out = self._held_out | {split: kept}
+    def holding_out(self, split: Split, mask: NDArray[np.bool_]) -> "ClickLog":
+        """A copy in which a held-out split keeps only the rows in `mask`, which has an entry for each of its rows.
+
+        The other rows become training rows if they come from `data.train`. Otherwise they go unused.
+        """
+        kept = self._held_out_masks.get(split, np.ones(len(mask), bool)).copy()
+        kept[kept] = mask
+        other = copy(self)
+        other._held_out_masks = self._held_out_masks | {split: kept}
         return other
 
-    def read(self, splits: Collection[Split], also: Iterable[str] = ()) -> Iterator[Impressions]:
-        """`also` names more columns to read."""
+    def read(self, splits: Collection[Split], also: Iterable[str] = ()) -> Iterator[LogChunk]:
+        """Yield the rows of these splits in the files' order, so chunks of different splits may alternate.
+
+        `also` names columns to read besides those that the features and labels need.
+        """
         seen_labels: set[float] = set()
-        for split, chunk, times, draws in self._parts(splits, [*self._own_columns, *also]):
-            clicks, weights = read_clicks(chunk, self.data.label, seen_labels), self._weights(chunk)
-            yield Impressions(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
+        for split, chunk, times, draws in self._split_chunks(splits, [*self._label_columns, *also]):
+            clicks = read_clicks(chunk, self.data.label, seen_labels)
+            weights = self._weights(chunk)
+            yield LogChunk(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
 
-    def unused_matches(self, entities: Collection[str]) -> Iterator[tuple[dict[str, Indices], NDArray[np.bool_]]]:
-        """Of the rows that `window` and `label_delay` leave out: their rows in these tables, and their clicks."""
+    def read_unused(self, entities: Collection[str]) -> Iterator[tuple[dict[str, Indices], NDArray[np.bool_]]]:
+        """Read the rows that `window` and `label_delay` leave out of `data.train`.
+
+        For each chunk, yield the index of every row's match in each of these entities' tables, and the rows' clicks.
+        """
         if not self.data.time or not (self.data.window or self.data.label_delay):
             return
-        for chunk in (chunk for file in self.files["train"] for chunk in self.joiner.chunks(file, self._own_columns)):
+        for chunk in self._chunks(self.files["train"], self._label_columns):
             times = read_times(chunk, self.data.time, self.time_format)
-            if len(unused := chunk.where((times < self.selection.train_from) | (times > self.selection.train_until))):
+            unused = chunk.where((times < self.selection.train_from) | (times > self.selection.train_until))
+            if len(unused):
                 yield self.joiner.table_rows(unused, entities), read_clicks(unused, self.data.label, set())
 
-    def _parts(
+    def _chunks(self, files: Iterable[TableFile], columns: list[str]) -> Iterator[Chunk]:
+        return (chunk for file in files for chunk in self.joiner.chunks(file, columns))
+
+    def _split_chunks(
         self, splits: Collection[Split], columns: list[str]
     ) -> Iterator[tuple[Split, Chunk, Times, NDArray[np.float64]]]:
-        passed = dict.fromkeys(self._held_out, 0)
+        """Cut each raw chunk by split, and yield the wanted parts with their rows' times and draws."""
+        mask_offsets = dict.fromkeys(self._held_out_masks, 0)  # how much of each mask earlier chunks have used
         for source, files in self.files.items():
             if source not in splits and not (source == "train" and self.selection.cuts_valid):
                 continue
-            ordinal = 0
-            for chunk in (chunk for file in files for chunk in self.joiner.chunks(file, columns)):
-                draws, ordinal = row_hash_uniform(np.arange(ordinal, ordinal + len(chunk))), ordinal + len(chunk)
+            first_index = 0
+            for chunk in self._chunks(files, columns):
+                draws = row_hash_uniform(np.arange(first_index, first_index + len(chunk)))
+                first_index += len(chunk)
                 time = self.data.time
                 times = read_times(chunk, time, self.time_format) if time else np.zeros(len(chunk), np.int64)
                 assigned = self.selection.assign(source, times, draws)
-                for split in assigned.keys() & self._held_out.keys():
-                    rows = np.flatnonzero(assigned[split])
-                    kept, passed[split] = self._held_out[split][passed[split] :], passed[split] + len(rows)
-                    if len(kept) < len(rows):
+                for split in assigned.keys() & self._held_out_masks.keys():
+                    indices = np.flatnonzero(assigned[split])
+                    kept = self._held_out_masks[split][mask_offsets[split] :]
+                    mask_offsets[split] += len(indices)
+                    if len(kept) < len(indices):
                         raise InputError(f"{chunk.source} has changed while it was being read; train on a finished log")
-                    assigned[split][released := rows[~kept[: len(rows)]]] = False
+                    released = indices[~kept[: len(indices)]]
+                    assigned[split][released] = False
                     if "train" in assigned:
                         assigned["train"][released] = True
-                for split, keep in assigned.items():
-                    if split in splits and keep.any():
-                        yield split, chunk.where(keep), times[keep], draws[keep]
+                for split, mask in assigned.items():
+                    if split in splits and mask.any():
+                        yield split, chunk.where(mask), times[mask], draws[mask]
 
     def _weights(self, chunk: Chunk) -> NDArray[np.float64]:
-        return chunk.floats(self.data.weight, _weight) if self.data.weight else np.ones(len(chunk))
+        return chunk.floats(self.data.weight, _parse_weight) if self.data.weight else np.ones(len(chunk))
 
 
-def _weight(value: object) -> float:
+def _parse_weight(value: object) -> float:
     weight = number(value)
-    if weight is None or not 0 <= weight < 1e30:
+    if weight is None or not 0 <= weight < _MAX_WEIGHT:
         raise BadValue(f"a weight is a number, 0 or more; got {quoted(value)}")
     return weight
 
 
-def read_clicks(chunk: Chunk, name: str, seen: set[float]) -> NDArray[np.bool_]:
-    """`seen` gathers the label's values from chunk to chunk."""
+def read_clicks(chunk: Chunk, name: str, seen_labels: set[float]) -> NDArray[np.bool_]:
+    """Parse a label column into whether each row was clicked.
 
-    def label(value: object) -> float:
-        meaning = _LABELS.get((canonical_text(value) or "").lower())
-        if meaning is None:
+    Pass the same `seen_labels` for every chunk of a log. It gathers the values, so that a mix of 0 and -1 is refused.
+    """
+
+    def parse_label(value: object) -> float:
+        label = _LABELS.get((canonical_text(value) or "").lower())
+        if label is None:
             found = "it is empty" if canonical_text(value) is None else f"got {quoted(value)}"
             raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
-        seen.add(meaning)
-        if {0.0, -1.0} <= seen:
+        seen_labels.add(label)
+        if {0.0, -1.0} <= seen_labels:
             raise BadValue("the label holds both 0 and -1; use one of them for 'no click'")
-        return meaning
+        return label
 
-    return chunk.floats(name, label) > 0
+    return chunk.floats(name, parse_label) > 0

@@ -1,4 +1,4 @@
-"""Encoded rows on disk, a file for each column, read back through memory maps."""
+"""Stores a split's encoded rows on disk, a file for each column, and reads them back through memory maps."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,86 +17,99 @@ from clickscore.values.times import Times
 
 
 class Labels(NamedTuple):
+    """What the log says of each row besides its features."""
+
     clicks: NDArray[np.bool_]
-    weights: NDArray[np.float32]  # from data.weight
+    weights: NDArray[np.float32]  # ones without data.weight
     times: Times  # zeros without data.time
 
 
 def labels_digest(labels: Iterable[NDArray[Any]]) -> str:
+    """A hash of the columns of some `Labels`, by which a bundle of format 1 identified its validation rows."""
     return xxh3_128(b"".join(xxh3_128(np.ascontiguousarray(column).data).digest() for column in labels)).hexdigest()
 
 
 class ShardTotals:
-    """Sums over a shard's rows; each array holds the non-clicks' and then the clicks'."""
+    """Sums over a shard's rows, and their range of times. Each array is (2,): the non-clicks' sum, then the clicks'."""
 
     def __init__(self) -> None:
-        self.rows, self.weights, self.squared_weights = np.zeros((3, 2))
+        self.row_counts, self.weights, self.squared_weights = np.zeros((3, 2))
         self.first_time, self.last_time = 2**63, -(2**63)
 
-    def add(self, rows: Labels) -> None:
-        for power, total in enumerate([self.rows, self.weights, self.squared_weights]):
-            total += np.bincount(rows.clicks, rows.weights.astype(np.float64) ** power, minlength=2)
-        self.first_time = min(self.first_time, int(rows.times.min()))
-        self.last_time = max(self.last_time, int(rows.times.max()))
+    def add(self, labels: Labels) -> None:
+        for power, total in enumerate([self.row_counts, self.weights, self.squared_weights]):
+            total += np.bincount(labels.clicks, labels.weights.astype(np.float64) ** power, minlength=2)
+        self.first_time = min(self.first_time, int(labels.times.min()))
+        self.last_time = max(self.last_time, int(labels.times.max()))
 
 
 class Shard:
-    """Append all rows, then read. Lists lie end to end, so one long list costs only its own length."""
+    """One split's encoded rows, in a folder of their own.
+
+    Append all rows before reading any, since a memory map does not grow. A list input's members lie end to end, with
+    each row's start and length in a second file, so one long list costs only its own length.
+    """
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._blocks = folder, encoder.input_specs(SIDES)
-        self._members = {block.name: 0 for block in self._blocks if block.is_list}
-        self._rows, self._content = 0, dict[str, xxh3_128]()
-        self.counts = np.zeros(encoder.num_embeddings, np.int64)  # how often each row of the embedding table is used
+        self._folder = folder
+        self._input_specs = encoder.input_specs(SIDES)
+        self._member_counts = {spec.name: 0 for spec in self._input_specs if spec.is_list}  # written so far
+        self._num_rows = 0
+        self._file_hashes: dict[str, xxh3_128] = {}
+        self.id_counts = np.zeros(encoder.num_embeddings, np.int64)  # how often the rows use each embedding id
         self.totals = ShardTotals()
 
     def __len__(self) -> int:
-        return self._rows
+        return self._num_rows
 
-    def append(self, columns: Columns, rows: Labels) -> None:
+    def append(self, columns: Columns, labels: Labels) -> None:
         for name, column in columns.items():
             if isinstance(column, Ragged):
-                spans = np.column_stack([self._members[name] + column.starts, column.lengths])
+                spans = np.column_stack([self._member_counts[name] + column.starts, column.lengths])
                 self._write(f"{name}.spans", spans.astype(np.int64))
-                self._members[name] += len(column.members)
+                self._member_counts[name] += len(column.members)
             ids, uses = (column.members, column.uses()) if isinstance(column, Ragged) else (column.ravel(), 1)
             self._write(name, ids)
-            np.add.at(self.counts, ids.astype(np.intp), uses)
-        self._write("clicks", rows.clicks)
-        self._write("weights", rows.weights)
-        self._write("times", rows.times)
-        self._rows += len(rows.clicks)
-        self.totals.add(rows)
+            np.add.at(self.id_counts, ids.astype(np.intp), uses)
+        self._write("clicks", labels.clicks)
+        self._write("weights", labels.weights)
+        self._write("times", labels.times)
+        self._num_rows += len(labels.clicks)
+        self.totals.add(labels)
 
     def _write(self, name: str, values: NDArray[Any]) -> None:
+        content = np.ascontiguousarray(values).data
         with (self._folder / name).open("ab") as file:
-            file.write(content := np.ascontiguousarray(values).data)
-        self._content.setdefault(name, xxh3_128()).update(content)
+            file.write(content)
+        self._file_hashes.setdefault(name, xxh3_128()).update(content)
 
     def _map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
         return np.asarray(np.memmap(self._folder / name, dtype, "r"))
 
     @cached_property
     def labels(self) -> Labels:
+        """The labels of all rows, as read-only memory maps."""
         return Labels(self._map("clicks", bool), self._map("weights", np.float32), self._map("times", np.int64))
 
     @cached_property
     def _columns(self) -> Columns:
-        def column(name: str) -> IdArray | Ragged:
-            if name not in self._members:
-                return self._map(name, np.int32).reshape(self._rows, -1)
+        def map_column(name: str) -> IdArray | Ragged:
+            if name not in self._member_counts:
+                return self._map(name, np.int32).reshape(self._num_rows, -1)
             return Ragged(self._map(name, np.int32), *self._map(f"{name}.spans", np.int64).reshape(-1, 2).T)
 
-        return {block.name: column(block.name) for block in self._blocks}
+        return {spec.name: map_column(spec.name) for spec in self._input_specs}
 
-    def inputs(self, rows: Indices) -> Inputs:
-        return take_batch(self._columns, rows)
+    def inputs(self, indices: Indices) -> Inputs:
+        """The model's inputs for these rows. Lists are padded to the longest among them."""
+        return take_batch(self._columns, indices)
 
     def unmap(self) -> None:
-        """Pages that were read count as the process's memory until their map is dropped."""
+        """Drop the memory maps until the next read. Mapped pages that were read count as the process's memory."""
         for name in ("_columns", "labels"):
             vars(self).pop(name, None)
 
     def digest(self) -> str:
-        return xxh3_128(b"".join(content.digest() for content in self._content.values())).hexdigest()
+        """A hash of all that was appended, to tell whether two processes or runs have the same data."""
+        return xxh3_128(b"".join(file_hash.digest() for file_hash in self._file_hashes.values())).hexdigest()

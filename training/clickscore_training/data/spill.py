@@ -1,4 +1,4 @@
-"""Rows that have been read, kept on disk until the encoder is known."""
+"""Keeps parsed rows on disk between the two passes of preprocessing, until the encoder is known."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,29 +13,36 @@ from clickscore_training.data.split import Split
 
 @dataclass(frozen=True)
 class SpilledChunk:
+    """Some rows of one split, parsed but not yet encoded."""
+
     split: Split
-    readings: dict[str, ParsedColumn]
+    parsed: dict[str, ParsedColumn]  # by feature
     labels: Labels
 
 
 class Spill:
+    """A queue of chunks on disk, a file for each. Add them all, and then drain it once."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._parts = folder, list[tuple[Split, list[str]]]()
-        self.rows = 0
+        self._folder = folder
+        self._contents: list[tuple[Split, list[str]]] = []  # each file's split and feature names
+        self.num_rows = 0
 
-    def add(self, part: SpilledChunk) -> None:
-        with (self._folder / str(len(self._parts))).open("wb") as file:
-            for array in (array for group in [part.labels, *part.readings.values()] for array in group):
-                np.save(file, array)
-        self._parts.append((part.split, list(part.readings)))
-        self.rows += len(part.labels.clicks)
+    def add(self, chunk: SpilledChunk) -> None:
+        with (self._folder / str(len(self._contents))).open("wb") as file:
+            for arrays in [chunk.labels, *chunk.parsed.values()]:
+                for array in arrays:
+                    np.save(file, array)
+        self._contents.append((chunk.split, list(chunk.parsed)))
+        self.num_rows += len(chunk.labels.clicks)
 
     def drain(self) -> Iterator[SpilledChunk]:
-        """In the order added. Each part's file is deleted as it is read."""
-        for number, (split, names) in enumerate(self._parts):
-            with (path := self._folder / str(number)).open("rb") as file:
+        """Yield the chunks in the order added. Each file is deleted once read, which makes room for the shards."""
+        for index, (split, names) in enumerate(self._contents):
+            path = self._folder / str(index)
+            with path.open("rb") as file:
                 labels = Labels(*(np.load(file) for _ in Labels._fields))
-                readings = {name: ParsedColumn(*(np.load(file) for _ in ParsedColumn._fields)) for name in names}
+                parsed = {name: ParsedColumn(*(np.load(file) for _ in ParsedColumn._fields)) for name in names}
             path.unlink()
-            yield SpilledChunk(split, readings, labels)
+            yield SpilledChunk(split, parsed, labels)

@@ -1,4 +1,4 @@
-"""Which rows train, which validate, and which are left out."""
+"""Decides which of a log's rows train, which validate, and which are left out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,76 +15,91 @@ from clickscore.values.times import SECOND, Times, read_times
 from clickscore_training.config import DataConfig
 
 Split = Literal["train", "valid", "test"]
-VALID_SHARE = 0.1
 
-_NEVER = int(np.iinfo(np.int64).max)
+# The share of `data.train` that validates when there is no `data.valid`. More gives steadier figures, and less leaves
+# more rows to train on.
+VALID_SHARE = 0.1
+# Times of each chunk that a sketch keeps. More puts the cut nearer to `VALID_SHARE`, and takes more memory.
 _TIMES_KEPT_PER_CHUNK = 4096
+_MAX_TIME = int(np.iinfo(np.int64).max)  # stands for no bound
 
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Bounds are inclusive."""
+    """Assigns a row to a split by its file, its time and its draw. All bounds are inclusive."""
 
-    cuts_valid: bool
-    train_from: int = -_NEVER
-    train_until: int = _NEVER
-    held_out_until: int = _NEVER
-    valid_from: int | None = None  # set when the validation rows are the end of the log
+    cuts_valid: bool  # whether the validation rows are taken from `data.train`
+    train_from: int = -_MAX_TIME  # these two bound the rows of `data.train`, by `window` and `label_delay`
+    train_until: int = _MAX_TIME
+    held_out_until: int = _MAX_TIME  # bounds the rows of `data.valid` and `data.test`, by `label_delay`
+    valid_from: int | None = None  # set when the validation rows are the end of the log, and not a random share
 
     def assign(self, source: Split, times: Times, draws: NDArray[np.float64]) -> dict[Split, NDArray[np.bool_]]:
+        """A mask for each split that rows from the files of `source` can go to. A row in no mask is left out."""
         if source != "train":
             return {source: times <= self.held_out_until}
-        used = (times >= self.train_from) & (times <= self.train_until)
+        is_used = (times >= self.train_from) & (times <= self.train_until)
         if not self.cuts_valid:
-            return {"train": used}
+            return {"train": is_used}
         is_valid = draws < VALID_SHARE if self.valid_from is None else times >= self.valid_from
-        return {"train": used & ~is_valid, "valid": used & is_valid}
+        return {"train": is_used & ~is_valid, "valid": is_used & is_valid}
 
 
-def select(data: DataConfig, time_format: str | None, files: Mapping[Split, Sequence[TableFile]]) -> SplitRule:
-    """`label_delay` counts back from the log's last row, and `window` from where that leaves it."""
+def choose_split_rule(
+    data: DataConfig, time_format: str | None, files: Mapping[Split, Sequence[TableFile]]
+) -> SplitRule:
+    """Work out a log's split rule, reading its time column if the rule depends on it.
+
+    `label_delay` counts back from the log's last row, and `window` from where that leaves it.
+    """
     cuts_valid = "valid" not in files
     if not data.time or not (cuts_valid or data.window or data.label_delay):
         return SplitRule(cuts_valid)
-    times, counts = _time_sketch(files["train"], data.time, time_format)
+    times, counts = _sketch_times(files["train"], data.time, time_format)
     if not len(times):
         return SplitRule(cuts_valid)
     delay = round(seconds(data.label_delay or "0s") * SECOND)
     until = int(times[-1]) - delay
-    start = until - round(seconds(data.window) * SECOND) + 1 if data.window else -_NEVER
+    start = until - round(seconds(data.window) * SECOND) + 1 if data.window else -_MAX_TIME
     if until < times[0]:
         raise InputError(f"label_delay {data.label_delay} leaves no rows: the log is shorter than that")
-    held_out_until = _NEVER
+    held_out_until = _MAX_TIME
     if delay:
         held_out = [file for split in files if split != "train" for file in files[split]]
-        held_out_until = int(_time_sketch(held_out, data.time, time_format)[0].max(initial=times[-1])) - delay
+        held_out_until = int(_sketch_times(held_out, data.time, time_format)[0].max(initial=times[-1])) - delay
     valid_from = None
     if cuts_valid:
         if data.window:  # a short window in a long log needs a sketch of its own
-            times, counts = _time_sketch(files["train"], data.time, time_format, start, until)
-        valid_from = _latest_share_from(times[times <= until], counts[times <= until], data.time)
+            times, counts = _sketch_times(files["train"], data.time, time_format, start, until)
+        valid_from = _first_valid_time(times[times <= until], counts[times <= until], data.time)
     return SplitRule(cuts_valid, start, until, held_out_until, valid_from)
 
 
-def _time_sketch(
-    files: Iterable[TableFile], column: str, time_format: str | None, start: int = -_NEVER, until: int = _NEVER
+def _sketch_times(
+    files: Iterable[TableFile], column: str, time_format: str | None, start: int = -_MAX_TIME, until: int = _MAX_TIME
 ) -> tuple[Times, NDArray[np.float64]]:
-    """Rising times, with the first and the last, and about how many rows each stands for."""
-    kept, weights = [np.empty(0, np.int64)], [np.empty(0)]
+    """A quantile sketch of the times from `start` to `until`.
+
+    Returns ascending distinct times, the first and the last among them, and about how many rows each stands for.
+    """
+    kept, counts = [np.empty(0, np.int64)], [np.empty(0)]
     for file in files:
         for chunk in file.chunks([column], undecided_dates([(column, time_format)])):
             times = np.sort(read_times(chunk, column, time_format))
             times = times[(times >= start) & (times <= until)]
-            spread = np.linspace(0, len(times) - 1, min(len(times), _TIMES_KEPT_PER_CHUNK)).round()
-            kept.append(times[spread.astype(int)])
-            weights.append(np.diff(spread, prepend=-1))
+            ranks = np.linspace(0, len(times) - 1, min(len(times), _TIMES_KEPT_PER_CHUNK)).round()
+            kept.append(times[ranks.astype(int)])
+            counts.append(np.diff(ranks, prepend=-1))
     distinct, inverse = np.unique(np.concatenate(kept), return_inverse=True)
-    return distinct, np.bincount(inverse, np.concatenate(weights)).astype(np.float64)
+    return distinct, np.bincount(inverse, np.concatenate(counts)).astype(np.float64)
 
 
-def _latest_share_from(times: Times, counts: NDArray[np.float64], column: str) -> int:
-    """Rows with the same time stay together."""
+def _first_valid_time(times: Times, counts: NDArray[np.float64], column: str) -> int:
+    """The time of a sketch from which the rest of the rows come nearest to `VALID_SHARE` of them all.
+
+    Rows with the same time stay together, and those with the first time always train.
+    """
     if len(times) < 2:
         raise InputError(f"the rows to use all have the same '{column}', so none are the latest; set data.valid")
-    from_here_on = counts[::-1].cumsum()[::-1] / counts.sum()
-    return int(times[1 + np.abs(from_here_on[1:] - VALID_SHARE).argmin()])
+    remaining_shares = counts[::-1].cumsum()[::-1] / counts.sum()
+    return int(times[1 + np.abs(remaining_shares[1:] - VALID_SHARE).argmin()])

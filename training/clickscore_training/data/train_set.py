@@ -1,4 +1,4 @@
-"""The rows that one fit learns from, and the part of the vocabulary that they teach."""
+"""The rows that one fit learns from, as shuffled batches, and the part of the vocabulary that they cover."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -11,77 +11,105 @@ from clickscore.values.chunks import Indices
 from clickscore_training.config import TrainingConfig
 from clickscore_training.data.shards import Shard
 
-_BLOCK_ROWS, _BLOCKS_SHUFFLED_TOGETHER = 1024, 2048
+# Adjacent rows that enter the shuffle buffer together. More reads the disk in longer runs, and fewer mixes better.
+_BLOCK_ROWS = 1024
+# The shuffle buffer's size. More mixes better, and fewer needs less of the page cache.
+_BLOCKS_SHUFFLED_TOGETHER = 2048
 
 
 class TrainSet:
-    """The encoder may know values that only the validation rows have. To this stage they are unseen."""
+    """One or more shards, read as one sequence of rows. A row's index counts through the shards in order.
+
+    The encoder may know values that reach `min_count` only with the validation rows. A train set without those rows
+    gives such a value its field's `unseen` id, so that a model is never measured on embeddings that it did not train.
+    """
 
     def __init__(
         self, encoder: Encoder, shards: Sequence[Shard], training: TrainingConfig, inherited: NDArray[np.bool_]
     ) -> None:
-        self.encoder, self._shards, self._kept_share = encoder, shards, training.negative_rate
-        self._starts = np.cumsum([0, *map(len, shards)])
-        self.inherited = inherited
-        self.teacher_logits: NDArray[np.float64] | None = None
-        self.counts = sum((shard.counts for shard in shards[1:]), shards[0].counts)
+        self.encoder = encoder
+        self.inherited = inherited  # for each id, whether a warm start has its weights
+        self.teacher_logits: NDArray[np.float64] | None = None  # for each row; the trainer sets them to distil
+        self._shards = shards
+        self._starts = np.cumsum([0, *map(len, shards)])  # each shard's first index, and then the number of rows
+        self._negative_rate = training.negative_rate
+
+        # How often the rows use each id.
+        self.counts = sum((shard.id_counts for shard in shards[1:]), shards[0].id_counts)
+        # For each id, the one that `inputs` gives in its place: itself, or `unseen` if it is too rare in these rows.
         self.stands_for = np.arange(encoder.num_embeddings, dtype=np.int32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
             too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
             self.stands_for[known][too_rare & ~inherited[known]] = field.unseen
-        others, clicks = np.sum([shard.totals.rows for shard in shards], axis=0)
-        self.rows = round(float(clicks + others * self._kept_share))  # in an epoch, about
+
+        num_non_clicks, num_clicks = np.sum([shard.totals.row_counts for shard in shards], axis=0)
+        # The expected number of rows in an epoch, which samples the non-clicks down.
+        self.rows = round(float(num_clicks + num_non_clicks * self._negative_rate))
         weights = np.sum([shard.totals.weights for shard in shards], axis=0)
-        self.mean_weight, self.logged_odds = float(weights.sum() / len(self)), float(weights[1] / weights[0])
+        self.mean_weight = float(weights.sum() / len(self))
+        # The weighted odds of a click in the log as it is, with no correction for negative sampling.
+        self.logged_odds = float(weights[1] / weights[0])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def view_of(self, shard: Shard) -> "TrainSet":
-        """Other rows, as this stage's vocabulary sees them."""
+        """Another shard's rows under this train set's vocabulary, to evaluate on. The statistics stay this set's."""
         view = copy(self)
-        view._shards, view._starts = [shard], np.array([0, len(shard)])
+        view._shards = [shard]
+        view._starts = np.array([0, len(shard)])
         return view
 
-    def sample(self, most_clicks: int, most_others: int, random: np.random.Generator) -> tuple[Indices, float]:
-        """Rising rows, and the rate at which non-clicks were kept relative to clicks."""
+    def sample(self, max_clicks: int, max_non_clicks: int, random: np.random.Generator) -> tuple[Indices, float]:
+        """Draw up to about so many rows of each class.
+
+        Returns their ascending indices, and the rate at which non-clicks were kept relative to clicks.
+        """
         clicks = np.concatenate([shard.labels.clicks for shard in self._shards])
-        count = int(clicks.sum())
-        of_clicks, of_others = min(1, most_clicks / count), min(1, most_others / (len(clicks) - count))
+        num_clicks = int(clicks.sum())
+        click_share = min(1, max_clicks / num_clicks)
+        non_click_share = min(1, max_non_clicks / (len(clicks) - num_clicks))
         draws = random.random(len(clicks), np.float32)
-        return np.flatnonzero(np.where(clicks, draws < of_clicks, draws < of_others)), of_others / of_clicks
+        is_kept = np.where(clicks, draws < click_share, draws < non_click_share)
+        return np.flatnonzero(is_kept), non_click_share / click_share
 
     def batches(self, size: int, random: np.random.Generator) -> Iterator[Indices]:
-        """One epoch. Rows are drawn from a few million at a time, so that reads stay in the page cache."""
-        total = len(self)
-        blocks = random.permutation(-(-total // _BLOCK_ROWS))
-        for group in np.array_split(blocks, -(-len(blocks) // _BLOCKS_SHUFFLED_TOGETHER)):
-            rows = (np.sort(group)[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
-            rows = rows[rows < total]
-            if self._kept_share < 1:
-                rows = rows[self.labels(rows)[0] | (random.random(len(rows)) < self._kept_share)]
-            # Even sizes, since batch norm cannot learn from a last batch of one row.
-            yield from map(np.sort, np.array_split(random.permutation(rows), max(1, round(len(rows) / size))))
+        """Yield one epoch's batches, each as about `size` ascending indices.
+
+        Random blocks of adjacent rows fill a shuffle buffer, and batches are drawn from that, so reads stay in the page
+        cache. Under `training.negative_rate`, each epoch keeps a different share of the non-clicks.
+        """
+        num_rows = len(self)
+        blocks = random.permutation(-(-num_rows // _BLOCK_ROWS))
+        for buffered in np.array_split(blocks, -(-len(blocks) // _BLOCKS_SHUFFLED_TOGETHER)):
+            indices = (np.sort(buffered)[:, None] * _BLOCK_ROWS + np.arange(_BLOCK_ROWS)).ravel()
+            indices = indices[indices < num_rows]
+            if self._negative_rate < 1:
+                indices = indices[self.labels(indices)[0] | (random.random(len(indices)) < self._negative_rate)]
+            # Batches of equal size, since batch norm cannot learn from a last batch of one row.
+            yield from map(np.sort, np.array_split(random.permutation(indices), max(1, round(len(indices) / size))))
             for shard in self._shards:
                 shard.unmap()
 
-    def _by_shard(self, rows: Indices) -> list[tuple[Shard, Indices]]:
-        parts = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
+    def _by_shard(self, indices: Indices) -> list[tuple[Shard, Indices]]:
+        """Each shard that holds some of these rows, with their indices within it."""
+        parts = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))
         return [
             (shard, part - start)
             for shard, part, start in zip(self._shards, parts, self._starts, strict=False)
             if len(part)
         ]
 
-    def inputs(self, rows: Indices) -> Inputs:
-        """`rows` rise, and count through the shards in turn."""
-        inputs = concat_batches([shard.inputs(own) for shard, own in self._by_shard(rows)])
+    def inputs(self, indices: Indices) -> Inputs:
+        """The model's inputs for these rows, whose indices must ascend."""
+        inputs = concat_batches([shard.inputs(part) for shard, part in self._by_shard(indices)])
         return {name: self.stands_for[ids] for name, ids in inputs.items()}
 
-    def labels(self, rows: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
-        parts = self._by_shard(rows)
+    def labels(self, indices: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+        """The clicks and the weights of these rows, whose indices must ascend."""
+        parts = self._by_shard(indices)
         return (
-            np.concatenate([shard.labels.clicks[own] for shard, own in parts]),
-            np.concatenate([shard.labels.weights[own] for shard, own in parts]),
+            np.concatenate([shard.labels.clicks[part] for shard, part in parts]),
+            np.concatenate([shard.labels.weights[part] for shard, part in parts]),
         )

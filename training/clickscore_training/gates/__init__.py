@@ -1,1 +1,4 @@
-"""Quality gates: the checks that decide whether a new version may go live."""
+"""Quality gates: the checks that decide whether a new version may go live, or is published but held.
+
+`verdict` runs them all. `checks` looks at the model's predictions and schema, and `leakage` at its features.
+"""

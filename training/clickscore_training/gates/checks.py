@@ -1,4 +1,8 @@
-"""Reasons to hold a version. Each must be both large enough to matter and too large to be sampling noise."""
+"""The gates on a model's predictions, its log's click rate and its schema.
+
+Each yields its reason to hold the version, or nothing. A measured difference must be both large enough to matter and
+too large to be sampling noise.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,62 +12,70 @@ from clickscore.schema import Schema
 from clickscore.sources import FromRecord
 from clickscore_training.evaluation.metrics import Estimate, Floats, Outcomes
 
-_STANDARD_ERRORS = 3
-_MISCALIBRATION = 0.10
-_WORSE_LOSS = 0.005  # of the served version's
-_RATE_JUMP = 1.25
+# Raising any of these lets worse versions go live. Lowering it holds more good ones, and leaves a stale one serving.
+_STANDARD_ERRORS = 3  # by which a difference must exceed noise
+_STANDARD_ERRORS_FROM_CONSTANT = 2  # the same against a constant prediction, which any useful model beats
+_MAX_MISCALIBRATION = 0.10  # the error in predicted clicks, as a share of the observed ones
+_MAX_LOSS_INCREASE = 0.005  # as a share of the served version's log loss
+_MAX_CLICK_RATE_RATIO = 1.25  # between this log and the served version's, either way
 
 
 def worse_than_constant(valid: Outcomes, logits: Floats, training_rate: float) -> Iterator[str]:
+    """Hold a model whose log loss is worse than that of always predicting the training rows' click rate."""
     constant = valid.losses(math.log(training_rate / (1 - training_rate)))
     excess = valid.estimate(valid.losses(logits) - constant)
-    if excess.mean > 2 * excess.error:
+    if excess.mean > _STANDARD_ERRORS_FROM_CONSTANT * excess.error:
         loss = valid.estimate(constant).mean
         yield f"it is worse than a constant: validation log loss {loss + excess.mean:.5f} against {loss:.5f}"
 
 
 def miscalibrated(valid: Outcomes, logits: Floats) -> Iterator[str]:
+    """Hold a model whose mean prediction is far from the validation rows' click rate."""
     scores = probabilities(logits)
     predicted, observed = valid.estimate(scores).mean, valid.estimate(valid.clicks).mean
     # Few observed clicks understate the noise, so scale it to the clicks that the model expects.
     one_click = float(valid.weights[valid.clicks].mean() if observed else valid.weights.min()) / valid.weights.sum()
     noise = max(valid.estimate(scores - valid.clicks).error, math.sqrt(one_click * predicted * (1 - predicted)))
-    if abs(predicted - observed) > max(_MISCALIBRATION * observed, _STANDARD_ERRORS * noise):
+    if abs(predicted - observed) > max(_MAX_MISCALIBRATION * observed, _STANDARD_ERRORS * noise):
         yield f"it is miscalibrated: it predicts {predicted:.3%} clicks on validation rows that have {observed:.3%}"
 
 
 def worse_than_served(outcomes: Outcomes, logits: Floats, served_logits: Floats, version: int) -> Iterator[str]:
-    """On rows that neither learned from."""
+    """Hold a model whose log loss is worse than the served `version`'s. Neither may have learned from these rows."""
     if not outcomes.weights.any():
         return
-    own, served = outcomes.losses(logits), outcomes.losses(served_logits)
-    own_loss, served_loss = outcomes.estimate(own).mean, outcomes.estimate(served).mean
-    if own_loss - served_loss > max(
-        _WORSE_LOSS * served_loss, _STANDARD_ERRORS * outcomes.estimate(own - served).error
-    ):
+    new_losses, served_losses = outcomes.losses(logits), outcomes.losses(served_logits)
+    new_loss, served_loss = outcomes.estimate(new_losses).mean, outcomes.estimate(served_losses).mean
+    noise = outcomes.estimate(new_losses - served_losses).error  # paired by row, which cancels the rows' own luck
+    if new_loss - served_loss > max(_MAX_LOSS_INCREASE * served_loss, _STANDARD_ERRORS * noise):
         yield (
-            f"it is worse than the served version {version}: log loss {own_loss:.5f} against {served_loss:.5f} "
-            f"on {len(own):,} validation rows"
+            f"it is worse than the served version {version}: log loss {new_loss:.5f} against {served_loss:.5f} "
+            f"on {len(new_losses):,} validation rows"
         )
 
 
 def click_rate_jumped(now: Estimate, before: Estimate, version: int) -> Iterator[str]:
+    """Hold a model whose log's click rate is far from that of the served `version`'s log, as a broken feed makes it."""
     low, high = sorted([now.mean, before.mean])
-    if high > _RATE_JUMP * low and high - low > _STANDARD_ERRORS * math.hypot(now.error, before.error):
+    if high > _MAX_CLICK_RATE_RATIO * low and high - low > _STANDARD_ERRORS * math.hypot(now.error, before.error):
         yield (
             f"the log's click rate jumped from {before.mean:.3%} for the served version {version} to {now.mean:.3%}; "
             "check the click feed and data.negative_rate"
         )
 
 
-def new_needs(schema: Schema, served: Schema, version: int) -> Iterator[str]:
-    """Callers and the store supply what the served version needs, and perhaps no more."""
-    had = _needs(served)
-    if added := [need for need in _needs(schema) if need not in had]:
+def new_requirements(schema: Schema, served: Schema, version: int) -> Iterator[str]:
+    """Hold a model that needs an entity or a column that the served `version` does not.
+
+    Callers and the feature store supply what the served version needs, and perhaps no more.
+    """
+    met = _requirements(served)
+    if added := [need for need in _requirements(schema) if need not in met]:
         yield f"it needs what the served version {version} does not: {', '.join(added)}"
 
 
-def _needs(schema: Schema) -> list[str]:
+def _requirements(schema: Schema) -> list[str]:
+    """What a schema needs from requests and from the store, as phrases that can be compared and shown."""
     needs = [f"entity '{name}' keyed by {entity.key}" for name, entity in schema.entities.items()]
     supplied = schema.request_columns()
     for column, side in schema.column_sides.items():

@@ -1,8 +1,11 @@
-"""Find the features that were computed from this log's own clicks.
+"""The leakage gate: finds the features that were computed from this log's own clicks.
 
-An honest feature can predict a click rate, however sharply, but never the luck in what was clicked. So a
-feature has seen the clicks if it explains each key's count much better than sampling noise allows, or if it
-knows with next to no exception which keys, or which user x ad pairs, got a click at all.
+Such a feature, say a user's click rate exported at the log's end, looks excellent on validation rows and is of little
+use in serving. It gives itself away by explaining each group's click count much better than sampling noise allows, or
+by knowing with next to no exception which keys, or which user x ad pairs, got a click at all.
+
+`data.click_stats` gathers the counts, and `leak_statistics` has the tests. This module picks the tests for each kind
+of feature. A leak that is blurred can pass, such as a rate that was counted over more rows than the log has.
 """
 
 from collections.abc import Iterator
@@ -21,95 +24,144 @@ from clickscore_training.data.click_stats.by_key import ClicksByKey
 from clickscore_training.data.click_stats.by_pair import ClicksByPair
 from clickscore_training.data.click_stats.collector import ClickStats
 from clickscore_training.gates.leak_statistics import (
-    KEYS_PER_PIECE,
-    LEAST_KEYS,
     Floats,
     Mask,
-    beats_chance,
-    each_has_a_click,
-    each_outside_has_a_click,
-    has_every_click,
+    beats_sampling_noise,
+    flagged_all_have_a_click,
+    flagged_hold_every_click,
+    has_enough_groups,
     is_count_or_rate,
+    unflagged_all_have_a_click,
 )
 
-_COMMONEST_VALUES = 5
+# A map's commonest categories, each of which is tried as the one that means "no click". More finds a rarer one, and
+# gives an honest feature more chances to fail.
+_MAX_CATEGORIES_TRIED = 5
+# Keys that must share a category for it to be replaced by their mean click rate. With fewer, that mean would itself
+# leak each key's clicks, and honest categories would fail. With more, leaks with many categories go unseen.
+_MIN_KEYS_PER_CATEGORY = 25
 
 
 def leaked_columns(schema: Schema, stats: ClickStats) -> list[str]:
-    leaked = {*_by_key(schema, stats.by_key), *_by_pair(schema, stats.by_pair), *_in_the_log(stats.by_column)}
+    """The names of the features that leak the label, in the schema's order."""
+    leaked = {
+        *_leaks_by_key(schema, stats.by_key),
+        *_leaks_by_pair(schema, stats.by_pair),
+        *_leaks_in_log_columns(stats.by_column),
+    }
     return [name for name in schema.features if name in leaked]
 
 
-def _by_key(schema: Schema, tally: ClicksByKey) -> Iterator[str]:
-    spans = list(tally.in_use.items())
-    spans += [(entity, totals + tally.in_use[entity]) for entity, totals in tally.unused.items() if totals.any()]
-    for entity, (clicks, rows, impressions) in spans:
-        table = tally.tables[entity]
-        shown, repeated = np.flatnonzero(rows[:-1]), rows[:-1][rows[:-1] > 0] >= 2
-        has_record = np.arange(len(rows)) < len(rows) - 1
-        if has_every_click(has_record, clicks, rows) and each_has_a_click(has_record & (rows > 0), clicks, rows):
-            yield from table.columns  # the table has a row only for those who clicked
-        clicks, rows, impressions = clicks[shown], rows[shown], impressions[shown]
-        has_counts = min((clicks > 0)[repeated].sum(), (clicks < rows)[repeated].sum()) >= LEAST_KEYS
-        for name in table.columns.keys() & schema.features.keys() if len(shown) else ():
-            values = _ordered_values(table.columns[name].gather(shown), schema.features[name], clicks / impressions)
-            counts = np.nan_to_num(values[repeated]), clicks[repeated]
-            if any(
-                has_every_click(inside, clicks, rows) and each_has_a_click(inside, clicks, rows)
-                for inside in _splits_of_numbers(values)
-            ) or (has_counts and any(beats_chance(*counts, own[repeated]) for own in (impressions, rows))):
+def _leaks_by_key(schema: Schema, stats: ClicksByKey) -> Iterator[str]:
+    """Yield the columns of entity tables that know their keys' clicks, in the rows in use or in the whole log."""
+    periods = list(stats.in_use.items())
+    periods += [(entity, totals + stats.in_use[entity]) for entity, totals in stats.unused.items() if totals.any()]
+    for entity, (clicks, row_counts, impressions) in periods:
+        table = stats.tables[entity]
+        in_table = np.arange(len(row_counts)) < len(row_counts) - 1  # the last entry is for keys that the table lacks
+        if flagged_hold_every_click(in_table, clicks, row_counts) and flagged_all_have_a_click(
+            in_table & (row_counts > 0), clicks, row_counts
+        ):
+            yield from table.columns  # the table has only those who clicked, so having any value is the leak
+        logged = np.flatnonzero(row_counts[:-1])  # the table's keys that are in the log
+        if not len(logged):
+            continue
+        clicks, row_counts, impressions = clicks[logged], row_counts[logged], impressions[logged]
+        for name in table.columns.keys() & schema.features.keys():
+            values = _as_numbers(table.columns[name].gather(logged), schema.features[name], clicks / impressions)
+            if _marks_keys_with_clicks(values, clicks, row_counts) or _explains_key_counts(
+                values, clicks, row_counts, impressions
+            ):
                 yield name
 
 
-def _by_pair(schema: Schema, tally: ClicksByPair) -> Iterator[str]:
-    for (name, _), pairs in tally.tallies.items():
-        values = pairs.table["value"].to_numpy()
-        clicks, rows = (pairs.table[column].to_numpy().astype(np.float64) for column in ("clicks", "rows"))
-        if values.dtype == np.uint64:
+def _marks_keys_with_clicks(values: Floats, clicks: Floats, row_counts: Floats) -> bool:
+    """Whether a column flags exactly the keys that have a click, as the time of a user's last click does.
+
+    Both directions must hold, since an honest column may meet one: it may mark bots, which never click.
+    """
+    return any(
+        flagged_hold_every_click(flagged, clicks, row_counts) and flagged_all_have_a_click(flagged, clicks, row_counts)
+        for flagged in _flags_of_numbers(values)
+    )
+
+
+def _explains_key_counts(values: Floats, clicks: Floats, row_counts: Floats, impressions: Floats) -> bool:
+    """Whether a column is its key's click count or click rate, taken before or after non-clicks were sampled down."""
+    repeated = row_counts >= 2
+    return has_enough_groups(clicks[repeated], row_counts[repeated]) and any(
+        beats_sampling_noise(np.nan_to_num(values[repeated]), clicks[repeated], trials[repeated])
+        for trials in (impressions, row_counts)
+    )
+
+
+def _leaks_by_pair(schema: Schema, stats: ClicksByPair) -> Iterator[str]:
+    """Yield the maps, lists and categories that know which user x ad pairs were clicked, or how often."""
+    for (name, _), tally in stats.tallies.items():
+        values = tally.table["value"].to_numpy()
+        clicks, row_counts = (tally.table[column].to_numpy().astype(np.float64) for column in ("clicks", "num_rows"))
+        if values.dtype == np.uint64:  # a map's categories, as hashes
             distinct, counts = np.unique(values, return_counts=True)
-            splits = [values != value for value in distinct[np.argsort(-counts)[:_COMMONEST_VALUES]]]
-        else:
-            splits = [values] if values.dtype == bool else _splits_of_numbers(values)
-        is_single = schema.features[name].is_single and name not in schema.map_features
-        # A pair's running count has a value for each stretch between its clicks, and each stretch ends with one.
-        is_static = pairs.table["pair"].n_unique() >= 0.99 * len(pairs.table)
-        tests = [each_has_a_click] + [has_every_click] * (not is_single)
-        tests += [each_outside_has_a_click] * (is_static and not is_single)
-        if any(test(inside, clicks, rows) for inside in splits for test in tests) or (
-            is_static and values.dtype == np.float64 and is_count_or_rate(np.nan_to_num(values), clicks, rows)
+            flags = [values != value for value in distinct[np.argsort(-counts)[:_MAX_CATEGORIES_TRIED]]]
+        elif values.dtype == bool:  # whether a list holds the probe, or a category equals it
+            flags = [values]
+        else:  # a map's numbers
+            flags = _flags_of_numbers(values)
+
+        # An honest running count has a value for each stretch between a pair's clicks, and each stretch ends with one.
+        # So the tests that it would fail are only for features that keep one value for each pair.
+        is_constant = tally.is_constant()
+        # A table's category names one ad for each user, so it cannot list all that they clicked or passed over.
+        names_one_value = schema.features[name].is_single and name not in schema.map_features
+        tests = [flagged_all_have_a_click]
+        if not names_one_value:
+            tests.append(flagged_hold_every_click)
+            if is_constant:
+                tests.append(unflagged_all_have_a_click)
+        if any(test(flagged, clicks, row_counts) for flagged in flags for test in tests) or (
+            is_constant and values.dtype == np.float64 and is_count_or_rate(np.nan_to_num(values), clicks, row_counts)
         ):
             yield name
 
 
-def _in_the_log(tally: ClicksByColumn) -> Iterator[str]:
-    for keys, columns in tally.tallies.items():
-        clicks, rows = columns.counts()
-        for name in columns.features.keys() - keys:
-            values, is_static = columns.lowest(name)
-            if (
-                len(keys) != 1 and any(each_has_a_click(inside, clicks, rows) for inside in _splits_of_numbers(values))
-            ) or (is_static and is_count_or_rate(np.nan_to_num(values), clicks, rows)):
+def _leaks_in_log_columns(stats: ClicksByColumn) -> Iterator[str]:
+    """Yield the log's own columns that know the clicks of their row, pair, user or ad.
+
+    An honest running count passes: it varies within a group, and its lowest value dates from before the group's clicks.
+    """
+    for keys, tally in stats.tallies.items():
+        clicks, row_counts = tally.counts()
+        is_pair_or_row = len(keys) != 1
+        for name in tally.features.keys() - keys:
+            values, is_constant = tally.lowest(name)
+            marks_clicks = is_pair_or_row and any(
+                flagged_all_have_a_click(flagged, clicks, row_counts) for flagged in _flags_of_numbers(values)
+            )
+            if marks_clicks or (is_constant and is_count_or_rate(np.nan_to_num(values), clicks, row_counts)):
                 yield name
 
 
-def _splits_of_numbers(values: Floats) -> list[Mask]:
-    """The values that are there at all, and those above the lowest, such as counts above zero."""
+def _flags_of_numbers(values: Floats) -> list[Mask]:
+    """The two ways in which a number may flag a group: by being there at all, and by being above the lowest value."""
     is_given = ~np.isnan(values)
     return [is_given, values > values[is_given].min(initial=np.inf)]
 
 
-def _ordered_values(column: pl.Series, feature: Feature, rates: Floats) -> Floats:
-    """Numbers and times as they are, and lists by their length; NaN for missing.
+def _as_numbers(column: pl.Series, feature: Feature, click_rates: Floats) -> Floats:
+    """A table's column as one number for each key, for the tests.
 
-    Other values go by the mean click rate of their keys, where many keys share them.
+    Numbers, times and numeric categories stay as they are, with NaN for missing, and a list becomes its length. Other
+    categories are target-encoded: each becomes the mean of its keys' `click_rates`, or of all keys' if it has few.
     """
-    chunk, rule = Chunk({"": column}, "", np.arange(len(column))), CURRENT.rule(feature)
+    chunk = Chunk({"": column}, "", np.arange(len(column)))
+    parse = CURRENT.rule(feature)
     if not feature.is_single:
-        return chunk.floats("", (lambda value: len(rule(value))) if feature.type == "list" else rule)
+        return chunk.floats("", (lambda value: len(parse(value))) if feature.type == "list" else parse)
     try:
         return chunk.floats("", number)
     except InputError:
         hashes = read_hashes(chunk, "", canonical_text)
-        _, groups, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-        means: Floats = np.where(sizes >= KEYS_PER_PIECE, np.bincount(groups, rates) / sizes, rates.mean())[groups]
-        return means
+        _, codes, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+        means = np.where(sizes >= _MIN_KEYS_PER_CATEGORY, np.bincount(codes, click_rates) / sizes, click_rates.mean())
+        encoded: Floats = means[codes]
+        return encoded

@@ -1,4 +1,4 @@
-"""Run every gate on a trained model."""
+"""Runs every gate on a trained model."""
 
 from pathlib import Path
 
@@ -18,45 +18,50 @@ from clickscore_training.trainer.trainer import TrainResult
 
 
 def hold_reasons(
-    learned: TrainResult, dataset: Dataset, log: ClickLog, served: RestoredModel | None, folder: Path, scratch: Path
+    result: TrainResult, dataset: Dataset, log: ClickLog, served: RestoredModel | None, folder: Path, scratch: Path
 ) -> list[str]:
-    schema, valid, logits = dataset.encoder.schema, learned.valid, learned.logits["valid"]
-    dataset.clicks_by_key.by_key.add_unused(log)
+    """The reasons why a new version should not take traffic; empty if it passes every gate.
+
+    `served` is the version that it would replace, if any. `folder` is the experiment file's, and `scratch` takes
+    temporary files. This may read the log again, and it adds to the dataset's click counts, so call it once.
+    """
+    schema, valid, logits = dataset.encoder.schema, result.valid, result.logits["valid"]
+    dataset.click_stats.by_key.add_unused(log)
     reasons = [
         f"'{column}' was computed from this log's clicks, so it gives away the label; "
         "drop it, or give its entity a 'time' and a row for each past value"
-        for column in leaked_columns(schema, dataset.clicks_by_key)
+        for column in leaked_columns(schema, dataset.click_stats)
     ]
     if log.data.valid and (share := dataset.row_sampler.overlap()):
         reasons.append(f"about {share:.0%} of the rows of data.valid are in data.train too, so its figures mean little")
-    reasons += checks.worse_than_constant(valid, logits, learned.training_rate)
+    reasons += checks.worse_than_constant(valid, logits, result.training_rate)
     reasons += checks.miscalibrated(valid, logits)
     if served:
-        rates = served.manifest.metrics.click_rate, learned.metrics.click_rate
+        rates = served.manifest.metrics.click_rate, result.metrics.click_rate
         before, now = (Estimate(rate.mean, rate.error) for rate in rates)
-        jumps = [
-            reason
-            for rate in (
-                now,
-                valid.estimate(valid.clicks),
-            )  # a break in the latest rows hardly moves a long log
-            for reason in checks.click_rate_jumped(rate, before, served.version)
-        ]
+        latest = valid.estimate(valid.clicks)  # a break in the latest rows hardly moves a long log's rate
+        jumps = [reason for rate in (now, latest) for reason in checks.click_rate_jumped(rate, before, served.version)]
         reasons += jumps[:1]
-        reasons += _worse_than_served(served, learned, log, folder, scratch)
-        reasons += checks.new_needs(schema, served.encoder.schema, served.version)
+        reasons += _worse_than_served(served, result, log, folder, scratch)
+        reasons += checks.new_requirements(schema, served.encoder.schema, served.version)
     return reasons
 
 
 def _worse_than_served(
-    served: RestoredModel, learned: TrainResult, log: ClickLog, folder: Path, scratch: Path
+    served: RestoredModel, result: TrainResult, log: ClickLog, folder: Path, scratch: Path
 ) -> list[str]:
-    """A version that was refitted on today's validation rows is measured by its weights from before that."""
-    baseline, unlearned = served, unlearned_rows(log, served, "valid")
+    """Score the served version on the validation rows that it did not learn from, and compare the two there.
+
+    A version that was refitted on today's validation rows is measured by its weights from before that. If no fair
+    comparison is possible, the gate says so and passes.
+    """
+    baseline = served
+    unlearned = unlearned_rows(log, served, "valid")  # None if all the rows are new to it
     if unlearned and (earlier := served.before_refit()):
-        baseline, unlearned = earlier, unlearned_rows(log, earlier, "valid")
-    rows = np.flatnonzero(unlearned.rows) if unlearned else np.arange(len(learned.valid.clicks))
-    if not len(rows):
+        baseline = earlier
+        unlearned = unlearned_rows(log, earlier, "valid")
+    indices = np.flatnonzero(unlearned.rows) if unlearned else np.arange(len(result.valid.clicks))
+    if not len(indices):
         say(f"not compared with the served version {served.version}, which may have learned from all validation rows")
         return []
     try:
@@ -64,6 +69,6 @@ def _worse_than_served(
     except InputError as error:
         say(f"not compared with the served version {served.version}, whose features cannot be read: {error}")
         return []
-    outcomes = learned.valid.where(unlearned.rows) if unlearned else learned.valid
-    served_logits = predict(baseline.model, shard, rows)
-    return list(checks.worse_than_served(outcomes, learned.logits["valid"][rows], served_logits, served.version))
+    outcomes = result.valid.where(unlearned.rows) if unlearned else result.valid
+    served_logits = predict(baseline.model, shard, indices)
+    return list(checks.worse_than_served(outcomes, result.logits["valid"][indices], served_logits, served.version))

@@ -1,4 +1,4 @@
-"""Read the whole log as a draft describes it, to find its bad cells, its leaks, and what undecided columns add."""
+"""Reads the whole log as a draft describes it, to find its bad cells, its leaks, and what undecided columns add."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -10,52 +10,65 @@ from clickscore_training.data.click_log import SPLITS, ClickLog
 from clickscore_training.data.click_stats.collector import ClickStats
 from clickscore_training.gates.leakage import leaked_columns
 from clickscore_training.init.draft import Draft
-from clickscore_training.init.gains import Gains
+from clickscore_training.init.gains import GainEstimator
 
+# The gain in AUC above which one column is called a likely leak. More misses leaks, and less doubts strong features.
 _SUSPECT_GAIN = 0.2
 
 
-def try_out(draft: Draft, out: Path) -> None:
-    """Amends the draft. A column with a bad cell is noted, and the others are tried without it."""
+def dry_run(draft: Draft, out: Path) -> None:
+    """Try the draft's enabled and undecided features on the whole log, and amend the draft with what is found.
+
+    A column with a bad cell is noted, and the log is read again without it. `out` is where the draft will be saved.
+    """
     trial = deepcopy(draft)
-    trial.lines = [line for line in trial.lines if line.is_undecided or not line.left_out]
+    trial.lines = [line for line in trial.lines if line.is_undecided or not line.why_left_out]
     for line in trial.lines:
-        line.left_out = None
+        line.why_left_out = None
     while trial.enabled("candidate"):
         try:
-            leaked, gains = _read(trial, out)
+            leaked, estimator = _read_log(trial, out)
         except BadColumn as error:
-            _go_without(error, trial, draft)
+            _drop_bad_column(error, trial, draft)
             continue
         for line in draft.lines:
             if line.name in leaked:
-                line.left_out, line.is_undecided = "gives away the label: it was computed from this log's clicks", False
-        undecided = {line.name: line for line in draft.lines if line.is_undecided and line.name in gains.names}
-        for name, gain in gains.of(undecided, without=leaked).items():
-            undecided[name].gain = gain
+                line.why_left_out = "gives away the label: it was computed from this log's clicks"
+                line.is_undecided = False
+        undecided = {line.name: line for line in draft.lines if line.is_undecided and line.name in estimator.names}
+        for name, gain in estimator.estimate(undecided, without=leaked).items():
+            line = undecided[name]
+            line.gain = gain
             if gain > _SUSPECT_GAIN:
-                undecided[name].left_out = "so large a gain is most often a leak; make sure that it is known in time"
+                line.why_left_out = "so large a gain is most often a leak; make sure that it is known in time"
         return
 
 
-def _read(trial: Draft, out: Path) -> tuple[list[str], Gains]:
-    experiment = Experiment.parse(parse_yaml(trial.text(), str(out)), "the proposed file")
-    schema, log = experiment.features, ClickLog(experiment, out.parent)
-    tally, gains = ClickStats(schema, log.joiner, negative_rate=1), Gains(schema, trial.log_rows)
+def _read_log(trial: Draft, out: Path) -> tuple[list[str], GainEstimator]:
+    """Read the log as training would. Returns the features that leak, and an estimator that has sampled the rows."""
+    experiment = Experiment.parse(parse_yaml(trial.to_yaml(), str(out)), "the proposed file")
+    schema = experiment.features
+    log = ClickLog(experiment, out.parent)
+    click_stats = ClickStats(schema, log.joiner, negative_rate=1)
+    estimator = GainEstimator(schema, trial.num_log_rows)
     for rows in log.read(SPLITS):
-        readings = parse_features(rows.chunk, schema, schema.features)
-        tally.add(rows, readings)
-        gains.add(rows, readings)
-    return leaked_columns(schema, tally), gains
+        parsed = parse_features(rows.chunk, schema, schema.features)
+        click_stats.add(rows, parsed)
+        estimator.add(rows, parsed)
+    return leaked_columns(schema, click_stats), estimator
 
 
-def _go_without(error: BadColumn, trial: Draft, draft: Draft) -> None:
-    """Raises the error again if nothing can be tried without that column."""
-    timed = {name for name, entity in trial.entities.items() if "time" in entity}
-    if error.column == trial.data.get("time") or any(trial.entities[name]["time"] == error.column for name in timed):
+def _drop_bad_column(error: BadColumn, trial: Draft, draft: Draft) -> None:
+    """Remove from the trial whatever reads the bad column, and note the error in the draft.
+
+    A bad time takes the log's time and every history table with it. If no line reads the column, the error is raised.
+    """
+    histories = {name for name, entity in trial.entities.items() if "time" in entity}
+    times = [trial.data.get("time"), *(trial.entities[name]["time"] for name in histories)]
+    if error.column in times:
         trial.data = {key: value for key, value in trial.data.items() if key not in ("time", "time_format")}
-        dropped = [line for line in trial.lines if line.name == error.column or line.entity in timed]
-        trial.entities = {name: entity for name, entity in trial.entities.items() if name not in timed}
+        dropped = [line for line in trial.lines if line.name == error.column or line.entity in histories]
+        trial.entities = {name: entity for name, entity in trial.entities.items() if name not in histories}
         draft.bad_cells.append(str(error))
     else:
         dropped = [
@@ -63,9 +76,13 @@ def _go_without(error: BadColumn, trial: Draft, draft: Draft) -> None:
         ]
         if not dropped:
             raise error
-        for line in (line for line in draft.lines if line.name in {each.name for each in dropped}):
-            if line.left_out:
-                line.left_out, line.is_undecided = str(error), False
+        dropped_names = {line.name for line in dropped}
+        for line in draft.lines:
+            if line.name not in dropped_names:
+                continue
+            if line.why_left_out:  # it was undecided, and this decides it
+                line.why_left_out = str(error)
+                line.is_undecided = False
             else:
                 draft.bad_cells.append(str(error))
     trial.lines = [line for line in trial.lines if line not in dropped]

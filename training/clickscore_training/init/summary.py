@@ -8,26 +8,32 @@ from clickscore.progress import aligned
 from clickscore_training.init.draft import Draft
 
 
-def summary(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
-    counts = [len(draft.enabled(side)) for side in ("context", "candidate")]
-    left_out = [line for line in draft.lines if line.left_out]
+def summarize(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
+    """The text to print for a draft that was saved as `out`. It ends with the commands to run next."""
+    left_out = [line for line in draft.lines if line.why_left_out]
     undecided = sorted((line for line in left_out if line.is_undecided), key=lambda line: -(line.gain or 0))
     gains = [
-        ["", line.name, "" if line.gain is None else f"{line.gain:+z.3f}", line.left_out or ""] for line in undecided
+        ["", line.name, "" if line.gain is None else f"{line.gain:+z.3f}", line.why_left_out or ""]
+        for line in undecided
     ]
     options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
     sections = {
         "Undecided, by the AUC that each adds to a quick model. Use --enable COLUMN, or edit the file:": (
             aligned(gains).splitlines()
         ),
-        "Left out:": [f"  {line.name}: {line.left_out}" for line in left_out if not line.is_undecided],
-        "Enabled as you asked, although:": [f"  {line.name}: {line.doubt}" for line in draft.lines if line.doubt],
+        "Left out:": [f"  {line.name}: {line.why_left_out}" for line in left_out if not line.is_undecided],
+        "Enabled as you asked, although:": [f"  {line.name}: {line.warning}" for line in draft.lines if line.warning],
         "Mend these before you train:": [f"  {cell}" for cell in dict.fromkeys(draft.bad_cells)],
         "Read it, then:": [
             f"  clickscore train {shlex.quote(str(out))}",
             f"  {shlex.join(['clickscore', 'serve', *options])}",
         ],
     }
-    wrote = f"wrote {out}: {counts[0]} context and {counts[1]} candidate features, and {len(left_out)} columns left out"
-    wrote += f"; the log's time is {draft.data['time']}" if "time" in draft.data else ""
-    return "\n".join([wrote, *(text for title, lines in sections.items() if lines for text in [title, *lines])])
+    num_context, num_candidate = len(draft.enabled("context")), len(draft.enabled("candidate"))
+    headline = (
+        f"wrote {out}: {num_context} context and {num_candidate} candidate features, "
+        f"and {len(left_out)} columns left out"
+    )
+    if "time" in draft.data:
+        headline += f"; the log's time is {draft.data['time']}"
+    return "\n".join([headline, *(text for title, lines in sections.items() if lines for text in [title, *lines])])

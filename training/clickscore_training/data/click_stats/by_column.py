@@ -1,6 +1,7 @@
-"""Clicks for each user, ad and pair of them, beside the log's own columns, for the leak gate.
+"""Counts clicks for each user, ad, user x ad pair and single row, beside the features that are columns of the log.
 
-A join that was made before the log was written leaves such a column the same for all of a key's rows.
+A leaky table may have been joined before the log was written. Its columns are then the same in all of a key's rows,
+which tells them from honest running counts. Single rows expose what follows a click, such as a dwell time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,83 +14,110 @@ from numpy.typing import NDArray
 from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Feature, Schema
 from clickscore.tables.joins import JoinedChunk
+from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore.values.times import NO_TIME
-from clickscore_training.data.click_log import Impressions
+from clickscore_training.data.click_log import LogChunk
 from clickscore_training.data.splitmix import hash_pairs, mixed
 
-_MAX_GROUPS, _MAX_CELLS = 50_000, 1_000_000  # more would show rarer leaks, and cost more of each chunk's time
+# Groups in a tally, and groups times features. More shows rarer leaks, and takes more of each chunk's time.
+_MAX_GROUPS, _MAX_CELLS = 50_000, 1_000_000
+# The share of the groups with several rows in which a feature may vary, and still count as constant. More catches
+# joins with a few stray rows, and less keeps slowly changing honest features from being tested as constants.
+_MAX_VARYING_SHARE = 0.01
 
 
-def amounts(reading: ParsedColumn, feature: Feature, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-    """A number's value, a list's length, and else 1 where there is a value; NaN for a missing number."""
+def _magnitudes(column: ParsedColumn, feature: Feature, indices: Indices) -> NDArray[np.float64]:
+    """A feature as one number in each of these rows.
+
+    That is a number's value, or NaN if it is missing; a list's length; and otherwise 1 for a value and 0 for none.
+    """
     if feature.type == "number":
-        return reading.values[rows]
+        return column.values[indices]
     if feature.type == "list":
-        return np.where(reading.values[reading.lengths.cumsum() - 1] == NO_HASH, 0.0, reading.lengths)[
-            reading.codes[rows]
-        ]
-    return np.where(reading.values == (NO_TIME if feature.type == "timestamp" else NO_HASH), 0.0, 1.0)[
-        reading.codes[rows]
-    ]
+        is_empty = column.values[column.lengths.cumsum() - 1] == NO_HASH  # an empty list has one member, a missing one
+        return np.where(is_empty, 0.0, column.lengths)[column.codes[indices]]
+    is_missing = column.values == (NO_TIME if feature.type == "timestamp" else NO_HASH)
+    return np.where(is_missing, 0.0, 1.0)[column.codes[indices]]
 
 
 class ColumnTally:
-    """A sample of groups, each with all of its rows: its `rows` and `clicks`, and each feature's range of amounts."""
+    """The counts under one way of grouping rows, over a sample of the groups.
+
+    For each group it keeps the clicks, the number of rows, and each feature's lowest and highest magnitude.
+    """
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
-        self.features, self._size = features, min(_MAX_GROUPS, _MAX_CELLS // max(len(features), 1))
-        self._table, self._largest = pl.DataFrame(), np.uint64(2**64 - 1)
+        self.features = features
+        self._max_groups = min(_MAX_GROUPS, _MAX_CELLS // max(len(features), 1))
+        self._table = pl.DataFrame()
+        self._max_hash = np.uint64(2**64 - 1)  # groups up to this one are sampled; it only falls
 
-    def add(self, groups: Hashes, clicks: NDArray[np.bool_], readings: Mapping[str, ParsedColumn]) -> None:
-        if len(distinct := np.unique(groups[groups <= self._largest])) > self._size:
-            self._largest = distinct[self._size]
-        rows = np.flatnonzero(groups <= self._largest)
-        added = {"group": groups[rows], "clicks": clicks[rows].astype(np.float64), "rows": np.ones(len(rows))}
-        for at, (name, feature) in enumerate(self.features.items()):
-            added[f"low {at}"] = added[f"high {at}"] = np.nan_to_num(
-                amounts(readings[name], feature, rows), nan=-np.inf
-            )
-        merged = pl.concat([self._table, pl.DataFrame(added)]).group_by("group")
-        table = merged.agg(pl.col("clicks", "rows").sum(), pl.col("^low .*$").min(), pl.col("^high .*$").max())
-        self._table = table.select(list(added)).bottom_k(self._size, by="group")
-        self._largest = self._table["group"].to_numpy().max() if len(table) > self._size else self._largest
+    def add(self, groups: Hashes, clicks: NDArray[np.bool_], parsed: Mapping[str, ParsedColumn]) -> None:
+        """Count a chunk's rows, given the hash of each row's group."""
+        distinct = np.unique(groups[groups <= self._max_hash])
+        if len(distinct) > self._max_groups:  # spare the work on rows whose groups would be dropped below
+            self._max_hash = distinct[self._max_groups]
+        indices = np.flatnonzero(groups <= self._max_hash)
+        added = {
+            "group": groups[indices],
+            "clicks": clicks[indices].astype(np.float64),
+            "num_rows": np.ones(len(indices)),
+        }
+        for index, (name, feature) in enumerate(self.features.items()):
+            # A missing number is -inf, so that it counts as a value of its own in the minimum and the maximum.
+            magnitudes = np.nan_to_num(_magnitudes(parsed[name], feature, indices), nan=-np.inf)
+            added[f"low {index}"] = added[f"high {index}"] = magnitudes
+        grouped = pl.concat([self._table, pl.DataFrame(added)]).group_by("group")
+        table = grouped.agg(pl.col("clicks", "num_rows").sum(), pl.col("^low .*$").min(), pl.col("^high .*$").max())
+        self._table = table.select(list(added)).bottom_k(self._max_groups, by="group")
+        if len(table) > self._max_groups:
+            self._max_hash = self._table["group"].to_numpy().max()
 
     def counts(self) -> Sequence[NDArray[np.float64]]:
-        return [self._table[name].to_numpy() for name in ("clicks", "rows")]
+        """Two arrays: each group's clicks, and its number of rows."""
+        return [self._table[name].to_numpy() for name in ("clicks", "num_rows")]
 
     def lowest(self, name: str) -> tuple[NDArray[np.float64], bool]:
-        """Each group's lowest amount, with NaN for missing; and whether nearly all repeated groups have only that."""
-        low, high = (self._table[f"{end} {list(self.features).index(name)}"].to_numpy() for end in ("low", "high"))
-        return np.where(np.isinf(low), np.nan, low), bool((low != high).sum() <= 0.01 * (self.counts()[1] > 1).sum())
+        """A feature's lowest magnitude in each group (NaN if ever missing), and whether groups keep it constant."""
+        index = list(self.features).index(name)
+        low, high = self._table[f"low {index}"].to_numpy(), self._table[f"high {index}"].to_numpy()
+        _, row_counts = self.counts()
+        is_constant = (low != high).sum() <= _MAX_VARYING_SHARE * (row_counts > 1).sum()
+        return np.where(np.isinf(low), np.nan, low), bool(is_constant)
 
 
 class ClicksByColumn:
-    def __init__(self, schema: Schema, log_columns: list[str]) -> None:
-        self._schema, self._log_columns, self._rows = schema, log_columns, 0
-        self.tallies: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group
+    """A `ColumnTally` of the log's own features for each way of grouping rows. The first chunk decides the ways."""
 
-    def add(self, rows: Impressions, readings: Mapping[str, ParsedColumn], hashes: Callable[[str], Hashes]) -> None:
-        chunk = rows.chunk
-        if not self._rows:
-            own = {name: self._schema.features[name] for name in self._log_columns}
-            self.tallies = {keys: ColumnTally(own) for keys in self._groupings(chunk, readings) if own}
-        for keys, of_columns in self.tallies.items():
-            groups = reduce(
-                hash_pairs,
-                map(hashes, keys),
-                np.zeros(1, np.uint64) if keys else mixed(rows.draws.view(np.uint64) + np.uint64(self._rows)),
-            )
-            of_columns.add(groups, rows.labels.clicks, readings)
-        self._rows += len(chunk)
+    def __init__(self, schema: Schema, log_features: list[str]) -> None:
+        self._schema = schema
+        self._features = {name: schema.features[name] for name in log_features}
+        self._num_rows = 0
+        self.tallies: dict[tuple[str, ...], ColumnTally] = {}  # by the columns that make a group; () for single rows
 
-    def _groupings(self, chunk: JoinedChunk, readings: Mapping[str, ParsedColumn]) -> list[tuple[str, ...]]:
-        """The user, the ad, both, and each row alone: by the entities' keys, or else the most varied categories."""
+    def add(self, rows: LogChunk, parsed: Mapping[str, ParsedColumn], hashes_of: Callable[[str], Hashes]) -> None:
+        """Count a chunk. `hashes_of` gives the hash of each row's value in a column."""
+        if not self._num_rows and self._features:
+            self.tallies = {keys: ColumnTally(self._features) for keys in self._choose_groupings(rows.chunk, parsed)}
+        for keys, tally in self.tallies.items():
+            if keys:
+                groups = reduce(hash_pairs, map(hashes_of, keys), np.zeros(1, np.uint64))
+            else:  # a hash of its own for each row; draws alone repeat from one split's files to the next
+                groups = mixed(rows.draws.view(np.uint64) + np.uint64(self._num_rows))
+            tally.add(groups, rows.labels.clicks, parsed)
+        self._num_rows += len(rows.chunk)
+
+    def _choose_groupings(self, chunk: JoinedChunk, parsed: Mapping[str, ParsedColumn]) -> list[tuple[str, ...]]:
+        """The columns to group by: the user's, the ad's, both, and none.
+
+        Those two are the first entity key of the context and of the candidate, or else their most varied categories.
+        """
         categories = [name for name, feature in self._schema.features.items() if feature.type == "category"]
-        varied = sorted(categories, key=lambda name: -len(readings[name].values))
-        names = [*(entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns), *varied]
-        by_side = {self._schema.column_sides[name]: name for name in reversed(names)}
-        keys = list(dict.fromkeys([*(by_side[side] for side in ("context", "candidate") if side in by_side), *names]))[
-            :2
-        ]
+        by_cardinality = sorted(categories, key=lambda name: -len(parsed[name].values))
+        entity_keys = [entity.key for entity in self._schema.entities.values() if entity.key in chunk.columns]
+        ranked = [*entity_keys, *by_cardinality]
+        best_by_side = {self._schema.column_sides[name]: name for name in reversed(ranked)}
+        best = [best_by_side[side] for side in ("context", "candidate") if side in best_by_side]
+        keys = list(dict.fromkeys([*best, *ranked]))[:2]  # if one side has no column, the other gives both
         return list(dict.fromkeys([*((key,) for key in keys), tuple(keys), ()]))
