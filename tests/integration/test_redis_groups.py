@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from clickscore.errors import StoreDown
-from clickscore_service.stores.redis.sampling import KeySample, emptied
+from clickscore_service.stores.redis.sampling import KeySample, find_emptied_shards
 from tests.support.processes import Redis, eventually, free_port
 from tests.support.redis_setup import add_documented_users, as_user, certify, load_shop, mgets, refusals, with_store
 from tests.support.serving import close, refused
@@ -208,4 +208,4 @@ def test_a_shard_counts_as_emptied_only_where_chance_cannot_explain_it(counts, s
         KeySample(node, slots[node], keys={b"%b%d" % (tag, key) for key in range(count)}, is_complete=True)
         for node, count in enumerate(counts)
     ]
-    assert emptied(samples) == lost
+    assert find_emptied_shards(samples) == lost

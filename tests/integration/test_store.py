@@ -18,7 +18,7 @@ from clickscore_service.features.layout import InputLayout
 from clickscore_service.features.record_cache import RecordCache
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
-from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
+from clickscore_service.stores.record_format import MAX_RECORD_BYTES, parse_record
 from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import Proxy, copy_version, mistake, ok
@@ -89,7 +89,7 @@ def test_changes_deletions_and_new_keys_show_in_scores(serve, redis):
 
 def test_a_change_during_the_read_that_fills_the_cache_is_not_lost(serve, redis, proxy):
     server = serve("--redis", proxy.url, "--cache-seconds", 3600, "--redis-timeout-ms", 20_000)
-    witness = score(server, 4)
+    other_score = score(server, 4)
     proxy.may_reply.clear()
     proxy.reply_arrived.clear()
     with ThreadPoolExecutor() as threads:
@@ -100,7 +100,7 @@ def test_a_change_during_the_read_that_fills_the_cache_is_not_lost(serve, redis,
         change(redis, "ad", 4, topic="cars")
         eventually(lambda: server.metric("cache_bytes") < size)
         proxy.may_reply.set()
-    assert score(server, 4) != witness
+    assert score(server, 4) != other_score
     assert score(server, 3) == score(server, {"ad_id": 3, "ad.topic": "food"}) != stale.result()
 
 
@@ -242,7 +242,7 @@ def test_a_new_version_starts_with_the_old_ones_hottest_keys(serve, redis, repos
 
 
 def test_the_cache_stays_within_its_bytes_and_drops_the_oldest():
-    cache, read = RecordCache(most_bytes=50_000, lifetime=1e9), object()
+    cache, read = RecordCache(max_bytes=50_000, lifetime=1e9), object()
     keys = list(map(str, range(1000)))
     cache.begin_read(keys, read)
     cache.fill([(key, (None, b"x" * 40)) for key in keys], read, started=0)
@@ -251,7 +251,7 @@ def test_the_cache_stays_within_its_bytes_and_drops_the_oldest():
 
 
 def test_records_that_came_together_expire_one_by_one_and_none_late(monkeypatch):
-    cache, read, keys = RecordCache(most_bytes=10**8, lifetime=10), object(), list(map(str, range(5000)))
+    cache, read, keys = RecordCache(max_bytes=10**8, lifetime=10), object(), list(map(str, range(5000)))
     cache.begin_read(keys, read)
     cache.fill([(key, (None, b"x")) for key in keys], read, started=0)
 
@@ -354,7 +354,7 @@ def test_among_more_keys_than_one_scan_covers_a_rare_entity_is_found_and_a_lapse
     running, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("clickscore_service.stores.redis.sampling._KEYS_PER_STEP", 10)
-    monkeypatch.setattr("clickscore_service.stores.redis.presence._LEAST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("clickscore_service.stores.redis.presence._MIN_RETRY_SECONDS", 0)
     monkeypatch.setattr("clickscore_service.stores.redis.presence._RETRY_PER_SCAN_SECOND", 0)
     redis = running(Redis(tmp_path / "redis"))
     ads = [f"features:ad:{number}" for number in range(3000)]
@@ -414,7 +414,7 @@ def test_tracking_needs_neither_redirect_nor_a_subscription(redis):
 
 
 @pytest.mark.parametrize(
-    ("stored", "cells"),
+    ("stored", "values"),
     [
         (rb'{"a": "NaN \" Infinity\\", "b": NaN}', {"a": 'NaN " Infinity\\', "b": None}),
         (b'{"a": [-Infinity, 1e999], "b": 0.5}', {"a": [-np.inf, np.inf], "b": 0.5}),
@@ -423,8 +423,8 @@ def test_tracking_needs_neither_redirect_nor_a_subscription(redis):
     ],
     ids=["in text", "infinite", "alone", "unclosed"],
 )
-def test_nan_and_infinity_are_read_outside_text_only(stored, cells):
-    assert cells_of(stored) == cells
+def test_nan_and_infinity_are_read_outside_text_only(stored, values):
+    assert parse_record(stored) == values
 
 
 def test_large_records_are_encoded_over_many_turns_of_the_event_loop(bundles):
@@ -433,7 +433,7 @@ def test_large_records_are_encoded_over_many_turns_of_the_event_loop(bundles):
             return {"ad": [json.dumps({"unused": "x" * 100_000}).encode()] * 20}
 
     encoder = Bundle(bundles[1], RuntimeOptions()).encoder
-    fetcher = RecordFetcher(encoder.schema, InputLayout(encoder).records, Large(), CacheSettings())
+    fetcher = RecordFetcher(encoder.schema, InputLayout(encoder).record_encoders, Large(), CacheSettings())
 
     async def turns():
         reading, count = asyncio.create_task(fetcher.read({"ad": list(map(str, range(20)))})), 0

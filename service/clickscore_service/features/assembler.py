@@ -1,4 +1,4 @@
-"""One model's way from a request to its inputs."""
+"""Assemble a request's model inputs in two steps: fetch its records, then encode it."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,14 @@ import numpy as np
 from clickscore.encoding.encoder import Encoder, Inputs, concat_batches
 from clickscore.errors import InputError
 from clickscore.schema import Side
-from clickscore_service.features.encoded import EncodedRequest, PackedLists, bytes_held, joined, stack, width_of
+from clickscore_service.features.encoded import (
+    EncodedRequest,
+    PackedLists,
+    bytes_held,
+    joined,
+    max_list_length,
+    stack_packed,
+)
 from clickscore_service.features.fetcher import RecordFetcher
 from clickscore_service.features.layout import InputLayout
 from clickscore_service.features.plan import FeaturePlan, FeaturePlanner
@@ -21,28 +28,39 @@ from clickscore_service.features.warnings import FeatureWarnings
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 
-Use = tuple[str, RowGroup]  # an entity, and rows that need its records
+_Lookup = tuple[str, RowGroup]  # an entity, and the rows that need its records
 
-_ROWS_PER_TURN = 256  # handled before other requests get the event loop
-_ROWS_PER_READ = 1024  # of records with lists: more needs fewer round trips, fewer holds less before it is counted
+# The work done before yielding the event loop. More finishes a large request sooner; less delays the others less.
+_ROWS_PER_YIELD = 256
+_GROUPS_PER_YIELD = 16  # groups encoded; each has a fixed cost, however few its rows
+_LOOKUPS_PER_YIELD = 8  # lookups whose records are attached to their groups
+
+# Records with lists in one read. More needs fewer round trips; fewer holds less memory before admission counts it.
+_LIST_RECORDS_PER_READ = 1024
 
 
 @dataclass(slots=True)
 class FetchedFeatures:
-    context: RowGroup
+    """A request whose rows are grouped and have their records, ready to be encoded."""
+
+    context: RowGroup  # of one row
     candidates: list[RowGroup]
     report: FeatureWarnings
 
 
 class FeatureAssembler:
+    """Turns requests into one version's model inputs. Call `gather`, and pass its result to `encode`."""
+
     def __init__(self, encoder: Encoder, store: FeatureStore, cache: CacheSettings) -> None:
         self._layout, self._schema = InputLayout(encoder), encoder.schema
-        self._forms = FeaturePlanner(self._layout, store.has)
-        self.fetcher = RecordFetcher(self._schema, self._layout.records, store, cache)
-        self._keys = {name: entity.key for name, entity in self._schema.entities.items()}
-        self._chained = {name for name, key in self._keys.items() if self._schema.entity_of(key)}
-        self.bare_entities = [name for name, key in self._keys.items() if (key,) == self._forms.bare_keys]
-        self._large_reads = 0  # in progress, of records with lists
+        self._planner = FeaturePlanner(self._layout, store.has)
+        self.fetcher = RecordFetcher(self._schema, self._layout.record_encoders, store, cache)
+        self._key_columns = {name: entity.key for name, entity in self._schema.entities.items()}
+        # A chained entity's key is a column of another entity's record, as an ad's record names its advertiser.
+        self._chained_entities = {name for name, key in self._key_columns.items() if self._schema.entity_of(key)}
+        # The entities whose key can be sent alone as a candidate: 17 for {"ad_id": 17}.
+        self.bare_entities = [name for name, key in self._key_columns.items() if (key,) == self._planner.bare_keys]
+        self._large_fetches_in_flight = 0
 
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
@@ -51,143 +69,168 @@ class FeatureAssembler:
         self,
         context: dict[str, Any],
         candidates: list[Any],
-        give_up_at: float | None = None,
-        hold: Callable[[int], None] | None = None,
+        degrade_at: float | None = None,
+        on_list_bytes: Callable[[int], None] | None = None,
     ) -> FetchedFeatures:
-        """Check the request's names and fetch its records. With `give_up_at`, a store that is down gives blanks.
+        """Check the request's names and keys, and fetch its records.
 
-        While a large request's records with lists come in, `hold` is told the bytes of lists so far, and may raise.
+        `degrade_at` is a `monotonic` time. With it, a store that is down, or has not answered by then, gives blank
+        records and a `degraded` warning. Without it, a store that is down raises StoreDown.
+
+        While a large request's records with lists come in, `on_list_bytes` is called with the size of the lists so
+        far. It may raise to refuse the request.
         """
-        sheets: list[RowGroup] = []
-        for start in range(0, len(candidates), _ROWS_PER_TURN):
+        groups: list[RowGroup] = []
+        for start in range(0, len(candidates), _ROWS_PER_YIELD):
             if start:
                 await asyncio.sleep(0)
-            sheets += self._sheets(candidates[start : start + _ROWS_PER_TURN], start)
-        report, maps = FeatureWarnings(), frozenset[str]()
-        for sheet in sheets:
-            if sheet.form.from_maps:
-                maps |= {source.map for source in sheet.form.from_maps.values()}
-        own = RowGroup(self._layout, self._form("context", tuple(context), 0, maps), [context], [0])
-        rounds: tuple[list[Use], list[Use]] = [], []
-        for sheet in (own, *sheets):
-            if sheet.form.ignored:
-                report.ignore(sheet.form.ignored)
-            for entity in sheet.form.lookups:
-                rounds[entity in self._chained].append((entity, sheet))
-        gathered = FetchedFeatures(own, sheets, report)
-        if hold and len(candidates) > _ROWS_PER_READ and self._layout.with_candidate_lists:
-            await self._fetch_large(rounds, report, give_up_at, hold)
-            return gathered
-        for uses in rounds if sheets else ():
-            if uses:
-                await self._fetch(uses, report, give_up_at)
-        return gathered
+            groups += self._group_candidates(candidates[start : start + _ROWS_PER_YIELD], start)
+        warnings, needed_maps = FeatureWarnings(), frozenset[str]()
+        for group in groups:
+            if group.plan.from_maps:
+                needed_maps |= {source.map for source in group.plan.from_maps.values()}
+        context_group = RowGroup(self._layout, self._plan("context", tuple(context), 0, needed_maps), [context], [0])
+        # The first round has the keys that the request gives, and the second those that the first round's records give.
+        rounds: tuple[list[_Lookup], list[_Lookup]] = [], []
+        for group in (context_group, *groups):
+            if group.plan.ignored:
+                warnings.add_ignored(group.plan.ignored)
+            for entity in group.plan.entities:
+                rounds[entity in self._chained_entities].append((entity, group))
+        fetched = FetchedFeatures(context_group, groups, warnings)
+        if on_list_bytes and len(candidates) > _LIST_RECORDS_PER_READ and self._layout.entities_with_candidate_lists:
+            await self._fetch_large(rounds, warnings, degrade_at, on_list_bytes)
+            return fetched
+        for lookups in rounds if groups else ():
+            if lookups:
+                await self._fetch_records(lookups, warnings, degrade_at)
+        return fetched
 
     async def _fetch_large(
         self,
-        rounds: Sequence[list[Use]],
-        report: FeatureWarnings,
-        give_up_at: float | None,
-        hold: Callable[[int], None],
+        rounds: Sequence[list[_Lookup]],
+        warnings: FeatureWarnings,
+        degrade_at: float | None,
+        on_list_bytes: Callable[[int], None],
     ) -> None:
-        """A request that is alone takes one read a round. Others take several, so that they can be refused midway."""
-        held, is_alone = 0, not self._large_reads
-        self._large_reads += 1
-        try:
-            for uses in filter(None, rounds):
-                for step in [uses] if is_alone else _steps(uses, self._layout.with_candidate_lists):
-                    await self._fetch(step, report, give_up_at)
-                    held += bytes_held(own for entity, sheet in step for own in sheet.stored_lists(entity))
-                    hold(held)
-        finally:
-            self._large_reads -= 1
+        """Fetch many records with lists, and report the lists' size after each read.
 
-    def _sheets(self, candidates: list[Any], start: int) -> list[RowGroup]:
+        If no other such fetch is in flight, a round is one read. Otherwise it is several, so that the request can be
+        refused midway.
+        """
+        list_bytes, is_alone = 0, not self._large_fetches_in_flight
+        self._large_fetches_in_flight += 1
+        try:
+            for lookups in filter(None, rounds):
+                for part in (
+                    [lookups] if is_alone else _split_lookups(lookups, self._layout.entities_with_candidate_lists)
+                ):
+                    await self._fetch_records(part, warnings, degrade_at)
+                    list_bytes += bytes_held(lists for entity, group in part for lists in group.stored_lists(entity))
+                    on_list_bytes(list_bytes)
+        finally:
+            self._large_fetches_in_flight -= 1
+
+    def _group_candidates(self, candidates: list[Any], start: int) -> list[RowGroup]:
+        """Group candidates by the names that they were sent with. `start` is the first one's index in the request."""
         types = set(map(type, candidates))
-        if dict not in types:
-            return [self._sheet(None, candidates, range(start, start + len(candidates)), types)]
-        groups: dict[tuple[str, ...] | None, list[int]] = {}
-        for position, candidate in enumerate(candidates, start):
-            groups.setdefault(tuple(candidate) if type(candidate) is dict else None, []).append(position)
+        if dict not in types:  # all are bare keys, which need no Python loop
+            return [self._make_group(None, candidates, range(start, start + len(candidates)), types)]
+        indices_by_names: dict[tuple[str, ...] | None, list[int]] = {}
+        for index, candidate in enumerate(candidates, start):
+            indices_by_names.setdefault(tuple(candidate) if type(candidate) is dict else None, []).append(index)
         return [
-            self._sheet(names, [candidates[position - start] for position in positions], positions, types - {dict})
-            for names, positions in groups.items()
+            self._make_group(names, [candidates[index - start] for index in indices], indices, types - {dict})
+            for names, indices in indices_by_names.items()
         ]
 
-    def _sheet(
-        self, names: tuple[str, ...] | None, rows: list[Any], positions: Sequence[int], bare: set[type]
+    def _make_group(
+        self, names: tuple[str, ...] | None, rows: list[Any], indices: Sequence[int], bare_key_types: set[type]
     ) -> RowGroup:
-        if names is None and len(self._forms.bare_keys) != 1:
-            needed = ", ".join(self._forms.bare_keys or self._schema.candidate)
-            raise InputError(
-                f"candidates[{positions[0]}]: this model has no single key, so send an object with {needed}"
-            )
-        form = self._form("candidate", self._forms.bare_keys if names is None else names, positions[0])
-        return RowGroup(self._layout, form, rows, positions, bare if names is None else None)
+        """A group of candidates that are objects with these `names`, or bare keys if `names` is None."""
+        if names is None and len(self._planner.bare_keys) != 1:
+            needed = ", ".join(self._planner.bare_keys or self._schema.candidate)
+            raise InputError(f"candidates[{indices[0]}]: this model has no single key, so send an object with {needed}")
+        plan = self._plan("candidate", self._planner.bare_keys if names is None else names, indices[0])
+        return RowGroup(self._layout, plan, rows, indices, bare_key_types if names is None else None)
 
-    def _form(
-        self, side: Side, names: tuple[str, ...], position: int, maps: frozenset[str] = frozenset()
+    def _plan(
+        self, side: Side, names: tuple[str, ...], index: int, needed_maps: frozenset[str] = frozenset()
     ) -> FeaturePlan:
+        """The plan for `names`. An error is prefixed with the row that caused it."""
         try:
-            return self._forms.of(side, names, maps)
+            return self._planner.plan(side, names, needed_maps)
         except InputError as error:
-            raise InputError(f"{'context' if side == 'context' else f'candidates[{position}]'} {error}") from None
+            raise InputError(f"{'context' if side == 'context' else f'candidates[{index}]'} {error}") from None
 
-    async def _fetch(self, uses: list[Use], report: FeatureWarnings, give_up_at: float | None) -> None:
-        asked = [(entity, sheet.keys(self._keys[entity])) for entity, sheet in uses]
-        answers, degraded = await self.fetcher.records(asked, give_up_at)
-        report.degraded |= degraded
-        for turn, ((entity, sheet), records) in enumerate(zip(uses, answers, strict=True), 1):
-            problems = sheet.take_records(entity, records)
+    async def _fetch_records(self, lookups: list[_Lookup], warnings: FeatureWarnings, degrade_at: float | None) -> None:
+        """Fetch the records of all `lookups` together, and attach them to their groups."""
+        keys = [(entity, group.lookup_keys(self._key_columns[entity])) for entity, group in lookups]
+        results, degraded = await self.fetcher.fetch(keys, degrade_at)
+        warnings.degraded |= degraded
+        for done, ((entity, group), records) in enumerate(zip(lookups, results, strict=True), 1):
+            problems = group.attach_records(entity, records)
             if any(problems):
-                self._report(report, entity, sheet, problems)
-            if turn % 8 == 0:
+                self._warn(warnings, entity, group, problems)
+            if done % _LOOKUPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
-    def _report(
-        self, report: FeatureWarnings, entity: str, sheet: RowGroup, problems: Sequence[RecordProblem | None]
+    def _warn(
+        self, warnings: FeatureWarnings, entity: str, group: RowGroup, problems: Sequence[RecordProblem | None]
     ) -> None:
-        key = self._keys[entity]
-        texts = sheet.raw(key)
-        report.add(entity, problems, texts, sheet.inline(key) if key in sheet.form.inline else texts)
+        column = self._key_columns[entity]
+        canonical_keys = group.parsed_values(column)
+        warnings.add_problems(
+            entity,
+            problems,
+            canonical_keys,
+            group.inline_values(column) if column in group.plan.inline else canonical_keys,
+        )
 
-    async def encode(self, gathered: FetchedFeatures) -> EncodedRequest:
-        context, sheets = gathered.context, gathered.candidates
+    async def encode(self, fetched: FetchedFeatures) -> EncodedRequest:
+        """Encode the inline values, and lay them out with the records' ids as the model's inputs.
+
+        A bad value that the caller sent raises InputError. One in a stored map only adds to the warnings.
+        """
+        context, groups = fetched.context, fetched.candidates
 
         def on_bad_map(column: str) -> None:
             entity = self._schema.entity_of(column)
-            if entity is None or column in context.form.inline:
+            if entity is None or column in context.plan.inline:
                 raise InputError(f"context, '{column}': the map holds a value that its feature cannot read")
-            self._report(gathered.report, entity, context, [RecordProblem("invalid")])
+            self._warn(fetched.report, entity, context, [RecordProblem("invalid")])
 
-        if not sheets:
+        if not groups:
             return EncodedRequest({}, {}, {}, {}, 0, None)
-        parts: list[Inputs] = []
+        field_parts: list[Inputs] = []
         list_parts: list[PackedLists] = []
-        rows = last_turn = 0
-        for sheet in sheets:
-            if rows - last_turn >= _ROWS_PER_TURN or len(parts) % 16 == 15:
-                last_turn = rows
+        num_rows = num_rows_at_yield = 0
+        for group in groups:
+            if (
+                num_rows - num_rows_at_yield >= _ROWS_PER_YIELD
+                or len(field_parts) % _GROUPS_PER_YIELD == _GROUPS_PER_YIELD - 1
+            ):
+                num_rows_at_yield = num_rows
                 await asyncio.sleep(0)
-            singles, lists = sheet.inputs(context, on_bad_map)
-            parts.append(singles)
+            fields, lists = group.encode(context, on_bad_map)
+            field_parts.append(fields)
             list_parts.append(lists)
-            rows += len(sheet.positions)
-        positions = np.fromiter(chain.from_iterable(sheet.positions for sheet in sheets), int) if sheets[1:] else None
-        lists, (inputs, context_lists), widths = joined(list_parts), context.inputs(context, on_bad_map), {}
-        for name, own in lists.items():
-            widths[name] = width_of(own)
-        for name, own in context_lists.items():
-            inputs[name] = stack(own)
-            widths[name] = inputs[name].shape[1]
-        return EncodedRequest(inputs, concat_batches(parts), lists, widths, rows, positions)
+            num_rows += len(group.indices)
+        indices = np.fromiter(chain.from_iterable(group.indices for group in groups), int) if groups[1:] else None
+        lists, (context_inputs, context_lists), widths = joined(list_parts), context.encode(context, on_bad_map), {}
+        for name, packed in lists.items():
+            widths[name] = max_list_length(packed)
+        for name, packed in context_lists.items():  # one row, so there is nothing to pad
+            context_inputs[name] = stack_packed(packed)
+            widths[name] = context_inputs[name].shape[1]
+        return EncodedRequest(context_inputs, concat_batches(field_parts), lists, widths, num_rows, indices)
 
 
-def _steps(uses: list[Use], with_lists: set[str]) -> Iterator[list[Use]]:
-    """`uses` in runs, each of which ends once it asks for `_ROWS_PER_READ` records of the entities `with_lists`."""
-    start = rows = 0
-    for end, (entity, sheet) in enumerate(uses, 1):
-        rows += len(sheet.positions) if entity in with_lists else 0
-        if rows >= _ROWS_PER_READ or end == len(uses):
-            yield uses[start:end]
-            start, rows = end, 0
+def _split_lookups(lookups: list[_Lookup], entities_with_lists: set[str]) -> Iterator[list[_Lookup]]:
+    """Split `lookups` into reads, each of which ends once it asks for `_LIST_RECORDS_PER_READ` records with lists."""
+    start = num_records = 0
+    for end, (entity, group) in enumerate(lookups, 1):
+        num_records += len(group.indices) if entity in entities_with_lists else 0
+        if num_records >= _LIST_RECORDS_PER_READ or end == len(lookups):
+            yield lookups[start:end]
+            start, num_records = end, 0

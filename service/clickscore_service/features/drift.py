@@ -1,4 +1,7 @@
-"""Count one version's scores and feature states, many requests at a time."""
+"""Count one version's scores, and how often each feature is known, missing or unseen, for the drift metrics.
+
+Requests are buffered and counted many at a time, since NumPy's fixed cost for a call would dwarf one request's work.
+"""
 
 from collections.abc import Sequence
 
@@ -10,97 +13,120 @@ from clickscore.runtime.session import Scores
 from clickscore_service.features.encoded import EncodedRequest, joined
 from clickscore_service.observability import metrics
 
+# The upper bounds of the score histogram's buckets. More show a smaller shift, and each is a series for each version.
 _SCORE_BOUNDS = np.array([0.0001, 0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, np.inf])
 _BOUND_LABELS = [f"{bound:g}" for bound in _SCORE_BOUNDS[:-1]] + ["+Inf"]
-_MOST_WAITING_ROWS, _ROWS_A_REQUEST_WEIGHS = 8000, 20  # so that counting them delays nobody by much
-_MEMBERS_A_ROW_WEIGHS = 64  # more counts less often; fewer lets go of long lists sooner
-_LISTS_AT_ONCE = 1024  # more needs fewer calls, and fewer needs less memory
+
+# The buffer is counted once it is this full. More costs less for each row; less holds the event loop more briefly.
+_MAX_BUFFERED_ROWS = 8000
+_ROWS_PER_REQUEST = 20  # a request fills the buffer like this many more rows; more counts small requests sooner
+_MEMBERS_PER_ROW = 64  # list members that fill it like one row; more counts less often, fewer frees long lists sooner
+_LISTS_PER_COUNT = 1024  # more needs fewer NumPy calls, and fewer needs less memory
 
 
-class _States:
-    """Counts for the fields of one block."""
+class _StateCounter:
+    """Counts the known, missing and unseen values of each field of one model input."""
 
-    def __init__(self, model: str, block: InputSpec) -> None:
-        self.block = block
-        self._labels = [
-            (model, field.name, state) for state in ("known", "missing", "unseen") for field in block.fields
-        ]
-        self._special = np.array([[field.missing, field.unseen] for field in block.fields], np.int32).T[..., None]
-        self._counts = np.zeros((3, len(block.fields)), np.int64)
+    def __init__(self, model: str, spec: InputSpec) -> None:
+        self.spec = spec
+        self._labels = [(model, field.name, state) for state in ("known", "missing", "unseen") for field in spec.fields]
+        # Each field's ids for missing and for unseen: (2, fields, 1).
+        self._special_ids = np.array([[field.missing, field.unseen] for field in spec.fields], np.int32).T[..., None]
+        self._counts = np.zeros((3, len(spec.fields)), np.int64)  # in the order of the labels
 
     def add(self, parts: list[IdArray]) -> None:
-        columns = np.concatenate(parts, axis=None)[None] if self.block.is_list else np.concatenate(parts).T.copy()
-        special = np.bitwise_count(np.packbits(columns == self._special, axis=2)).sum(axis=2, dtype=np.int64)
-        given = np.count_nonzero(columns != PADDING) if self.block.is_list else columns.shape[1]
-        self._counts[0] += given - special.sum(axis=0)
-        self._counts[1:] += special
+        """Count arrays of this input's ids: each (rows, fields), or of any shape for a list."""
+        # (fields, values), contiguous along the values so that they are compared and packed quickly.
+        ids = np.concatenate(parts, axis=None)[None] if self.spec.is_list else np.concatenate(parts).T.copy()
+        # (2, fields). Counting packed bits is quicker than summing booleans.
+        num_special = np.bitwise_count(np.packbits(ids == self._special_ids, axis=2)).sum(axis=2, dtype=np.int64)
+        num_values = np.count_nonzero(ids != PADDING) if self.spec.is_list else ids.shape[1]
+        self._counts[0] += num_values - num_special.sum(axis=0)
+        self._counts[1:] += num_special
 
     def add_packed(self, lists: Sequence[bytes]) -> None:
-        for start in range(0, len(lists), _LISTS_AT_ONCE):
-            self.add([np.frombuffer(b"".join(lists[start : start + _LISTS_AT_ONCE]), np.int32)])
+        """Count the members of packed lists, without padding them."""
+        for start in range(0, len(lists), _LISTS_PER_COUNT):
+            self.add([np.frombuffer(b"".join(lists[start : start + _LISTS_PER_COUNT]), np.int32)])
 
     def publish(self) -> None:
+        """Add the counts to the metrics, and start again from zero."""
         for labels, count in zip(self._labels, self._counts.ravel().tolist(), strict=True):
             metrics.feature_values.labels(*labels).inc(count)
         self._counts[:] = 0
 
 
 class DriftCounter:
-    """It holds no series, so one that is dropped, or that shares its number with another, leaves nothing wrong."""
+    """One version's counts of scores and feature states since they were last published. Use it on the event loop only.
+
+    It looks its metric series up at each flush and holds none. So a counter that is dropped, or that shares its version
+    number with another, leaves nothing wrong.
+    """
 
     def __init__(self, name: str, version: int, encoder: Encoder) -> None:
-        self.labels, self._states = (name, str(version)), [_States(name, block) for block in encoder.input_specs()]
-        self.features = {(name, field.name) for block in encoder.input_specs() for field in block.fields}
-        self._buckets, self._sum = np.zeros(len(_SCORE_BOUNDS), np.int64), 0.0
+        self.version_labels, self._state_counters = (
+            (name, str(version)),
+            [_StateCounter(name, spec) for spec in encoder.input_specs()],
+        )
+        self.feature_labels = {(name, field.name) for spec in encoder.input_specs() for field in spec.fields}
+        self._cumulative_buckets, self._score_sum = np.zeros(len(_SCORE_BOUNDS), np.int64), 0.0
         self._requests: list[EncodedRequest] = []
         self._scores: list[Scores] = []
-        self._rows = 0
+        self._buffered_rows = 0
 
     def note(self, request: EncodedRequest | None, scores: Scores) -> None:
-        """Without `request`, as for a shadow, only the scores are counted."""
+        """Buffer a scored request for counting. Without `request`, as for a shadow, only the scores are counted.
+
+        Neither is copied, so the caller must not change them afterwards.
+        """
         if request:
             self._requests.append(request)
-            for own in request.lists:
-                self._rows += request.rows * request.widths[own] // _MEMBERS_A_ROW_WEIGHS
+            for name in request.lists:
+                self._buffered_rows += request.rows * request.widths[name] // _MEMBERS_PER_ROW
         self._scores.append(scores)
-        self._rows += len(scores) + _ROWS_A_REQUEST_WEIGHS
-        if self._rows > _MOST_WAITING_ROWS:
-            self._count()
+        self._buffered_rows += len(scores) + _ROWS_PER_REQUEST
+        if self._buffered_rows > _MAX_BUFFERED_ROWS:
+            self._count_buffer()
 
-    def _count(self) -> None:
+    def _count_buffer(self) -> None:
         if self._scores:
             scores = np.sort(np.concatenate(self._scores))
-            self._sum += float(scores.sum())
-            self._buckets += scores.searchsorted(_SCORE_BOUNDS, "right")
+            self._score_sum += float(scores.sum())
+            self._cumulative_buckets += scores.searchsorted(_SCORE_BOUNDS, "right")
         if self._requests:
             self._count_states()
-        self._requests, self._scores, self._rows = [], [], 0
+        self._requests, self._scores, self._buffered_rows = [], [], 0
 
     def _count_states(self) -> None:
-        lists = joined([each.lists for each in self._requests])
-        for states in self._states:
-            side, name = states.block.side, states.block.name
+        lists = joined([request.lists for request in self._requests])
+        for counter in self._state_counters:
+            side, name = counter.spec.side, counter.spec.name
             if name in lists:
-                states.add_packed(lists[name])
+                counter.add_packed(lists[name])
             else:
-                states.add([(each.context if side == "context" else each.singles)[name] for each in self._requests])
+                counter.add(
+                    [(request.context if side == "context" else request.singles)[name] for request in self._requests]
+                )
 
     def flush(self) -> None:
-        self._count()
-        for states in self._states:
-            states.publish()
-        metrics.score_sum.labels(*self.labels).inc(self._sum)
-        for bound, count in zip(_BOUND_LABELS, self._buckets.tolist(), strict=True):
-            metrics.scores.labels(*self.labels, bound).inc(count)
-        self._buckets[:], self._sum = 0, 0.0
+        """Count what is buffered, and add all counts to the metrics."""
+        self._count_buffer()
+        for counter in self._state_counters:
+            counter.publish()
+        metrics.score_sum.labels(*self.version_labels).inc(self._score_sum)
+        for bound, count in zip(_BOUND_LABELS, self._cumulative_buckets.tolist(), strict=True):
+            metrics.scores.labels(*self.version_labels, bound).inc(count)
+        self._cumulative_buckets[:], self._score_sum = 0, 0.0
 
     def retire(self) -> None:
         """Publish the last counts. The next `publish_drift` drops the series that only this version had."""
         self.flush()
 
 
-def publish_drift(loaded: Sequence[DriftCounter]) -> None:
-    """Bring the series of the loaded versions up to date, and drop all others."""
-    for drift in loaded:
-        drift.flush()
-    metrics.keep_versions({each.labels for each in loaded}, set().union(*(each.features for each in loaded)))
+def publish_drift(counters: Sequence[DriftCounter]) -> None:
+    """Bring the series of the loaded versions up to date, and drop all others. `counters` has one for each version."""
+    for counter in counters:
+        counter.flush()
+    metrics.keep_versions(
+        {counter.version_labels for counter in counters}, set().union(*(counter.feature_labels for counter in counters))
+    )

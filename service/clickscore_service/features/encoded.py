@@ -1,4 +1,8 @@
-"""A request as table rows. Its candidates' lists are padded only when a run takes them."""
+"""A request as embedding ids, and the helpers that turn packed ids into arrays.
+
+A packed row or list is the `bytes` of its int32 ids. The candidates' lists stay packed until a run takes them, so one
+long list pads only the rows that run with it.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,58 +15,69 @@ from clickscore.encoding.ragged import IdArray
 from clickscore.runtime.batch_limits import Lengths
 from clickscore.values.chunks import Indices
 
-PackedLists = dict[str, Sequence[bytes]]  # by list input, each row's members as packed int32, shared with its record
-RowIndex = slice | Indices
+PackedLists = dict[str, Sequence[bytes]]  # by list input, each row's packed list, which it shares with its record
+RowIndex = slice | Indices  # picks some of a request's rows
 
-ID_BYTES = 4
+ID_BYTES = 4  # the size of an int32
 
 
 @dataclass(slots=True)
 class EncodedRequest:
-    context: Inputs
-    singles: Inputs  # the candidates' single-valued fields
-    lists: PackedLists  # the candidates' lists
-    widths: dict[str, int]  # by list input of either side, its longest row
-    rows: int
-    positions: Indices | None  # of each row in the request, unless they are in order
+    """One request's model inputs, with a row for each candidate. Each dict is keyed by the name of a graph input.
 
-    def candidates(self, rows: RowIndex | None = None) -> Inputs:
+    The rows are in the order of their groups, which may not be the request's. The arrays may be read-only.
+    """
+
+    context: Inputs  # (1, fields), and (1, length) for each list
+    singles: Inputs  # the candidates' single-valued fields: (rows, fields)
+    lists: PackedLists  # the candidates' lists
+    widths: dict[str, int]  # for each list input of either side, the length of its longest list
+    rows: int
+    positions: Indices | None  # each row's index among the request's candidates; None if they made one group
+
+    def candidates(self, indices: RowIndex | None = None) -> Inputs:
         """The candidate inputs of some rows, or of all, padded to the longest lists among them."""
-        if rows is None:
+        if indices is None:
             if not self.lists:
                 return self.singles
-            return self.singles | {name: pad(own, self.widths[name]) for name, own in self.lists.items()}
-        inputs = {name: block[rows] for name, block in self.singles.items()}
-        for name, own in self.lists.items():
-            inputs[name] = pad(own[rows] if isinstance(rows, slice) else list(map(own.__getitem__, rows.tolist())))
+            return self.singles | {name: pad(packed, self.widths[name]) for name, packed in self.lists.items()}
+        inputs = {name: ids[indices] for name, ids in self.singles.items()}
+        for name, packed in self.lists.items():
+            inputs[name] = pad(
+                packed[indices] if isinstance(indices, slice) else list(map(packed.__getitem__, indices.tolist()))
+            )
         return inputs
 
     def lengths(self) -> Lengths:
-        own = {name: np.fromiter(map(len, lists), np.int64) // ID_BYTES for name, lists in self.lists.items()}
-        return {**self.widths, **own}
+        """The lists' lengths: one for each row of a candidate list, and a single number for a context list."""
+        by_row = {name: np.fromiter(map(len, packed), np.int64) // ID_BYTES for name, packed in self.lists.items()}
+        return {**self.widths, **by_row}
 
 
 def joined(parts: Sequence[PackedLists]) -> PackedLists:
-    """Several batches' lists, end to end."""
+    """Concatenate the rows of several groups or requests. The packed lists themselves are not copied."""
     if len(parts) == 1:
         return parts[0]
     return {name: list(chain.from_iterable(part[name] for part in parts)) for name in parts[0]}
 
 
 def bytes_held(columns: Iterable[Sequence[bytes]]) -> int:
-    """The size of packed lists. Rows that have the same record share its lists."""
+    """The size of columns of packed lists. Equal lists count once, since rows with the same record share its lists."""
     return sum(map(len, set(chain.from_iterable(columns))))
 
 
-def width_of(lists: Sequence[bytes]) -> int:
+def max_list_length(lists: Sequence[bytes]) -> int:
+    """The number of ids in the longest of some packed lists."""
     return max(map(len, lists)) // ID_BYTES
 
 
 def pad(lists: Sequence[bytes], width: int = 0) -> IdArray:
-    """Packed lists as one row each. `width` spares finding the longest."""
-    return stack(list(map(bytes.ljust, lists, repeat(ID_BYTES * (width or width_of(lists))), repeat(b"\0"))))
+    """Pad packed lists with id 0 into a read-only (lists, width) array. Giving `width` saves finding the longest."""
+    return stack_packed(
+        list(map(bytes.ljust, lists, repeat(ID_BYTES * (width or max_list_length(lists))), repeat(b"\0")))
+    )
 
 
-def stack(packed: Sequence[bytes]) -> IdArray:
-    """Packed rows of one length as a block."""
+def stack_packed(packed: Sequence[bytes]) -> IdArray:
+    """Stack packed rows of one length into a read-only (rows, length) array, which is a view of their joined bytes."""
     return np.ndarray((len(packed), len(packed[0]) // ID_BYTES), np.int32, b"".join(packed))

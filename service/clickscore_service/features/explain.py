@@ -1,4 +1,7 @@
-"""`clickscore explain`: each feature's value, source and state, beside the score."""
+"""`clickscore explain`: each feature's value, source and state, beside the score.
+
+The source is the request, the store or a default. The state is known, missing or unseen.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -18,55 +21,56 @@ from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.encoded import EncodedRequest
 from clickscore_service.features.row_group import RowGroup
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore, Found, Wanted
-from clickscore_service.stores.record_format import cells_of
+from clickscore_service.stores.base import FeatureStore, KeysByEntity, StoredByEntity
+from clickscore_service.stores.record_format import parse_record
 
 _ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
 
 
 class _RecordingStore(FeatureStore):
-    """Keeps what the store answered, so that what is shown is what was scored."""
+    """Wraps a store and keeps the records that it returned, so that what is shown is what was scored."""
 
     def __init__(self, store: FeatureStore) -> None:
         self._store = store
-        self.seen: dict[tuple[str, str | None], dict[str, Any]] = {}
+        self.records: dict[tuple[str, str | None], dict[str, Any]] = {}  # by entity and key; empty if absent or bad
 
     def has(self, entity: str) -> bool:
         return self._store.has(entity)
 
-    async def read(self, wanted: Wanted) -> Found:
+    async def read(self, wanted: KeysByEntity) -> StoredByEntity:
         found = await self._store.read(wanted)
         for entity, keys in wanted.items():
             for key, stored in zip(keys, found[entity], strict=True):
-                self.seen[entity, key] = (stored and cells_of(stored)) or {}
+                self.records[entity, key] = (stored and parse_record(stored)) or {}
         return found
 
 
 async def explain(
     bundle: Bundle, store: FeatureStore, context: dict[str, Any], candidates: list[Any]
 ) -> dict[str, Any]:
+    """Score a request through the server's own assembler, and describe each feature of each row. Closes `store`."""
     store.prepare(bundle.schema)
-    witness = _RecordingStore(store)
-    lookup = FeatureAssembler(bundle.encoder, witness, CacheSettings(bytes=0))
+    recorder = _RecordingStore(store)
+    assembler = FeatureAssembler(bundle.encoder, recorder, CacheSettings(bytes=0))
     try:
-        gathered = await lookup.gather(context, candidates)
+        fetched = await assembler.gather(context, candidates)
     finally:
         await store.close()
-    encoded = await lookup.encode(gathered)
+    encoded = await assembler.encode(fetched)
     if not encoded.rows:
         raise InputError("the request has no candidates, so there is no score to explain")
 
-    def described(sheet: RowGroup, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
-        origins = {name: list(_origins(bundle, name, sheet, gathered.context, witness)) for name in states[0]}
-        for row, own in enumerate(states):
-            yield [{"feature": name, **origins[name][row], "state": state} for name, state in own.items()]
+    def describe_rows(group: RowGroup, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
+        origins = {name: list(_origins(bundle, name, group, fetched.context, recorder)) for name in states[0]}
+        for index, row_states in enumerate(states):
+            yield [{"feature": name, **origins[name][index], "state": state} for name, state in row_states.items()]
 
     scores, states = _scores_and_states(bundle, encoded)
-    explained: dict[int, dict[str, Any]] = {}
-    for sheet in gathered.candidates:
-        rows = described(sheet, [states[len(explained) + row] for row in range(len(sheet.positions))])
-        for position, features in zip(sheet.positions, rows, strict=True):
-            explained[position] = {"score": float(scores[len(explained)]), "features": features}
+    explained: dict[int, dict[str, Any]] = {}  # by index in the request; its size is the index of the next encoded row
+    for group in fetched.candidates:
+        descriptions = describe_rows(group, [states[len(explained) + offset] for offset in range(len(group.indices))])
+        for index, features in zip(group.indices, descriptions, strict=True):
+            explained[index] = {"score": float(scores[len(explained)]), "features": features}
     biases = [
         {
             "feature": name,
@@ -78,75 +82,81 @@ async def explain(
         for field in [bundle.encoder.fields[name]]
     ]
     return {
-        "context": next(described(gathered.context, [_states(bundle, "context", encoded.context, 0)])) + biases,
-        "candidates": [explained[position] for position in range(encoded.rows)],
-    } | gathered.report.notes()
+        "context": next(describe_rows(fetched.context, [_row_states(bundle, "context", encoded.context, 0)])) + biases,
+        "candidates": [explained[index] for index in range(encoded.rows)],
+    } | fetched.report.notes()
 
 
 def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[Scores, dict[int, dict[str, str]]]:
-    """By encoded row."""
+    """Each candidate's score and its features' states, by the index of its encoded row."""
     scores = np.empty(encoded.rows)
     states: dict[int, dict[str, str]] = {}
-    for rows in bundle.batch_limits.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
-        candidates = encoded.candidates(rows)
-        scores[rows] = probabilities(
-            bundle.rows_session.logits(repeat_context(encoded.context, len(rows)) | candidates)
+    for indices in bundle.batch_limits.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
+        candidates = encoded.candidates(indices)
+        scores[indices] = probabilities(
+            bundle.rows_session.logits(repeat_context(encoded.context, len(indices)) | candidates)
         )
-        states |= {row: _states(bundle, "candidate", candidates, at) for at, row in enumerate(rows.tolist())}
+        states |= {
+            index: _row_states(bundle, "candidate", candidates, offset) for offset, index in enumerate(indices.tolist())
+        }
     return scores, states
 
 
-def _states(bundle: Bundle, side: Side, inputs: Inputs, row: int) -> dict[str, str]:
+def _row_states(bundle: Bundle, side: Side, inputs: Inputs, index: int) -> dict[str, str]:
+    """The state of each of a side's features in one row of `inputs`."""
     return {
-        field.name: _state(field, inputs[spec.name][row, columns])
+        field.name: _state(field, inputs[spec.name][index, columns])
         for spec in bundle.encoder.input_specs([side])
         for field, columns in spec.columns()
     }
 
 
 def _origins(
-    bundle: Bundle, name: str, sheet: RowGroup, context: RowGroup, witness: _RecordingStore
+    bundle: Bundle, name: str, group: RowGroup, context: RowGroup, recorder: _RecordingStore
 ) -> Iterator[dict[str, Any]]:
+    """For each row of `group`, one feature's raw value and where it came from."""
     source = bundle.schema.sources[name]
-    if name in sheet.form.inline:
-        origin = "default" if sheet.form.inline[name] is None else "request"
-        yield from ({"value": value, "source": origin} for value in sheet.inline(name))
+    if name in group.plan.inline:
+        origin = "default" if group.plan.inline[name] is None else "request"
+        yield from ({"value": value, "source": origin} for value in group.inline_values(name))
     elif isinstance(source, FromMap):
-        origin = "request" if source.map in context.form.inline else "store"
-        for key, value in zip(sheet.raw(source.key), sheet.map_values(name, context), strict=True):
-            yield {"value": value, "source": origin if key in context.raw(source.map)[0] else "default"}
+        origin = "request" if source.map in context.plan.inline else "store"
+        for key, value in zip(group.parsed_values(source.key), group.map_values(name, context), strict=True):
+            yield {"value": value, "source": origin if key in context.parsed_values(source.map)[0] else "default"}
     elif isinstance(source, FromRecord):
-        for key in sheet.raw(source.key):
-            cells = witness.seen.get((source.entity, key), {})
-            spelled = NameIndex(cells).find(source.stored_name)
+        for key in group.parsed_values(source.key):
+            values = recorder.records.get((source.entity, key), {})
+            spelling = NameIndex(values).find(source.stored_name)
             yield (
                 {"value": None, "source": "default"}
-                if spelled is None
-                else {"value": cells[spelled], "source": "store"}
+                if spelling is None
+                else {"value": values[spelling], "source": "store"}
             )
 
 
-def _state(field: Field, rows: Any) -> str:
-    return "missing" if rows[0] == field.missing else "unseen" if np.isin(field.unseen, rows) else "known"
+def _state(field: Field, ids: Any) -> str:
+    """The state of one value, from its ids. A list is unseen if any member is."""
+    return "missing" if ids[0] == field.missing else "unseen" if np.isin(field.unseen, ids) else "known"
 
 
 def as_text(explanation: dict[str, Any]) -> str:
+    """Format the result of `explain` for a terminal. The caller must have added `model` and `version` to it."""
     sections = {"context": explanation["context"]} | {
-        f"candidates[{position}]: score {candidate['score']:.6g}": candidate["features"]
-        for position, candidate in enumerate(explanation["candidates"])
+        f"candidates[{index}]: score {candidate['score']:.6g}": candidate["features"]
+        for index, candidate in enumerate(explanation["candidates"])
     }
-    width = max(len(row["feature"]) for rows in sections.values() for row in rows)
+    width = max(len(entry["feature"]) for entries in sections.values() for entry in entries)
     lines = [f"{explanation['model']} version {explanation['version']}"]
-    for title, rows in sections.items():
+    for title, entries in sections.items():
         lines += ["", title]
         lines += [
-            f"  {row['feature']:{width}}  {row['source']:7}  {row['state']:7}  "
-            f"{json.dumps(row['value'], ensure_ascii=False)}"
-            for row in rows
+            f"  {entry['feature']:{width}}  {entry['source']:7}  {entry['state']:7}  "
+            f"{json.dumps(entry['value'], ensure_ascii=False)}"
+            for entry in entries
         ]
-    notes = [
+    warnings = [
         f"{kind}: {json.dumps(explanation[kind])}"
         for kind in ("missing", "invalid", "incomplete", "ignored")
         if kind in explanation
     ]
-    return "\n".join(lines + (["", *notes] if notes else []))
+    return "\n".join(lines + (["", *warnings] if warnings else []))

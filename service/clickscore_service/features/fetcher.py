@@ -1,4 +1,4 @@
-"""Entities' records for one model: from its caches, and what they lack from the store in one read."""
+"""Fetch one version's encoded records: from its caches, and all the misses from the store in one read."""
 
 import asyncio
 import math
@@ -14,17 +14,21 @@ from clickscore.schema import Schema
 from clickscore.values.grammar import Grammar
 from clickscore.values.scalars import unicode_forms
 from clickscore_service.features.record_cache import Key, RecordCache
-from clickscore_service.features.record_encoder import Record, RecordEncoder
+from clickscore_service.features.record_encoder import EncodedRecord, RecordEncoder
 from clickscore_service.observability import metrics
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore, Lifetimes, Wanted
+from clickscore_service.stores.base import FeatureStore, KeysByEntity, TtlsByEntity
 
-# Encoded before other requests get the event loop. More costs fewer turns, and holds those requests up for longer.
-_RECORDS_PER_TURN, _BYTES_PER_TURN = 128, 64 * 2**10
+# What is encoded before yielding the event loop. More finishes a large read sooner; less delays other requests less.
+_RECORDS_PER_YIELD = 128
+_BYTES_PER_YIELD = 64 * 2**10  # of stored JSON
 
 
-def cache_modes(schema: Schema) -> dict[str, str]:
-    """Candidates' records are cached unless the file says otherwise; a record that holds a map never is."""
+def _cache_modes(schema: Schema) -> dict[str, str]:
+    """The mode of each entity that is cached: `tracked`, where the store reports changes, or else a duration.
+
+    By default, candidates' records are tracked and the context's are not cached. A record that holds a map never is.
+    """
     modes = {
         name: entity.cache or ("tracked" if schema.entity_sides[name] == "candidate" else "off")
         for name, entity in schema.entities.items()
@@ -35,12 +39,14 @@ def cache_modes(schema: Schema) -> dict[str, str]:
 
 
 class RecordFetcher:
+    """A read-through cache in front of the feature store. The cached entities share the cache's bytes equally."""
+
     def __init__(
-        self, schema: Schema, coders: Mapping[str, RecordEncoder], store: FeatureStore, settings: CacheSettings
+        self, schema: Schema, encoders: Mapping[str, RecordEncoder], store: FeatureStore, settings: CacheSettings
     ) -> None:
-        self._coders, self._store, self._grammar = coders, store, Grammar.of(schema)
+        self._encoders, self._store, self._grammar = encoders, store, Grammar.of(schema)
         self._modes = {
-            entity: mode for entity, mode in cache_modes(schema).items() if settings.bytes and store.has(entity)
+            entity: mode for entity, mode in _cache_modes(schema).items() if settings.bytes and store.has(entity)
         }
         self.caches = {
             entity: RecordCache(
@@ -53,115 +59,138 @@ class RecordFetcher:
         }
 
     async def watch(self) -> None:
+        """Subscribe the tracked caches to the store's changes. Call it before the first request."""
         for entity, mode in self._modes.items():
             if mode == "tracked":
                 await self._store.watch(entity, self.caches[entity])
 
-    async def records(
-        self, asked: Sequence[tuple[str, Sequence[Key]]], give_up_at: float | None
-    ) -> tuple[list[list[Record]], bool]:
-        """Each key's record, and whether some are blank because the store did not answer by `give_up_at`."""
-        answers: list[list[Any]] = []
-        gaps: list[tuple[str, list[Any], dict[int, str | None]]] = []
-        wanted: dict[str, dict[str, None]] = {}
-        for entity, keys in asked:
-            records, lacking = self._cached(entity, keys)
-            answers.append(records)
-            if lacking:
-                gaps.append((entity, records, lacking))
-                if own := dict.fromkeys(filter(None, lacking.values())):
-                    wanted.setdefault(entity, {}).update(own)
-        read, degraded = {}, False
+    async def fetch(
+        self, lookups: Sequence[tuple[str, Sequence[Key]]], degrade_at: float | None
+    ) -> tuple[list[list[EncodedRecord]], bool]:
+        """Return the records of each (entity, keys) in `lookups`, and whether the result is degraded.
+
+        It is degraded if the store is down or has not answered by `degrade_at`, a `monotonic` time: then the cache
+        misses get blank records. Without `degrade_at`, the error is raised. A null key always gets a blank record.
+        """
+        results: list[list[Any]] = []
+        unfilled: list[tuple[str, list[Any], dict[int, str | None]]] = []  # entity, its list in `results`, its misses
+        wanted: dict[str, dict[str, None]] = {}  # ordered sets, so that a key is read once
+        for entity, keys in lookups:
+            records, misses = self._from_cache(entity, keys)
+            results.append(records)
+            if misses:
+                unfilled.append((entity, records, misses))
+                if missed_keys := dict.fromkeys(filter(None, misses.values())):
+                    wanted.setdefault(entity, {}).update(missed_keys)
+        from_store, degraded = {}, False
         try:
             if wanted:
-                read = await (self.read(wanted) if give_up_at is None else self._read_until(wanted, give_up_at))
+                from_store = await (self.read(wanted) if degrade_at is None else self._read_until(wanted, degrade_at))
         except (StoreDown, TimeoutError):
-            if give_up_at is None:
+            if degrade_at is None:
                 raise
             degraded = True
-        for entity, records, lacking in gaps:
-            fresh, blank = read.get(entity, {}), self._coders[entity].blank
-            for at, text in lacking.items():
-                records[at] = fresh.get(text) or blank(text)
-        return answers, degraded
+        for entity, records, misses in unfilled:
+            fresh, blank = from_store.get(entity, {}), self._encoders[entity].blank
+            for index, key in misses.items():
+                records[index] = fresh.get(key) or blank(key)
+        return results, degraded
 
-    def _cached(self, entity: str, keys: Sequence[Key]) -> tuple[list[Record | None], dict[int, str | None]]:
-        """The records that are at hand, and by position the canonical text of each other key."""
+    def _from_cache(self, entity: str, keys: Sequence[Key]) -> tuple[list[EncodedRecord | None], dict[int, str | None]]:
+        """Return each key's cached record or None, and by index the canonical text of each key that missed.
+
+        Keys are first looked up as they were sent. Only those that miss pay for being made canonical.
+        """
         cache = self.caches.get(entity)
         if cache is None:
             return [None] * len(keys), dict(enumerate(map(self._grammar.key, keys)))
-        records, lacking, (hits, misses) = cache.get(keys), {}, self._counters[entity]
+        records, misses, (hit_counter, miss_counter) = cache.get(keys), {}, self._counters[entity]
         if not all(records):
-            for at in compress(count(), list(map(not_, records))):
-                records[at] = cache.peek(text := self._grammar.key(keys[at]))
-                if not records[at]:
-                    lacking[at] = text
-            misses.inc(len(set(lacking.values()) - {None}))
-        hits.inc(len(keys) - len(lacking))
-        return records, lacking
+            for index in compress(count(), list(map(not_, records))):  # finds the Nones with no Python loop over hits
+                records[index] = cache.peek(canonical_key := self._grammar.key(keys[index]))
+                if not records[index]:
+                    misses[index] = canonical_key
+            miss_counter.inc(len(set(misses.values()) - {None}))
+        hit_counter.inc(len(keys) - len(misses))
+        return records, misses
 
-    async def _read_until(self, wanted: Wanted, moment: float) -> dict[str, dict[str | None, Record]]:
-        async with asyncio.timeout(moment - monotonic()):
+    async def _read_until(self, wanted: KeysByEntity, deadline: float) -> dict[str, dict[str | None, EncodedRecord]]:
+        async with asyncio.timeout(deadline - monotonic()):
             return await self.read(wanted)
 
-    async def read(self, wanted: Wanted) -> dict[str, dict[str | None, Record]]:
-        """Read, encode and cache."""
-        this_read, started = object(), monotonic()
+    async def read(self, wanted: KeysByEntity) -> dict[str, dict[str | None, EncodedRecord]]:
+        """Read canonical keys from the store, encode their records and cache them. Returns them by entity and key.
+
+        A key that the store lacks is cached too, as a blank record whose problem is `missing`.
+        """
+        read_token, started = object(), monotonic()
         cached = self.caches.keys() & wanted.keys()
         for entity in cached:
-            self.caches[entity].begin_read(wanted[entity], this_read)
+            self.caches[entity].begin_read(wanted[entity], read_token)
         try:
-            (found, lifetimes), records = await self._store.read_to_cache(wanted, cached), {}
+            (found, ttls), records = await self._store.read_with_ttls(wanted, cached), {}
             for entity, keys in wanted.items():
                 if self._grammar.is_strict and None in found[entity]:
-                    await self._find_decomposed(entity, keys, found[entity], lifetimes)
-                ttls = dict(zip(keys, lifetimes[entity], strict=True)) if entity in lifetimes else None
-                records[entity] = await self._encode(entity, keys, found[entity], ttls, this_read, started)
+                    await self._retry_decomposed(entity, keys, found[entity], ttls)
+                ttl_by_key = dict(zip(keys, ttls[entity], strict=True)) if entity in ttls else None
+                records[entity] = await self._encode_and_cache(
+                    entity, keys, found[entity], ttl_by_key, read_token, started
+                )
             return records
         finally:
             for entity in cached:
-                self.caches[entity].end_read(wanted[entity], this_read)
+                self.caches[entity].end_read(wanted[entity], read_token)
 
-    async def _find_decomposed(
-        self, entity: str, keys: Collection[str], stored: list[bytes | None], lifetimes: Lifetimes
+    async def _retry_decomposed(
+        self, entity: str, keys: Collection[str], stored: list[bytes | None], ttls: TtlsByEntity
     ) -> None:
-        """A key is asked for in Unicode's composed form, and its writer may have used the other."""
-        others = {at: form for at, key in enumerate(keys) if stored[at] is None for form in unicode_forms(key)[1:]}
-        if others:
-            found, own = await self._store.read_to_cache({entity: others.values()}, self.caches)
-            for at, record in zip(others, found[entity], strict=True):
-                stored[at] = record
-            for at, seconds_left in zip(others, own.get(entity, ()), strict=False):
-                lifetimes.setdefault(entity, [math.inf] * len(keys))[at] = seconds_left
+        """Read the absent keys again in Unicode's decomposed form, and update `stored` and `ttls` in place.
 
-    async def _encode(
+        A canonical key is in the composed form, and the record's writer may have used the other.
+        """
+        decomposed = {
+            index: spelling
+            for index, key in enumerate(keys)
+            if stored[index] is None
+            for spelling in unicode_forms(key)[1:]
+        }
+        if decomposed:
+            found, found_ttls = await self._store.read_with_ttls({entity: decomposed.values()}, self.caches)
+            for index, record in zip(decomposed, found[entity], strict=True):
+                stored[index] = record
+            for index, seconds_left in zip(decomposed, found_ttls.get(entity, ()), strict=False):
+                ttls.setdefault(entity, [math.inf] * len(keys))[index] = seconds_left
+
+    async def _encode_and_cache(
         self,
         entity: str,
         keys: Collection[str],
         stored: list[bytes | None],
         ttls: Mapping[str, float] | None,
-        read: object,
+        read_token: object,
         started: float,
-    ) -> dict[str | None, Record]:
-        records: dict[str | None, Record] = {}
-        encoded = zip(keys, map(self._coders[entity].encode, keys, stored), strict=True)
-        for length, is_full in _turns(stored):
-            records.update(part := list(islice(encoded, length)))
+    ) -> dict[str | None, EncodedRecord]:
+        records: dict[str | None, EncodedRecord] = {}
+        encoded = zip(
+            keys, map(self._encoders[entity].encode, keys, stored), strict=True
+        )  # lazy: `islice` does the work
+        for length, is_full in _chunk_lengths(stored):
+            records.update(chunk := list(islice(encoded, length)))
             if entity in self.caches:
-                self.caches[entity].fill(part, read, started, ttls)
+                self.caches[entity].fill(chunk, read_token, started, ttls)
             if is_full:
                 await asyncio.sleep(0)
         return records
 
 
-def _turns(stored: list[bytes | None]) -> Iterator[tuple[int, bool]]:
-    """How many records to encode in each turn of the event loop, and whether they fill it."""
-    length = size = 0
+def _chunk_lengths(stored: list[bytes | None]) -> Iterator[tuple[int, bool]]:
+    """How many records to encode at a time, and whether they are enough work to yield the event loop afterwards."""
+    length = num_bytes = 0
     for record in stored:
         length += 1
-        size += len(record) if record else 0
-        if length == _RECORDS_PER_TURN or size >= _BYTES_PER_TURN:
+        num_bytes += len(record) if record else 0
+        if length == _RECORDS_PER_YIELD or num_bytes >= _BYTES_PER_YIELD:
             yield length, True
-            length = size = 0
+            length = num_bytes = 0
     if length:
         yield length, False

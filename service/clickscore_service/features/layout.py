@@ -10,27 +10,37 @@ from clickscore_service.features.value_encoders import ValueEncoders
 
 
 class InputLayout:
+    """One version's encoders of values and records, and where their ids go in the model's inputs.
+
+    Each side has one input, named after it, with a column for each single-valued feature. Each list or timestamp
+    feature is an input of its own.
+    """
+
     def __init__(self, encoder: Encoder) -> None:
         self.schema, self.coders = encoder.schema, ValueEncoders(encoder)
-        self.records = {entity: RecordEncoder(self.schema, entity, self.coders) for entity in self.schema.entities}
-        blocks = encoder.input_specs()
-        self.widths = {block.side: len(block.fields) for block in blocks if not block.is_list}
-        self.list_blocks = {block.fields[0].name: block.name for block in blocks if block.is_list}
-        self.with_candidate_lists = {
-            entity
-            for entity, own in self.records.items()
-            if own.lists and self.schema.entity_sides[entity] == "candidate"
+        self.record_encoders = {
+            entity: RecordEncoder(self.schema, entity, self.coders) for entity in self.schema.entities
         }
-        self.columns = {
-            field.name: column for block in blocks if not block.is_list for column, field in enumerate(block.fields)
+        specs = encoder.input_specs()
+        self.num_fields = {spec.side: len(spec.fields) for spec in specs if not spec.is_list}
+        self.list_inputs = {spec.fields[0].name: spec.name for spec in specs if spec.is_list}  # feature -> input
+        self.entities_with_candidate_lists = {
+            entity
+            for entity, record_encoder in self.record_encoders.items()
+            if record_encoder.list_features and self.schema.entity_sides[entity] == "candidate"
+        }
+        # Columns in a side's input: of each single-valued feature, and of the packed row in each entity's records.
+        self.feature_columns = {
+            field.name: column for spec in specs if not spec.is_list for column, field in enumerate(spec.fields)
         }
         self.record_columns = {
-            entity: _as_index([self.columns[name] for name in coder.singles]) for entity, coder in self.records.items()
+            entity: _as_index([self.feature_columns[name] for name in record_encoder.single_features])
+            for entity, record_encoder in self.record_encoders.items()
         }
 
 
 def _as_index(columns: list[int]) -> Any:
-    """A slice where one will do, since NumPy copies into it several times faster."""
+    """A NumPy index for `columns`: a slice if they are consecutive, since copying into one is several times faster."""
     first = columns[0] if columns else 0
-    is_run = columns == list(range(first, first + len(columns)))
-    return slice(first, first + len(columns)) if is_run else np.array(columns)
+    is_consecutive = columns == list(range(first, first + len(columns)))
+    return slice(first, first + len(columns)) if is_consecutive else np.array(columns)

@@ -1,6 +1,6 @@
 """What the names in a context or a candidate mean: which columns are inline, and what is left to look up.
 
-Callers send the same names again and again, so this is worked out once for each set of them.
+Callers send the same names again and again, so a plan is made once for each set of them and cached.
 """
 
 from collections.abc import Callable
@@ -12,69 +12,88 @@ from clickscore.sources import FromMap, FromRecord
 from clickscore.values.names import NameIndex
 from clickscore_service.features.layout import InputLayout
 
-_REMEMBERED_FORMS, _MOST_REMEMBERED_TEXT = 256, 16_384
+# Callers choose the names, so the cache of plans is bounded. Higher limits replan less often, and hold more memory.
+_MAX_CACHED_PLANS = 256  # a full cache is emptied
+_MAX_CACHED_NAME_BYTES = 16_384  # a plan whose names take more is not cached
+_STR_OVERHEAD_BYTES = 50  # roughly what a Python string takes beside its characters
+
+_MAX_NAMES_TO_SUGGEST_FROM = 200  # more finds a misspelling in a larger object, and takes longer to refuse it
 
 
 @dataclass
 class FeaturePlan:
+    """Where each column comes from, for rows sent with the same names. Requests share it, so do not change it."""
+
     side: Side
-    inline: dict[str, str | None] = field(default_factory=dict)  # column -> its spelling; None if left out
-    lookups: dict[str, None] = field(default_factory=dict)  # entities
-    from_maps: dict[str, FromMap] = field(default_factory=dict)  # by feature
-    ignored: list[str] = field(default_factory=list)
-    to_encode: list[str] = field(default_factory=list)  # inline features that come with no record
-    whole_record: str | None = None  # the entity whose record is the side's one input as it stands
+    inline: dict[str, str | None] = field(default_factory=dict)  # column -> its name as sent; None if it was left out
+    entities: dict[str, None] = field(default_factory=dict)  # those to look up, as an ordered set
+    from_maps: dict[str, FromMap] = field(default_factory=dict)  # the features to take from the context's maps
+    ignored: list[str] = field(default_factory=list)  # the names that the model does not use on this side
+    to_encode: list[str] = field(default_factory=list)  # the inline features, but for keys that their records encode
+    sole_entity: str | None = None  # the entity, if any, whose packed rows are the side's only input as they stand
 
 
 class FeaturePlanner:
+    """Makes and caches one version's plans.
+
+    `bare_keys` are the columns that a candidate must give: the entities' keys, or if there are none, the required
+    columns. If there is exactly one, a candidate may be sent as its bare value instead of as an object.
+    """
+
     def __init__(self, layout: InputLayout, store_has: Callable[[str], bool]) -> None:
         schema = layout.schema
         self._layout, self._schema, self._store_has = layout, schema, store_has
-        self._remembered: dict[object, FeaturePlan] = {}
+        self._cache: dict[object, FeaturePlan] = {}
         supplied = schema.request_columns(["candidate"])
         keys = [name for name in supplied if name in {entity.key for entity in schema.entities.values()}]
         self.bare_keys = tuple(keys or [name for name in supplied if not schema.is_optional(name)])
 
-    def of(self, side: Side, names: tuple[str, ...], maps: frozenset[str] = frozenset()) -> FeaturePlan:
-        """`maps` are those that the candidates need from the context."""
-        form = self._remembered.get((side, names, maps))
-        if form is None:
-            form = self._work_out(side, names, maps)
-            if len(self._remembered) == _REMEMBERED_FORMS:
-                self._remembered.clear()
-            if sum(map(len, names)) + 50 * len(names) < _MOST_REMEMBERED_TEXT:
-                self._remembered[side, names, maps] = form
-        return form
+    def plan(self, side: Side, names: tuple[str, ...], needed_maps: frozenset[str] = frozenset()) -> FeaturePlan:
+        """The plan for rows with these `names`. Raises InputError if a required column has no source.
 
-    def _work_out(self, side: Side, names: tuple[str, ...], maps: frozenset[str]) -> FeaturePlan:
-        form, given = FeaturePlan(side), NameIndex(names)
-        for column in [*self._schema.on(side), *sorted(maps)]:
-            self._place(form, column, given)
-        known = {given.find(column) for column, own in self._schema.column_sides.items() if own == side}
-        form.ignored = [name for name in names if name not in known]
-        records = {entity: self._layout.records[entity] for entity in form.lookups}
-        with_records = {record.key for record in records.values()}
-        form.to_encode = [name for name in form.inline if name in self._schema.features and name not in with_records]
-        if not form.to_encode and not form.from_maps:
-            wanted = list(self._schema.on(side))
-            form.whole_record = next((entity for entity, own in records.items() if own.singles == wanted), None)
-        return form
+        `needed_maps` are, for a context, the maps that its candidates take features from.
+        """
+        plan = self._cache.get((side, names, needed_maps))
+        if plan is None:
+            plan = self._make_plan(side, names, needed_maps)
+            if len(self._cache) == _MAX_CACHED_PLANS:
+                self._cache.clear()
+            if sum(map(len, names)) + _STR_OVERHEAD_BYTES * len(names) < _MAX_CACHED_NAME_BYTES:
+                self._cache[side, names, needed_maps] = plan
+        return plan
 
-    def _place(self, form: FeaturePlan, column: str, given: NameIndex) -> None:
+    def _make_plan(self, side: Side, names: tuple[str, ...], needed_maps: frozenset[str]) -> FeaturePlan:
+        plan, sent = FeaturePlan(side), NameIndex(names)
+        for column in [*self._schema.on(side), *sorted(needed_maps)]:
+            self._add_column(plan, column, sent)
+        known = {sent.find(column) for column, column_side in self._schema.column_sides.items() if column_side == side}
+        plan.ignored = [name for name in names if name not in known]
+        encoders = {entity: self._layout.record_encoders[entity] for entity in plan.entities}
+        encoded_keys = {encoder.key_feature for encoder in encoders.values()}
+        plan.to_encode = [name for name in plan.inline if name in self._schema.features and name not in encoded_keys]
+        if not plan.to_encode and not plan.from_maps:
+            features = list(self._schema.on(side))
+            plan.sole_entity = next(
+                (entity for entity, encoder in encoders.items() if encoder.single_features == features), None
+            )
+        return plan
+
+    def _add_column(self, plan: FeaturePlan, column: str, sent: NameIndex) -> None:
+        """Add a column to `plan`, and the key that it needs. A value that was sent wins over any other source."""
         source = self._schema.sources[column]
-        if (spelled := given.find(column)) is not None:
-            form.inline[column] = spelled
+        if (spelling := sent.find(column)) is not None:
+            plan.inline[column] = spelling
         elif isinstance(source, FromMap):
-            self._place(form, source.key, given)
-            form.from_maps[column] = source
+            self._add_column(plan, source.key, sent)
+            plan.from_maps[column] = source
         elif isinstance(source, FromRecord) and self._store_has(source.entity):
-            self._place(form, source.key, given)
-            form.lookups[source.entity] = None
+            self._add_column(plan, source.key, sent)
+            plan.entities[source.entity] = None
         elif self._schema.is_optional(column):
-            form.inline[column] = None
+            plan.inline[column] = None
         else:
-            unknown = [name for name in given.all[:200] if name not in self._schema.column_sides]
-            near = did_you_mean(column, unknown).replace("did you mean", "is it misspelt as")
+            unknown = [name for name in sent.all[:_MAX_NAMES_TO_SUGGEST_FROM] if name not in self._schema.column_sides]
+            hint = did_you_mean(column, unknown).replace("did you mean", "is it misspelt as")
             entity = source.entity if isinstance(source, FromRecord) else None
             remedy = f"; or start the server with --redis or --table {entity}=FILE" if entity else ""
-            raise InputError(f"lacks '{column}'{near}; send a value, or null if it is unknown{remedy}")
+            raise InputError(f"lacks '{column}'{hint}; send a value, or null if it is unknown{remedy}")

@@ -1,4 +1,4 @@
-"""Rows of a request that share a form, on their way to becoming a graph's inputs."""
+"""Rows of a request that share a plan, and so can be looked up and encoded a column at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
@@ -10,104 +10,136 @@ import numpy as np
 from clickscore.encoding.encoder import Inputs
 from clickscore.errors import BadValue, InputError
 from clickscore.values.scalars import MAX_TEXT_LENGTH
-from clickscore_service.features.encoded import PackedLists, stack
+from clickscore_service.features.encoded import PackedLists, stack_packed
 from clickscore_service.features.layout import InputLayout
 from clickscore_service.features.plan import FeaturePlan
-from clickscore_service.features.record_encoder import Record
+from clickscore_service.features.record_encoder import EncodedRecord
 
-_INTEGERS, _TEXTS = {int}, {str}
+# The types of bare keys that have a fast path.
+_ALL_INTEGERS = {int}
+_ALL_TEXTS = {str}
 
 
 class RowGroup:
-    """`rows` are objects, or values of the form's one key, whose types are `bare`. `positions` are in the request."""
+    """A request's context, or some of its candidates that were sent with the same names. It lives for one request.
 
-    __slots__ = ("_bare", "_layout", "_raw", "_records", "_rows", "form", "positions")
+    `rows` are JSON objects. With `bare_key_types`, they are instead values of the plan's one key, of those types.
+    `indices` are the rows' places among the request's candidates. Attach each planned entity's records, then `encode`.
+    """
+
+    __slots__ = ("_bare_key_types", "_layout", "_parsed", "_record_parts", "_rows", "indices", "plan")
 
     def __init__(
         self,
         layout: InputLayout,
-        form: FeaturePlan,
+        plan: FeaturePlan,
         rows: Sequence[Any],
-        positions: Sequence[int],
-        bare: set[type] | None = None,
+        indices: Sequence[int],
+        bare_key_types: set[type] | None = None,
     ) -> None:
-        self._layout, self.form, self._rows, self.positions, self._bare = layout, form, rows, positions, bare
-        self._raw: dict[str, Sequence[Any]] = {}
-        self._records: dict[str, list[tuple[Any, ...]]] = {}
+        self._layout, self.plan, self._rows, self.indices, self._bare_key_types = (
+            layout,
+            plan,
+            rows,
+            indices,
+            bare_key_types,
+        )
+        self._parsed: dict[str, Sequence[Any]] = {}  # by column, each row's canonical key or its map
+        # By entity, the records transposed and without their problems: the packed rows, each list, each key or map.
+        self._record_parts: dict[str, list[tuple[Any, ...]]] = {}
 
-    def inline(self, column: str) -> Iterable[Any]:
-        spelled = self.form.inline[column]
-        if spelled is None:
+    def inline_values(self, column: str) -> Iterable[Any]:
+        """Each row's value as it was sent, or None for an optional column that was left out."""
+        spelling = self.plan.inline[column]
+        if spelling is None:
             return repeat(None, len(self._rows))
-        return self._rows if self._bare else map(itemgetter(spelled), self._rows)
+        return self._rows if self._bare_key_types else map(itemgetter(spelling), self._rows)
 
-    def raw(self, column: str) -> Sequence[Any]:
-        """Each row's key text, or map."""
-        if column not in self._raw:
-            rule, is_key = self._layout.coders.raw[column], column not in self._layout.schema.maps
-            self._raw[column] = self._coded(column, repr if self._bare == _INTEGERS and is_key else rule)
-        return self._raw[column]
+    def parsed_values(self, column: str) -> Sequence[Any]:
+        """Each row's canonical key text, or its map, whether the column is inline or in an attached record."""
+        if column not in self._parsed:
+            parse, is_key = self._layout.coders.parsers[column], column not in self._layout.schema.maps
+            # An integer's canonical text is its `repr`, which is quicker than the parser.
+            self._parsed[column] = self._convert_inline(
+                column, repr if self._bare_key_types == _ALL_INTEGERS and is_key else parse
+            )
+        return self._parsed[column]
 
-    def keys(self, column: str) -> Sequence[Any]:
-        """Each row's key: as it was sent if that is an integer or valid text, and else its canonical text."""
-        is_plain = self._bare == _INTEGERS or (self._bare == _TEXTS and max(map(len, self._rows)) <= MAX_TEXT_LENGTH)
-        return self._rows if is_plain and self.form.inline.get(column) else self.raw(column)
+    def lookup_keys(self, column: str) -> Sequence[Any]:
+        """Each row's key for the fetcher, which is its canonical text.
 
-    def _coded(self, column: str, rule: Callable[[Any], Any]) -> list[Any]:
-        coded: list[Any] = []
+        Bare keys that are all integers, or all texts within the limit, are returned as they were sent instead. So those
+        that hit the cache are never parsed.
+        """
+        is_plain = self._bare_key_types == _ALL_INTEGERS or (
+            self._bare_key_types == _ALL_TEXTS and max(map(len, self._rows)) <= MAX_TEXT_LENGTH
+        )
+        return self._rows if is_plain and self.plan.inline.get(column) else self.parsed_values(column)
+
+    def _convert_inline(self, column: str, convert: Callable[[Any], Any]) -> list[Any]:
+        """Apply `convert` to an inline column. A bad value raises an InputError that names its row."""
+        converted: list[Any] = []
         try:
-            coded.extend(map(rule, self.inline(column)))
+            # `extend` keeps the results from before an error, so their number is the index of the bad row.
+            converted.extend(map(convert, self.inline_values(column)))
         except (BadValue, TypeError) as error:
-            row = "context" if self.form.side == "context" else f"candidates[{self.positions[len(coded)]}]"
+            row = "context" if self.plan.side == "context" else f"candidates[{self.indices[len(converted)]}]"
             cause = error if isinstance(error, BadValue) else "expected one value, got a list or an object"
             raise InputError(f"{row}, '{column}': {cause}") from None
-        return coded
+        return converted
 
-    def take_records(self, entity: str, records: Sequence[Record]) -> Sequence[Any]:
-        """Returns each record's problem."""
-        coder = self._layout.records[entity]
-        problems, *self._records[entity] = zip(*records, strict=True)
-        for at, column in enumerate(coder.raws, 1 + len(coder.lists)):
-            if column not in self.form.inline:
-                self._raw[column] = self._records[entity][at]
+    def attach_records(self, entity: str, records: Sequence[EncodedRecord]) -> Sequence[Any]:
+        """Keep an entity's records, one for each row. Returns each record's `RecordProblem`, or None."""
+        encoder = self._layout.record_encoders[entity]
+        problems, *self._record_parts[entity] = zip(*records, strict=True)
+        for index, column in enumerate(encoder.parsed_columns, 1 + len(encoder.list_features)):
+            if column not in self.plan.inline:
+                self._parsed[column] = self._record_parts[entity][index]
         return problems
 
     def stored_lists(self, entity: str) -> Sequence[Sequence[bytes]]:
-        """For each list feature of the entity's records, each row's packed members."""
-        return self._records[entity][1 : 1 + len(self._layout.records[entity].lists)]
+        """For each list feature of the entity's records, each row's packed list."""
+        return self._record_parts[entity][1 : 1 + len(self._layout.record_encoders[entity].list_features)]
 
     def map_values(self, name: str, context: "RowGroup") -> Iterable[Any]:
-        source = self.form.from_maps[name]
-        return map(context.raw(source.map)[0].get, self.raw(source.key), repeat(source.default))
+        """Each row's raw value of a user x ad feature: its entry in the context's map, or else the default."""
+        source = self.plan.from_maps[name]
+        return map(context.parsed_values(source.map)[0].get, self.parsed_values(source.key), repeat(source.default))
 
-    def inputs(self, context: "RowGroup", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
-        """The single-valued fields' input, and the lists."""
-        layout, count, rules = self._layout, len(self._rows), self._layout.coders.features
-        if entity := self.form.whole_record:
-            return {self.form.side: stack(self._records[entity][0])}, {}
-        ids = np.empty((count, layout.widths.get(self.form.side, 0)), np.int32)
+    def encode(self, context: "RowGroup", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
+        """Return the side's (rows, fields) input, unless it has no single-valued field, and its packed lists.
+
+        `on_bad_map` is called with the map's column for each bad value that a row takes from a map.
+        """
+        layout, num_rows, encoders = self._layout, len(self._rows), self._layout.coders.features
+        if entity := self.plan.sole_entity:  # one join of the records' packed rows is the whole input
+            return {self.plan.side: stack_packed(self._record_parts[entity][0])}, {}
+        ids = np.empty((num_rows, layout.num_fields.get(self.plan.side, 0)), np.int32)
         lists: dict[str, Sequence[bytes]] = {}
-        for entity, (packed, *others) in self._records.items():
-            ids[:, layout.record_columns[entity]] = stack(packed)
-            lists.update(zip(layout.records[entity].lists, others, strict=False))
-        coded = {name: self._coded(name, rules[name]) for name in self.form.to_encode}
-        for name in self.form.from_maps:
-            coded[name] = self._coded_from_map(name, context, on_bad_map)
-        for name in coded.keys() & layout.list_blocks.keys():
-            lists[name] = coded.pop(name)
-        if coded:
-            flat = np.fromiter(chain.from_iterable(coded.values()), np.int32, len(coded) * count)
-            ids.T[[layout.columns[name] for name in coded]] = flat.reshape(-1, count)
-        return {self.form.side: ids} if ids.size else {}, {layout.list_blocks[name]: own for name, own in lists.items()}
+        for entity, (packed_rows, *other_parts) in self._record_parts.items():
+            ids[:, layout.record_columns[entity]] = stack_packed(packed_rows)
+            lists.update(zip(layout.record_encoders[entity].list_features, other_parts, strict=False))
+        # Inline values come after the records, so that they overwrite the stored ones.
+        encoded = {name: self._convert_inline(name, encoders[name]) for name in self.plan.to_encode}
+        for name in self.plan.from_maps:
+            encoded[name] = self._encode_from_map(name, context, on_bad_map)
+        for name in encoded.keys() & layout.list_inputs.keys():
+            lists[name] = encoded.pop(name)
+        if encoded:  # all columns at once, since a NumPy call for each would cost more than a small group's values
+            flat = np.fromiter(chain.from_iterable(encoded.values()), np.int32, len(encoded) * num_rows)
+            ids.T[[layout.feature_columns[name] for name in encoded]] = flat.reshape(-1, num_rows)
+        return {self.plan.side: ids} if ids.size else {}, {
+            layout.list_inputs[name]: packed for name, packed in lists.items()
+        }
 
-    def _coded_from_map(self, name: str, context: "RowGroup", on_bad_map: Callable[[str], None]) -> list[int]:
-        """A bad value counts as missing, and harms no other candidate."""
-        rule, values = self._layout.coders.features[name], iter(self.map_values(name, context))
-        coded: list[int] = []
-        while len(coded) < len(self._rows):
+    def _encode_from_map(self, name: str, context: "RowGroup", on_bad_map: Callable[[str], None]) -> list[int]:
+        """Each row's id for a user x ad feature. A bad value counts as missing, and harms no other candidate."""
+        encode, values = self._layout.coders.features[name], iter(self.map_values(name, context))
+        ids: list[int] = []
+        while len(ids) < len(self._rows):  # one pass, unless a bad value interrupts it: then it resumes after that one
             try:
-                coded.extend(map(rule, values))
+                ids.extend(map(encode, values))
             except (BadValue, TypeError):
-                coded.append(rule(None))
-                on_bad_map(self.form.from_maps[name].map)
-        return coded
+                ids.append(encode(None))
+                on_bad_map(self.plan.from_maps[name].map)
+        return ids

@@ -1,48 +1,68 @@
-"""What the service asks of a feature store."""
+"""The interface of a feature store.
+
+To add a store:
+
+1. Subclass `FeatureStore`, and override `has` and `read`. `MemoryStore` is the smallest example. Return each record as
+   the bytes of one JSON object, and raise StoreDown when the backend fails: None means that the key is new.
+2. Override `prepare` if it must load something for a model, and `close` if it holds connections.
+3. If its records can change while the server runs, override `watch`. Otherwise a cached record can be stale for all of
+   `--cache-seconds`. Override `read_with_ttls` too if they expire, and `absent` if it can tell what was never loaded.
+4. Give it a field in `StoreSettings`, an option on the `serve` and `explain` commands, and a branch in `open_store`.
+
+Caching, encoding and the request's deadline are the caller's job.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from clickscore.schema import Schema
 
-Wanted = Mapping[str, Collection[str]]  # entity -> keys
-Found = dict[str, list[bytes | None]]  # entity -> each key's JSON, in the same order
-Lifetimes = dict[str, list[float]]  # entity -> the seconds for which each answer holds; absent if none has an end
+KeysByEntity = Mapping[str, Collection[str]]  # each key as its canonical text
+StoredByEntity = dict[str, list[bytes | None]]  # each key's JSON, or None if it is absent, in the keys' order
+TtlsByEntity = dict[str, list[float]]  # the seconds for which each of those holds; no entry if none of them expires
 
 
 class Watcher(Protocol):
-    """A cache of one entity's records."""
+    """A cache of one entity's records, as the store that keeps it fresh sees it. Call it on the event loop only."""
 
-    def invalidate(self, keys: list[str]) -> None: ...
+    def invalidate(self, keys: list[str]) -> None:
+        """Drop these keys, which were written, deleted or expired."""
 
-    def reset(self, trusted_seconds: float) -> None:
-        """Forget everything, and from now on keep a record for this long at most."""
+    def reset(self, max_lifetime: float) -> None:
+        """Drop everything, and from now on keep a record for at most this many seconds."""
 
 
 class FeatureStore:
-    """On its own it has no entity, so every feature must come inline."""
+    """The base class of stores. On its own it is the store with no entity, so that every feature must come inline.
+
+    A worker has one store, which all its models and versions share. The async methods run on the event loop and must
+    not block it. Many reads may be in flight, and any may be cancelled.
+    """
 
     def has(self, entity: str) -> bool:
+        """Whether to look this entity up here. The answer is cached, so it must not change. Any thread may ask."""
         return False
 
     def prepare(self, schema: Schema) -> None:
-        """Get ready for a model. May block."""
+        """Get ready for a version, before its first read. It runs off the event loop, on any thread, and may block."""
 
-    async def read(self, wanted: Wanted) -> Found:
-        """Raises StoreDown."""
+    async def read(self, wanted: KeysByEntity) -> StoredByEntity:
+        """Return what is stored under each key, in new lists. Raises StoreDown."""
         return {entity: [None] * len(keys) for entity, keys in wanted.items()}
 
-    async def read_to_cache(self, wanted: Wanted, cached: Collection[str]) -> tuple[Found, Lifetimes]:
-        """`read`, with the lifetimes of the entities that are `cached`."""
+    async def read_with_ttls(
+        self, wanted: KeysByEntity, cached: Collection[str]
+    ) -> tuple[StoredByEntity, TtlsByEntity]:
+        """Like `read`, and also return how long each answer may be kept, for the entities that are `cached`."""
         return await self.read(wanted), {}
 
     async def absent(self, entities: Collection[str]) -> list[str]:
-        """Those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""
+        """Return those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""
         return []
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
-        """Tell `watcher` of changes, for as long as it lives."""
+        """Report an entity's changes to `watcher` for as long as it lives. Nothing unsubscribes, so hold it weakly."""
         watcher.reset(float("inf"))
 
     async def close(self) -> None:
-        pass
+        """Release connections and background tasks."""

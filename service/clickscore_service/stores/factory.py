@@ -1,4 +1,4 @@
-"""The store that the settings ask for."""
+"""Choose the feature store. This is apart from `base` because it imports every store, and each store imports `base`."""
 
 from clickscore.errors import InputError
 from clickscore_service.settings import StoreSettings
@@ -9,7 +9,7 @@ from clickscore_service.stores.redis.store import RedisStore
 
 
 def open_store(settings: StoreSettings) -> FeatureStore:
-    """Connects to nothing and reads nothing yet."""
+    """Return the store that the settings ask for. It connects to nothing and reads nothing yet."""
     if settings.redis and settings.tables:
         raise InputError("give --redis or --table, not both")
     if settings.redis:

@@ -1,4 +1,4 @@
-"""A value that one worker builds, and that its siblings and successors then share."""
+"""Share a loaded table between workers, so that all of them, and any that replace them, serve the same records."""
 
 import fcntl
 import os
@@ -14,7 +14,11 @@ T = TypeVar("T")
 
 
 class SharedTable:
-    """A file with no name, which the parent process makes and each worker inherits. On Linux it is in memory."""
+    """A table that the first worker to need it builds, and of which the others decode their own copies.
+
+    It is kept in a file with no name, which is in memory on Linux. The parent process makes it with no argument, and a
+    worker inherits the descriptor when the object is pickled for it.
+    """
 
     def __init__(self, inherited: Any = None) -> None:
         if inherited:
@@ -29,7 +33,10 @@ class SharedTable:
         return SharedTable, (DupFd(self._descriptor),)
 
     def get(self, kind: type[T], build: Callable[[], T]) -> T:
-        """The stored value, or else what `build` gives. Call it from one thread of a process at a time."""
+        """Return the stored value, or else build, store and return it. Other workers block meanwhile.
+
+        The lock belongs to the process, so call this from one of its threads at a time.
+        """
         with os.fdopen(os.dup(self._descriptor), "r+b") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)  # held until the file is closed, or the process dies
             file.seek(0)

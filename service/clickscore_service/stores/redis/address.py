@@ -9,13 +9,23 @@ from redis.asyncio.connection import AbstractConnection, parse_url
 
 from clickscore.errors import InputError
 
-Node = tuple[str, int]
+Node = tuple[str, int]  # host and port
 
+_REDIS_PORT = 6379  # Redis's default
+_SENTINEL_PORT = 26379  # Sentinel's default
+_SENTINEL_TIMEOUT_SECONDS = 0.3  # shorter moves on from a dead sentinel sooner, and may give up on a slow one
+_MAX_ERROR_LENGTH = 300  # more shows more of an error, and lengthens replies and logs
+
+# The URL of several nodes: scheme, kind, login, hosts, Sentinel's service name, and the rest.
 _GROUP_URL = re.compile(r"(rediss?)\+(cluster|sentinel)://([^/]*@)?([^/?]+)(?:/([^/?]*))?(.*)")
 
 
 class RedisAddress:
-    """redis[s]://HOST/DB, redis[s]+cluster://HOST,HOST or redis[s]+sentinel://HOST,HOST/SERVICE/DB."""
+    """A parsed `--redis` URL, with the prefix of the keys. A bad URL raises InputError.
+
+    The URL is redis[s]://HOST/DB, redis[s]+cluster://HOST,HOST or redis[s]+sentinel://HOST,HOST/SERVICE/DB. Its `kind`
+    is `single`, `cluster` or `sentinel`, and `nodes` are the hosts of the last two.
+    """
 
     def __init__(self, url: str, prefix: str) -> None:
         self.url, self._prefix = url, prefix
@@ -23,16 +33,16 @@ class RedisAddress:
         try:
             if group := _GROUP_URL.fullmatch(url):
                 scheme, self.kind, login, hosts, self.service, rest = group.groups("")
-                port = 26379 if self.kind == "sentinel" else 6379
+                port = _SENTINEL_PORT if self.kind == "sentinel" else _REDIS_PORT
                 self.nodes = [
-                    (str(each.hostname), each.port or port)
+                    (str(parts.hostname), parts.port or port)
                     for host in hosts.split(",")
-                    for each in [urlsplit(f"//{host}")]
+                    for parts in [urlsplit(f"//{host}")]
                 ]
-                url = f"{scheme}://{login}group{rest}"
+                url = f"{scheme}://{login}group{rest}"  # redis-py parses the rest, and takes only one host
             self._options: dict[str, Any] = dict(parse_url(url))
             self._sentinel_password = self._options.pop("sentinel_password", None)
-            self.connection()
+            self.connection()  # refuses an unknown option now
             if (self.kind == "sentinel") != bool(self.service):
                 raise ValueError
         except (ValueError, TypeError):
@@ -43,20 +53,23 @@ class RedisAddress:
             ) from None
 
     def connection(self, node: Node | None = None) -> AbstractConnection:
-        """With no retries and no timeouts of its own: callers put one deadline around each exchange."""
-        own: dict[str, Any] = {
+        """Make a connection, not yet open, to `node` or else to the URL's one host.
+
+        It has no retries and no timeouts of its own: callers put one deadline around each exchange.
+        """
+        overrides: dict[str, Any] = {
             "protocol": 2,
             "socket_timeout": None,
             "decode_responses": False,
             "socket_keepalive": True,
         }
-        own |= {"host": node[0], "port": node[1]} if node else {}
-        connection: AbstractConnection = ConnectionPool(**self._options | own).make_connection()
+        overrides |= {"host": node[0], "port": node[1]} if node else {}
+        connection: AbstractConnection = ConnectionPool(**self._options | overrides).make_connection()
         return connection
 
     @property
     def client_options(self) -> dict[str, Any]:
-        """For redis-py's cluster and Sentinel clients."""
+        """The URL's options without its host, for redis-py's cluster and Sentinel clients."""
         options = {
             name: value for name, value in self._options.items() if name not in ("host", "port", "connection_class")
         }
@@ -64,22 +77,26 @@ class RedisAddress:
 
     @property
     def sentinel_options(self) -> dict[str, Any]:
-        secure = {name: value for name, value in self.client_options.items() if name.startswith("ssl")}
-        return secure | {
+        """The options for connections to the sentinels themselves, which have their own password."""
+        tls_options = {name: value for name, value in self.client_options.items() if name.startswith("ssl")}
+        return tls_options | {
             "password": self._sentinel_password,
-            "socket_timeout": 0.3,
-            "socket_connect_timeout": 0.3,
+            "socket_timeout": _SENTINEL_TIMEOUT_SECONDS,
+            "socket_connect_timeout": _SENTINEL_TIMEOUT_SECONDS,
             "retry": None,
         }
 
     def marker(self, entity: str) -> str:
+        """The key that says that an entity was loaded."""
         return f"{self._prefix}:{entity}"
 
     def key_prefix(self, entity: str) -> str:
+        """What the keys of an entity's records start with."""
         return f"{self._prefix}:{entity}:"
 
     def describe(self, error: BaseException) -> str:
-        text = str(error) or "no answer in time"
+        """An error's message, safe to log or return: shortened, and with the passwords masked."""
+        message = str(error) or "no answer in time"
         for password in filter(None, [self._options.get("password"), self._sentinel_password]):
-            text = text.replace(password, "***")
-        return text[:300]
+            message = message.replace(password, "***")
+        return message[:_MAX_ERROR_LENGTH]

@@ -1,4 +1,4 @@
-"""`clickscore features load`: a table into Redis."""
+"""`clickscore features load`: write a table's records to Redis, and then the entity's marker."""
 
 import json
 import re
@@ -19,22 +19,35 @@ from clickscore.tables.reader import TableFile, open_table, skipped_rows
 from clickscore.values.chunks import Chunk
 from clickscore.values.names import NameIndex
 from clickscore.values.times import NO_TIME, read_times, time_of
-from clickscore_service.stores.record_format import MAX_RECORD_BYTES, cells_of
+from clickscore_service.stores.record_format import MAX_RECORD_BYTES, parse_record
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.capacity import Capacity, in_commands
+from clickscore_service.stores.redis.capacity import CapacityCheck, command_batches
 from clickscore_service.stores.table_records import TableRecords
+
+# Longer bears with a slow or busy Redis; shorter fails sooner on one that is gone.
+_REPLY_TIMEOUT_SECONDS = 60
+_CONNECT_TIMEOUT_SECONDS = 5
+
+_MAX_BYTES_PER_CHARACTER = 4  # in UTF-8
 
 
 @dataclass(frozen=True)
 class TableOptions:
+    """The table to load, and how to read it. `key` and `time` name columns."""
+
     path: str
     key: str
     time: str | None
     time_format: str | None
-    columns: list[str] | None
+    columns: list[str] | None  # the names, for a file with no header
 
 
 def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: int | None, replace: bool) -> str:
+    """Load a table as an entity's records, which expire after `ttl` seconds if it is given. Returns a summary to print.
+
+    It checks the whole table before the first write, and deletes no key. Without `replace`, it keeps stored records
+    that are newer than their rows, and refuses a table that lacks a column of the last load.
+    """
     if not re.fullmatch(ENTITY_NAME, entity):
         raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
     check_time_options(options.time, options.time_format)
@@ -43,16 +56,16 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
         address.key_prefix(entity),
     )
     try:
-        with _client(address) as redis:
-            last_marker = _object(redis.get(address.marker(entity)))
+        with _connect(address) as redis:
+            last_marker = _parse_or_empty(redis.get(address.marker(entity)))
             last_load = {} if replace else last_marker
-            _keep_columns(last_load, files[0].names, entity)
-            table, capacity = _records(files, options, last_load), Capacity(redis, prefix)
+            _refuse_dropped_columns(last_load, files[0].names, entity)
+            table, capacity = _open_records(files, options, last_load), CapacityCheck(redis, prefix)
             # A row that cannot be read, and a lack of room, must show before anything is written.
-            capacity.check_room(_within_limit(table.records(chunk)) for chunk in table.chunks())
-            written = _write(redis, prefix, table, ttl, keeps_newer=not replace)
-            capacity.check_kept(map(table.keys, table.chunks()))
-            marker = {"columns": table.columns, "records": table.count, "loaded": datetime.now(UTC).isoformat()}
+            capacity.check_room(_check_record_sizes(table.records(chunk)) for chunk in table.chunks())
+            num_written = _write(redis, prefix, table, ttl, keep_newer=not replace)
+            capacity.check_no_evictions(map(table.keys, table.chunks()))
+            marker = {"columns": table.columns, "records": table.num_records, "loaded": datetime.now(UTC).isoformat()}
             marker |= {"time": table.time, "time_format": table.time_format} if table.time else {}
             marker |= {"may_be_empty": True} if last_marker.get("may_be_empty") is True else {}
             redis.set(address.marker(entity), json.dumps(marker))
@@ -61,29 +74,33 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
     for line in skipped_rows(files):
         say(line)
     latest = f", each key's latest by '{table.time}'" if table.time else ""
-    kept = f"; kept {table.count - written:,} newer records that Redis had (--replace overwrites them)"
-    return f"loaded {written:,} {entity} records of {len(table.columns)} columns{latest}" + kept * (
-        written < table.count
+    kept = f"; kept {table.num_records - num_written:,} newer records that Redis had (--replace overwrites them)"
+    return f"loaded {num_written:,} {entity} records of {len(table.columns)} columns{latest}" + kept * (
+        num_written < table.num_records
     )
 
 
-def _records(files: list[TableFile], options: TableOptions, last_load: dict[str, Any]) -> TableRecords:
-    """A history stays one, so a later load need not name its time again."""
+def _open_records(files: list[TableFile], options: TableOptions, last_load: dict[str, Any]) -> TableRecords:
+    """Open the table with the time column that was given, or else the last load's, or else an inferred one."""
     if options.time:
         return TableRecords(files, options.key, options.time, options.time_format)
     if isinstance(time := last_load.get("time"), str) and files[0].find(time):
         return TableRecords(files, options.key, time, last_load.get("time_format"))
-    return TableRecords.with_any_time(files, options.key)
+    return TableRecords.with_inferred_time(files, options.key)
 
 
-def _object(stored: bytes | None) -> dict[str, Any]:
-    """Empty unless it is a JSON object: another pipeline may have written anything."""
-    return (cells_of(stored) if stored else None) or {}
+def _parse_or_empty(stored: bytes | None) -> dict[str, Any]:
+    """Parse a stored JSON object. Anything else counts as empty, since another pipeline may have written it."""
+    return (parse_record(stored) if stored else None) or {}
 
 
-def _within_limit(records: dict[str, str]) -> dict[str, str]:
+def _check_record_sizes(records: dict[str, str]) -> dict[str, str]:
+    """Return `records`, unless one is too large for a server to read."""
     for key, record in records.items():
-        if len(record) > MAX_RECORD_BYTES // 4 and (size := len(record.encode())) > MAX_RECORD_BYTES:
+        if (
+            len(record) > MAX_RECORD_BYTES // _MAX_BYTES_PER_CHARACTER
+            and (size := len(record.encode())) > MAX_RECORD_BYTES
+        ):
             raise InputError(
                 f"nothing was loaded: the record of key {quoted(key)} takes {size:,} bytes, over the limit of "
                 f"{MAX_RECORD_BYTES:,}; shorten its lists and maps, or leave out columns that no model uses"
@@ -91,8 +108,12 @@ def _within_limit(records: dict[str, str]) -> dict[str, str]:
     return records
 
 
-def _client(address: RedisAddress) -> Any:
-    timeouts: dict[str, Any] = {"socket_timeout": 60, "socket_connect_timeout": 5}
+def _connect(address: RedisAddress) -> Any:
+    """Return redis-py's blocking client for this kind of Redis."""
+    timeouts: dict[str, Any] = {
+        "socket_timeout": _REPLY_TIMEOUT_SECONDS,
+        "socket_connect_timeout": _CONNECT_TIMEOUT_SECONDS,
+    }
     if address.kind == "cluster":
         return RedisCluster(
             startup_nodes=[ClusterNode(*node) for node in address.nodes], **address.client_options | timeouts
@@ -103,51 +124,51 @@ def _client(address: RedisAddress) -> Any:
     return Redis.from_url(address.url, protocol=2, **timeouts)
 
 
-def _keep_columns(last_load: dict[str, Any], names: NameIndex, entity: str) -> None:
-    earlier = list(map(str, last_load["columns"])) if isinstance(last_load.get("columns"), list) else []
-    if dropped := [name for name in earlier if names.find(name) is None]:
+def _refuse_dropped_columns(last_load: dict[str, Any], names: NameIndex, entity: str) -> None:
+    last_columns = list(map(str, last_load["columns"])) if isinstance(last_load.get("columns"), list) else []
+    if dropped := [name for name in last_columns if names.find(name) is None]:
         raise InputError(
             f"the last load of '{entity}' had columns that this file lacks: {', '.join(dropped)}. "
             "A served model may need them; to drop them, add --replace"
         )
 
 
-def _write(redis: Any, prefix: str, table: TableRecords, ttl: int | None, keeps_newer: bool) -> int:
-    """Returns how many rows were written."""
-    written = 0
-    with progress("loading", table.count) as advance:
-        for whole in table.chunks():
-            chunk = _not_older(redis, prefix, table, whole) if keeps_newer else whole
-            for part in in_commands(table.records(chunk).items()):
+def _write(redis: Any, prefix: str, table: TableRecords, ttl: int | None, keep_newer: bool) -> int:
+    """Write the table's records, and return how many rows that was."""
+    num_written = 0
+    with progress("loading", table.num_records) as advance:
+        for full_chunk in table.chunks():
+            chunk = _drop_outdated_rows(redis, prefix, table, full_chunk) if keep_newer else full_chunk
+            for part in command_batches(table.records(chunk).items()):
                 if ttl is None and not isinstance(redis, RedisCluster):
                     redis.mset({prefix + key: record for key, record in part})
-                else:
+                else:  # MSET sets no TTL, and cannot span a cluster's slots
                     pipeline = redis.pipeline(transaction=False)
                     for key, record in part:
                         pipeline.set(prefix + key, record, ex=ttl)
                     pipeline.execute()
-            written += len(chunk)
-            advance(len(whole))
-    return written
+            num_written += len(chunk)
+            advance(len(full_chunk))
+    return num_written
 
 
-def _not_older(redis: Any, prefix: str, table: TableRecords, chunk: Chunk) -> Chunk:
-    """The rows that are at least as new as what Redis holds for their keys."""
+def _drop_outdated_rows(redis: Any, prefix: str, table: TableRecords, chunk: Chunk) -> Chunk:
+    """Return the rows that are at least as new as what Redis holds for their keys."""
     if not table.time or not len(chunk):
         return chunk
     mget = redis.mget_nonatomic if isinstance(redis, RedisCluster) else redis.mget
-    stored = (record for keys in in_commands(prefix + key for key in table.keys(chunk)) for record in mget(keys))
-    held = map(partial(_time_in, table.time, table.time_format), stored)
-    return chunk.where(read_times(chunk, table.time, table.time_format) >= np.fromiter(held, np.int64))
+    stored = (record for keys in command_batches(prefix + key for key in table.keys(chunk)) for record in mget(keys))
+    stored_times = map(partial(_stored_time, table.time, table.time_format), stored)
+    return chunk.where(read_times(chunk, table.time, table.time_format) >= np.fromiter(stored_times, np.int64))
 
 
-def _time_in(name: str, time_format: str | None, stored: bytes | None) -> int:
-    """NO_TIME, which is before all others, for a record that has none."""
-    cells = _object(stored)
+def _stored_time(name: str, time_format: str | None, stored: bytes | None) -> int:
+    """Return the time in a stored record's column `name`. Without one it is NO_TIME, which is before all others."""
+    values = _parse_or_empty(stored)
     try:
-        moment = time_of(cells.get(name if name in cells else NameIndex(cells).find(name) or name), time_format)
+        time = time_of(values.get(name if name in values else NameIndex(values).find(name) or name), time_format)
     except BadValue as error:
         raise InputError(
             f"a stored record may be newer, since its '{name}' is unclear (--replace overwrites it): {error}"
         ) from None
-    return NO_TIME if moment is None else moment
+    return NO_TIME if time is None else time

@@ -1,4 +1,4 @@
-"""One connection's commands: each is sent at once, without waiting for the replies to earlier ones."""
+"""A pipelined Redis connection: each command is sent at once, without waiting for the replies to earlier ones."""
 
 import asyncio
 from collections import deque
@@ -12,9 +12,9 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import NoPermissionError
 
-Answer = Callable[[Any], None]  # takes the list of replies, or an exception
+ReplyCallback = Callable[[Any], None]  # takes the list of replies, or an exception
 
-_NO_REPLY_YET = object()
+_NO_REPLY_YET = object()  # what the parser returns while a reply is incomplete
 
 
 def is_refusal(error: Exception) -> bool:
@@ -24,80 +24,89 @@ def is_refusal(error: Exception) -> bool:
 
 @dataclass(slots=True)
 class _Exchange:
+    """Commands that were sent together, and their replies so far."""
+
     commands: bytes
-    expected: int
+    num_commands: int
     replies: list[Any]
-    answer: Answer
-    asked_at: float
+    callback: ReplyCallback
+    sent_at: float
 
 
 class PipelinedConnection(asyncio.Protocol):
-    """Every exchange is answered exactly once, so no reply can reach another's caller. Any fault ends it for good.
+    """One connection that many reads share. Redis replies in order, so a queue matches the replies to their callers.
 
-    redis-py connects and logs in; after that the replies are read here, with no task to wake for each.
+    Every exchange is answered exactly once, so no reply can reach another's caller. Any fault, or an exchange that
+    takes over `timeout` seconds, closes the connection for good and fails all that are pending.
+
+    redis-py connects and logs in. After that this protocol takes over its transport and parses the replies itself, so
+    that there is no task to wake for each. That needs redis-py's private `_writer`.
     """
 
-    def __init__(self, connection: Callable[[], Awaitable[AbstractConnection]], timeout: float) -> None:
-        self._timeout, self._reader = timeout, Reader(notEnoughData=_NO_REPLY_YET)
+    def __init__(self, make_connection: Callable[[], Awaitable[AbstractConnection]], timeout: float) -> None:
+        self._timeout, self._parser = timeout, Reader(notEnoughData=_NO_REPLY_YET)
         self._pending: deque[_Exchange] = deque()
         self._transport: asyncio.Transport | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._holding = asyncio.create_task(self._hold(connection))
-        self.has_ended = False
+        self._connection_task = asyncio.create_task(self._connect_and_hold(make_connection))
+        self.is_closed = False
 
     @property
     def is_connected(self) -> bool:
         return self._transport is not None
 
-    async def _hold(self, make: Callable[[], Awaitable[AbstractConnection]]) -> None:
+    async def _connect_and_hold(self, make_connection: Callable[[], Awaitable[AbstractConnection]]) -> None:
+        """Connect, send what has queued meanwhile, and keep the connection until `close` cancels this task."""
         connection: Any = None
         try:
-            await (connection := await make()).connect()
+            await (connection := await make_connection()).connect()
             self._transport = transport = connection._writer.transport
             transport.set_protocol(self)
-            transport.writelines([each.commands for each in self._pending])
+            transport.writelines([exchange.commands for exchange in self._pending])
             await asyncio.Future()
         except Exception as error:  # whatever went wrong, nobody may be left waiting
-            self.end(error)
+            self.close(error)
         finally:
             if connection:
                 await connection.disconnect(nowait=True)
 
-    def send(self, commands: bytes, count: int, answer: Answer) -> None:
-        self._pending.append(_Exchange(commands, count, [], answer, monotonic()))
+    def send(self, commands: bytes, num_commands: int, callback: ReplyCallback) -> None:
+        """Send packed commands, or queue them until connected. `callback` is called once, with all their replies."""
+        self._pending.append(_Exchange(commands, num_commands, [], callback, monotonic()))
         if self._transport and not self._transport.is_closing():
             self._transport.write(commands)
         if self._timer is None:
-            self._watch()
+            self._check_timeout()
 
-    def _watch(self) -> None:
-        """One timer follows the oldest command."""
+    def _check_timeout(self) -> None:
+        """Close if the oldest exchange is overdue, and else wait until it would be. So one timer serves them all."""
         self._timer = None
         if self._pending:
-            left = self._pending[0].asked_at + self._timeout - monotonic()
-            if left > 0:
-                self._timer = asyncio.get_running_loop().call_later(left, self._watch)
+            seconds_left = self._pending[0].sent_at + self._timeout - monotonic()
+            if seconds_left > 0:
+                self._timer = asyncio.get_running_loop().call_later(seconds_left, self._check_timeout)
             else:
-                self.end(TimeoutError())
+                self.close(TimeoutError())
 
     def data_received(self, data: bytes) -> None:
-        """If this raises, the event loop closes the connection."""
-        self._reader.feed(data)
-        while not self.has_ended and (reply := self._reader.gets()) is not _NO_REPLY_YET:
+        """Parse replies, and call back each complete exchange. If this raises, asyncio closes the connection."""
+        self._parser.feed(data)
+        while not self.is_closed and (reply := self._parser.gets()) is not _NO_REPLY_YET:
             exchange = self._pending[0]
             if isinstance(reply, Exception) and not is_refusal(reply):  # such as a node that is no longer a primary
-                self.end(reply)
+                self.close(reply)
             else:
                 exchange.replies.append(reply)
-                if len(exchange.replies) == exchange.expected:
-                    self._pending.popleft().answer(exchange.replies)
+                if len(exchange.replies) == exchange.num_commands:
+                    self._pending.popleft().callback(exchange.replies)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.end(RedisConnectionError(str(exc or "") or "the connection was closed"))
+        self.close(RedisConnectionError(str(exc or "") or "the connection was closed"))
 
-    def end(self, cause: Exception) -> None:
-        if not self.has_ended and self._holding is not asyncio.current_task():
-            self._holding.cancel()
-        self.has_ended = True
+    def close(self, cause: Exception) -> None:
+        """Close for good, and fail every pending exchange with `cause`."""
+        if not self.is_closed and self._connection_task is not asyncio.current_task():
+            self._connection_task.cancel()
+        self.is_closed = True
         while self._pending:
-            self._pending.popleft().answer(cause)
+            self._pending.popleft().callback(cause)

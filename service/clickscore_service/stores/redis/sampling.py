@@ -1,4 +1,4 @@
-"""A sample of the keys that each shard holds under a prefix, and what it says about a shard that holds too few."""
+"""Sample the keys that each shard holds under a prefix, and find the shards that hold too few."""
 
 import asyncio
 import math
@@ -9,36 +9,43 @@ from dataclasses import dataclass, field
 from clickscore_service.stores.redis.address import Node, RedisAddress
 from clickscore_service.stores.redis.topologies import REDIS_ERRORS
 
-ENOUGH_KEYS = 200  # for a shard. More still notices one that is partly refilled, and takes longer to find
+KEYS_PER_SAMPLE = 200  # more still notices a shard that is partly refilled, and takes longer to find
 
-_KEYS_PER_STEP = 1000  # Redis answers nobody else during a step
-_STEP_SECONDS = 1.0
-_LEAST_CHANCE = 1e-6  # of calling a sound shard emptied. Lower needs more records to tell
-_HASH_TAG = re.compile(rb"\{[^}]")
+_KEYS_PER_STEP = 1000  # that one SCAN looks at. More needs fewer round trips, and Redis answers nobody else meanwhile
+_STEP_TIMEOUT_SECONDS = 1.0  # longer bears with a slower Redis, and holds up the reads that wait for the scan
+_MAX_FALSE_ALARM_CHANCE = 1e-6  # of calling a sound shard emptied. Lower needs more records to tell
+_HASH_TAG = re.compile(rb"\{[^}]")  # the start of a {tag}, which alone decides a key's slot
 
 
 @dataclass
 class KeySample:
+    """The keys that a SCAN of one shard has found so far."""
+
     node: Node | None
-    slots: int
+    num_slots: int  # the shard's, which give its expected share of the keys
     cursor: int = 0
     keys: set[bytes] = field(default_factory=set)
-    is_complete: bool = False
-    error: Exception | None = None
+    is_complete: bool = False  # the scan has been through the whole shard
+    error: Exception | None = None  # what stopped it
 
-    async def scan(self, address: RedisAddress, prefix: str, most_steps: int, enough: int = ENOUGH_KEYS) -> None:
-        """Go on from the cursor."""
-        if self.is_complete or self.error or len(self.keys) >= enough:
+    async def scan(
+        self, address: RedisAddress, prefix: str, max_steps: int, enough_keys: int = KEYS_PER_SAMPLE
+    ) -> None:
+        """Scan on from the cursor, until there are `enough_keys` or for `max_steps`. A Redis error is kept, not raised.
+
+        It uses a connection of its own, apart from the reads.
+        """
+        if self.is_complete or self.error or len(self.keys) >= enough_keys:
             return
         connection, pattern = address.connection(self.node), re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
         try:
-            for _ in range(most_steps):
-                async with asyncio.timeout(_STEP_SECONDS):
+            for _ in range(max_steps):
+                async with asyncio.timeout(_STEP_TIMEOUT_SECONDS):
                     await connection.send_command("SCAN", self.cursor, "MATCH", pattern, "COUNT", _KEYS_PER_STEP)
                     cursor, keys = await connection.read_response()
                 self.keys.update(keys)
                 self.cursor, self.is_complete = int(cursor), not int(cursor)
-                if self.is_complete or len(self.keys) >= enough:
+                if self.is_complete or len(self.keys) >= enough_keys:
                     break
         except REDIS_ERRORS as error:
             self.error = error
@@ -46,16 +53,24 @@ class KeySample:
             await connection.disconnect(nowait=True)
 
 
-def emptied(samples: Sequence[KeySample]) -> set[Node | None]:
-    """The shards that hold under half of their share of the keys, and fewer than chance explains.
+def find_emptied_shards(samples: Sequence[KeySample]) -> set[Node | None]:
+    """Return the fully scanned shards that hold under half of their share of the keys, and fewer than chance explains.
 
-    Keys are spread over the slots by a hash, unless they have hash tags. The chance is Chernoff's bound.
+    A hash spreads keys over the slots, so a shard's count is binomial. By Chernoff's bound, the chance of so low a
+    share among n keys is at most exp(-n KL(share, expected share)). Keys with hash tags are not spread, so if any has
+    one, no shard is returned.
     """
-    total, slots, nodes = sum(len(each.keys) for each in samples), sum(each.slots for each in samples), set()
+    num_keys, num_slots, nodes = (
+        sum(len(sample.keys) for sample in samples),
+        sum(sample.num_slots for sample in samples),
+        set(),
+    )
     for sample in samples:
-        due, held = sample.slots / slots, len(sample.keys) / (total or 1)
-        if sample.is_complete and total and held < due / 2:
-            divergence = (held and held * math.log(held / due)) + (1 - held) * math.log((1 - held) / (1 - due))
-            if math.exp(-total * divergence) < _LEAST_CHANCE:
+        expected, share = sample.num_slots / num_slots, len(sample.keys) / (num_keys or 1)
+        if sample.is_complete and num_keys and share < expected / 2:
+            divergence = (share and share * math.log(share / expected)) + (1 - share) * math.log(
+                (1 - share) / (1 - expected)
+            )
+            if math.exp(-num_keys * divergence) < _MAX_FALSE_ALARM_CHANCE:
                 nodes.add(sample.node)
-    return set() if nodes and any(_HASH_TAG.search(key) for each in samples for key in each.keys) else nodes
+    return set() if nodes and any(_HASH_TAG.search(key) for sample in samples for key in sample.keys) else nodes

@@ -16,191 +16,224 @@ from redis.exceptions import AskError, RedisClusterException, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from clickscore_service.stores.redis.address import Node, RedisAddress
-from clickscore_service.stores.redis.pipeline import Answer, PipelinedConnection, is_refusal
+from clickscore_service.stores.redis.pipeline import PipelinedConnection, ReplyCallback, is_refusal
 
-Values = list[bytes | None]
+Values = list[bytes | None]  # what MGET answers
 Primaries = frozenset[Node | None]  # None is the node that the URL names
-Probe = tuple[str, str | bytes]  # a command that takes one key, and the key
+Probe = tuple[str, str | bytes]  # a command about one key, such as PTTL or TYPE, and the key
 NO_EXPIRY, NO_KEY = -1, -2  # what PTTL answers
 REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
-_CLUSTER_KEYS_PER_TURN = 200
+_COMMANDS_PER_CLUSTER_PIPELINE = 200  # more needs fewer round trips, and holds the event loop for longer at a time
+_REDISCOVER_SECONDS = 1  # between questions to the sentinels; shorter leaves an old primary sooner, and asks more often
+# Shorter moves on from a cluster's dead node sooner, and may give up on a slow one.
+_CLUSTER_COMMAND_TIMEOUT_SECONDS = 0.5
+_CLUSTER_CONNECT_TIMEOUT_SECONDS = 0.3
+_CLUSTER_RETRIES = 2  # more rides out more of a resharding or a failover, and reports a failure later
+_MAX_REDIRECTS = 3  # more follows a slot that moves again, and gives up later on nodes that disagree
 
 
 class SlotRange(NamedTuple):
+    """Hash slots from `first` to `last` inclusive, and the primary that holds them."""
+
     first: int
     last: int
     node: Node | None
 
 
 class Topology:
-    most_in_flight = 1  # calls of `read` that are not yet answered
+    """The base class for a kind of Redis deployment. `timeout` is the seconds that a read may take."""
+
+    max_in_flight = 1  # unanswered calls of `read`; more keeps reads from waiting, and fewer coalesces more of them
 
     def __init__(self, address: RedisAddress, timeout: float) -> None:
         self.address, self._timeout = address, timeout
 
     async def primaries(self) -> Primaries:
+        """Return the nodes that take writes now."""
         raise NotImplementedError
 
     async def slots(self) -> list[SlotRange]:
-        """In order, and as they are now."""
+        """Return the slot ranges as they are now, in order. Outside a cluster, the one primary has them all."""
         return [SlotRange(0, REDIS_CLUSTER_HASH_SLOTS - 1, *await self.primaries())]
 
-    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
-        """`answer` is called once, later: with the keys' values, if any, and each probe's reply; or an exception."""
+    def read(self, keys: list[str], probes: list[Probe], callback: ReplyCallback) -> None:
+        """Start a read. `callback` is called once, after this returns, with a list of replies or an exception.
+
+        The list starts with the keys' `Values`, if there are keys. Each probe's reply, or its refusal, follows.
+        """
         raise NotImplementedError
 
     async def close(self) -> None:
         raise NotImplementedError
 
 
-class Single(Topology):
-    most_in_flight = 16
+class SingleTopology(Topology):
+    """One server. A read is one MGET and its probes, on a pipelined connection that is replaced when it fails."""
+
+    max_in_flight = 16  # the connection is pipelined, so a read need not wait for the one before
     _pipeline: PipelinedConnection | None = None
 
     async def primaries(self) -> Primaries:
         return frozenset([None])
 
-    async def _connection(self) -> AbstractConnection:
+    async def _make_connection(self) -> AbstractConnection:
         return self.address.connection(*await self.primaries())
 
-    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
-        def answer_or_retry(reply: Any) -> None:
+    def read(self, keys: list[str], probes: list[Probe], callback: ReplyCallback) -> None:
+        def callback_or_retry(reply: Any) -> None:
             if isinstance(reply, RedisConnectionError):  # Redis may have closed it while it was idle
-                self._open().send(packed, len(commands), answer)
+                self._open_pipeline().send(packed, len(commands), callback)
             else:
-                answer(reply)
+                callback(reply)
 
         commands: list[Any] = [("MGET", *keys), *probes] if keys else probes
-        packed, pipeline = b"".join(map(pack_command, commands)), self._open()
-        pipeline.send(packed, len(commands), answer_or_retry if pipeline.is_connected else answer)
+        packed, pipeline = b"".join(map(pack_command, commands)), self._open_pipeline()
+        pipeline.send(packed, len(commands), callback_or_retry if pipeline.is_connected else callback)
 
-    def _open(self) -> PipelinedConnection:
-        if self._pipeline is None or self._pipeline.has_ended:
-            self._pipeline = PipelinedConnection(self._connection, self._timeout)
+    def _open_pipeline(self) -> PipelinedConnection:
+        if self._pipeline is None or self._pipeline.is_closed:
+            self._pipeline = PipelinedConnection(self._make_connection, self._timeout)
         return self._pipeline
 
     async def close(self) -> None:
         if self._pipeline:
-            self._pipeline.end(RedisError("shutting down"))
+            self._pipeline.close(RedisError("shutting down"))
 
 
-class Sentinels(Single):
-    """Reads go to the primary that the sentinels name. While none answers, to the last one known."""
+class SentinelTopology(SingleTopology):
+    """A Sentinel group. Reads go to the primary that the sentinels name, or if none answers, to the last known."""
 
     def __init__(self, address: RedisAddress, timeout: float) -> None:
         super().__init__(address, timeout)
         self._sentinels = Sentinel(address.nodes, sentinel_kwargs=address.sentinel_options)
         self._primary: Node | None = None
-        self._asked_at = 0.0
-        self._asking: asyncio.Task[object] | None = None
+        self._discovered_at = 0.0
+        self._discovery_task: asyncio.Task[object] | None = None
 
     async def primaries(self) -> Primaries:
-        self._asked_at = monotonic()
+        """Ask the sentinels for the primary. If it has moved, close the connection to the old one."""
+        self._discovered_at = monotonic()
         try:
             primary = await self._sentinels.discover_master(self.address.service)
         except RedisError:
             if self._primary is None:
                 raise RedisConnectionError(f"no sentinel names a primary for '{self.address.service}'") from None
         else:
-            before, self._primary = self._primary, primary
-            if before not in (None, primary) and self._pipeline and self._pipeline.is_connected:
-                self._pipeline.end(RedisConnectionError("the primary has moved"))
+            previous, self._primary = self._primary, primary
+            if previous not in (None, primary) and self._pipeline and self._pipeline.is_connected:
+                self._pipeline.close(RedisConnectionError("the primary has moved"))
         return frozenset([self._primary])
 
-    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
-        if self._primary and monotonic() - self._asked_at > 1:  # an old primary that is cut off still answers
-            self._asked_at, self._asking = monotonic(), asyncio.create_task(self.primaries())
-            self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())  # the read reports it
-        super().read(keys, probes, answer)
+    def read(self, keys: list[str], probes: list[Probe], callback: ReplyCallback) -> None:
+        if (
+            self._primary and monotonic() - self._discovered_at > _REDISCOVER_SECONDS
+        ):  # an old primary that is cut off still answers
+            self._discovered_at, self._discovery_task = monotonic(), asyncio.create_task(self.primaries())
+            self._discovery_task.add_done_callback(
+                lambda task: task.cancelled() or task.exception()
+            )  # the read reports it
+        super().read(keys, probes, callback)
 
 
-class Cluster(Topology):
+class ClusterTopology(Topology):
+    """A Redis Cluster. Reads go through redis-py's cluster client, one at a time and with a command for each key.
+
+    A failed read discards the client, so that the next one learns the slots afresh.
+    """
+
     def __init__(self, address: RedisAddress, timeout: float) -> None:
         super().__init__(address, timeout)
-        self._known = list(address.nodes)
+        self._known_nodes = list(address.nodes)
         self._client: RedisCluster | None = None
-        self._survey: AbstractConnection | None = None
-        self._surveying = asyncio.Lock()
-        self._reading: asyncio.Task[None] | None = None
+        self._admin_connection: AbstractConnection | None = None  # for CLUSTER commands, to the first known node
+        self._admin_lock = asyncio.Lock()
+        self._read_task: asyncio.Task[None] | None = None  # the event loop holds a task only weakly
 
     async def primaries(self) -> Primaries:
-        """Also those that have no slot yet: a resharding may give them keys at any moment."""
-        listing, asked = await self._ask("NODES")
+        """Return the live primaries, even those with no slot yet: a resharding may give them keys at any moment."""
+        listing, replying_node = await self._cluster_command("NODES")
         members = []
         for _, address, flags, *_ in map(str.split, listing.decode().splitlines()):
             if {"fail", "noaddr", "handshake"}.isdisjoint(flags.split(",")):
-                endpoint, name, *_ = *address.split(","), ""  # IP:PORT@BUS[,HOSTNAME]
+                endpoint, hostname, *_ = *address.split(","), ""  # IP:PORT@BUS[,HOSTNAME]
                 ip, _, port = endpoint.partition("@")[0].rpartition(":")
-                members.append((ip or asked[0], name, int(port), "master" in flags.split(",")))
+                members.append((ip or replying_node[0], hostname, int(port), "master" in flags.split(",")))
         # The slots give the address that the cluster wants clients to use, and so the one on its certificates.
-        names = {name for _, name, _, _ in members if name}
-        by_name = bool(names) and any(each.node and each.node[0] in names for each in await self.slots())
-        nodes = {(name if by_name and name else ip, port): is_primary for ip, name, port, is_primary in members}
-        self._known += [node for node in nodes if node not in self._known]
+        hostnames = {hostname for _, hostname, _, _ in members if hostname}
+        use_hostnames = bool(hostnames) and any(
+            slot_range.node and slot_range.node[0] in hostnames for slot_range in await self.slots()
+        )
+        nodes = {
+            (hostname if use_hostnames and hostname else ip, port): is_primary
+            for ip, hostname, port, is_primary in members
+        }
+        self._known_nodes += [node for node in nodes if node not in self._known_nodes]
         return frozenset(filter(nodes.get, nodes))
 
     async def slots(self) -> list[SlotRange]:
-        ranges, asked = await self._ask("SLOTS")
+        ranges, replying_node = await self._cluster_command("SLOTS")
         if not ranges:
             raise RedisConnectionError("no node of the cluster has a slot")
         return sorted(
-            SlotRange(first, last, (host.decode() if host else asked[0], port))
+            SlotRange(first, last, (host.decode() if host else replying_node[0], port))
             for first, last, (host, port, *_), *_ in ranges
         )
 
-    async def _ask(self, subcommand: str) -> tuple[Any, Node]:
-        """The reply to a CLUSTER command, and the node that gave it."""
-        async with self._surveying:
-            for node in list(self._known):
-                self._survey = self._survey or self.address.connection(node)
+    async def _cluster_command(self, subcommand: str) -> tuple[Any, Node]:
+        """Return the reply to a CLUSTER command, and the node that gave it. A node that fails goes to the back."""
+        async with self._admin_lock:
+            for node in list(self._known_nodes):
+                self._admin_connection = self._admin_connection or self.address.connection(node)
                 with suppress(*REDIS_ERRORS):
-                    async with asyncio.timeout(0.5):
-                        await self._survey.send_command("CLUSTER", subcommand)
-                        return await self._survey.read_response(), node
-                await self._survey.disconnect(nowait=True)
-                self._survey, self._known = None, [*self._known[1:], node]
+                    async with asyncio.timeout(_CLUSTER_COMMAND_TIMEOUT_SECONDS):
+                        await self._admin_connection.send_command("CLUSTER", subcommand)
+                        return await self._admin_connection.read_response(), node
+                await self._admin_connection.disconnect(nowait=True)
+                self._admin_connection, self._known_nodes = None, [*self._known_nodes[1:], node]
         raise RedisConnectionError("no node of the cluster answers")
 
-    def read(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
-        self._reading = asyncio.create_task(self._answer(keys, probes, answer))
+    def read(self, keys: list[str], probes: list[Probe], callback: ReplyCallback) -> None:
+        self._read_task = asyncio.create_task(self._read_and_call_back(keys, probes, callback))
 
-    async def _answer(self, keys: list[str], probes: list[Probe], answer: Answer) -> None:
+    async def _read_and_call_back(self, keys: list[str], probes: list[Probe], callback: ReplyCallback) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                # One key each: several fail while their slot is moving.
-                replies = await self._replies([*(("MGET", key) for key in keys), *probes])
+                # One key each: an MGET of several fails while their slot is moving.
+                replies = await self._execute([*(("MGET", key) for key in keys), *probes])
             if keys:
                 replies[: len(keys)] = [[value for (value,) in replies[: len(keys)]]]
         except Exception as error:  # whatever went wrong, nobody may be left waiting
             await self.close()
-            answer(error)
+            callback(error)
         else:
-            answer(replies)
+            callback(replies)
 
-    async def _replies(self, commands: list[Probe]) -> list[Any]:
+    async def _execute(self, commands: list[Probe]) -> list[Any]:
+        """Return each command's reply. The refusal of a probe counts as a reply, and any other error is raised."""
         if self._client is None:
-            nodes = [ClusterNode(*node) for node in self._known]
+            nodes = [ClusterNode(*node) for node in self._known_nodes]
             options: dict[str, Any] = {
-                "retry": Retry(NoBackoff(), 2),
+                "retry": Retry(NoBackoff(), _CLUSTER_RETRIES),
                 "require_full_coverage": False,
-                "socket_connect_timeout": 0.3,
+                "socket_connect_timeout": _CLUSTER_CONNECT_TIMEOUT_SECONDS,
             }
             self._client = RedisCluster(startup_nodes=nodes, **self.address.client_options | options)
         replies = []
-        for start in range(0, len(commands), _CLUSTER_KEYS_PER_TURN):
-            part, pipeline = commands[start : start + _CLUSTER_KEYS_PER_TURN], self._client.pipeline()
+        for start in range(0, len(commands), _COMMANDS_PER_CLUSTER_PIPELINE):
+            part, pipeline = commands[start : start + _COMMANDS_PER_CLUSTER_PIPELINE], self._client.pipeline()
             for command in part:
                 pipeline.execute_command(*command)
             for command, reply in zip(part, await pipeline.execute(raise_on_error=False), strict=True):
                 if isinstance(reply, AttributeError):  # redis-py cannot follow ASK to a node that has no slot yet
-                    reply = await self._follow(command, self._known[0])
+                    reply = await self._follow_redirects(command, self._known_nodes[0])
                 if isinstance(reply, Exception) and (command[0] == "MGET" or not is_refusal(reply)):
                     raise reply
                 replies.append(reply)
         return replies
 
-    async def _follow(self, command: Probe, node: Node, hops: int = 3) -> Any:
+    async def _follow_redirects(self, command: Probe, node: Node, max_hops: int = _MAX_REDIRECTS) -> Any:
+        """Send a command to `node` on a new connection, and follow its ASK and MOVED redirects."""
         connection = self.address.connection(node)
         try:
             await connection.send_command("ASKING")
@@ -208,9 +241,9 @@ class Cluster(Topology):
             await connection.send_command(*command)
             return await connection.read_response()
         except AskError as redirect:  # MOVED is one too
-            if not hops:
+            if not max_hops:
                 raise
-            return await self._follow(command, (redirect.host, redirect.port), hops - 1)
+            return await self._follow_redirects(command, (redirect.host, redirect.port), max_hops - 1)
         finally:
             await connection.disconnect(nowait=True)
 
@@ -221,5 +254,8 @@ class Cluster(Topology):
                 await client.aclose()
 
 
-def topology_of(address: RedisAddress, timeout: float) -> Topology:
-    return {"single": Single, "sentinel": Sentinels, "cluster": Cluster}[address.kind](address, timeout)
+def make_topology(address: RedisAddress, timeout: float) -> Topology:
+    """Return the topology for the address's kind of Redis. It connects to nothing yet."""
+    return {"single": SingleTopology, "sentinel": SentinelTopology, "cluster": ClusterTopology}[address.kind](
+        address, timeout
+    )
