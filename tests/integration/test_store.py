@@ -14,11 +14,10 @@ from clickscore.bundle.bundle import Bundle
 from clickscore.errors import StoreDown
 from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.features.fetcher import RecordFetcher
-from clickscore_service.features.layout import InputLayout
+from clickscore_service.features.plan import InputLayout
 from clickscore_service.features.record_cache import RecordCache
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore
-from clickscore_service.stores.record_format import MAX_RECORD_BYTES, parse_record
+from clickscore_service.stores.base import MAX_RECORD_BYTES, FeatureStore, parse_record
 from tests.support import shop
 from tests.support.generator import closed_loop, wire
 from tests.support.helpers import Proxy, copy_version, mistake, ok

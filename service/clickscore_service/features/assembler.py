@@ -20,8 +20,7 @@ from clickscore_service.features.encoded import (
     stack_packed,
 )
 from clickscore_service.features.fetcher import RecordFetcher
-from clickscore_service.features.layout import InputLayout
-from clickscore_service.features.plan import FeaturePlan, FeaturePlanner
+from clickscore_service.features.plan import FeaturePlan, FeaturePlanner, InputLayout
 from clickscore_service.features.record_encoder import RecordProblem
 from clickscore_service.features.row_group import RowGroup
 from clickscore_service.features.warnings import FeatureWarnings
@@ -85,7 +84,8 @@ class FeatureAssembler:
             if start:
                 await asyncio.sleep(0)
             groups += self._group_candidates(candidates[start : start + _ROWS_PER_YIELD], start)
-        warnings, needed_maps = FeatureWarnings(), frozenset[str]()
+        warnings = FeatureWarnings()
+        needed_maps = frozenset[str]()
         for group in groups:
             if group.plan.from_maps:
                 needed_maps |= {source.map for source in group.plan.from_maps.values()}
@@ -118,13 +118,13 @@ class FeatureAssembler:
         If no other such fetch is in flight, a round is one read. Otherwise it is several, so that the request can be
         refused midway.
         """
-        list_bytes, is_alone = 0, not self._large_fetches_in_flight
+        list_bytes = 0
+        is_alone = not self._large_fetches_in_flight
+        with_lists = self._layout.entities_with_candidate_lists
         self._large_fetches_in_flight += 1
         try:
             for lookups in filter(None, rounds):
-                for part in (
-                    [lookups] if is_alone else _split_lookups(lookups, self._layout.entities_with_candidate_lists)
-                ):
+                for part in [lookups] if is_alone else _split_lookups(lookups, with_lists):
                     await self._fetch_records(part, warnings, degrade_at)
                     list_bytes += bytes_held(lists for entity, group in part for lists in group.stored_lists(entity))
                     on_list_bytes(list_bytes)
@@ -180,12 +180,8 @@ class FeatureAssembler:
     ) -> None:
         column = self._key_columns[entity]
         canonical_keys = group.parsed_values(column)
-        warnings.add_problems(
-            entity,
-            problems,
-            canonical_keys,
-            group.inline_values(column) if column in group.plan.inline else canonical_keys,
-        )
+        sent_keys = group.inline_values(column) if column in group.plan.inline else canonical_keys
+        warnings.add_problems(entity, problems, canonical_keys, sent_keys)
 
     async def encode(self, fetched: FetchedFeatures) -> EncodedRequest:
         """Encode the inline values, and lay them out with the records' ids as the model's inputs.
@@ -206,10 +202,7 @@ class FeatureAssembler:
         list_parts: list[PackedLists] = []
         num_rows = num_rows_at_yield = 0
         for group in groups:
-            if (
-                num_rows - num_rows_at_yield >= _ROWS_PER_YIELD
-                or len(field_parts) % _GROUPS_PER_YIELD == _GROUPS_PER_YIELD - 1
-            ):
+            if num_rows - num_rows_at_yield >= _ROWS_PER_YIELD or (len(field_parts) + 1) % _GROUPS_PER_YIELD == 0:
                 num_rows_at_yield = num_rows
                 await asyncio.sleep(0)
             fields, lists = group.encode(context, on_bad_map)
@@ -217,7 +210,9 @@ class FeatureAssembler:
             list_parts.append(lists)
             num_rows += len(group.indices)
         indices = np.fromiter(chain.from_iterable(group.indices for group in groups), int) if groups[1:] else None
-        lists, (context_inputs, context_lists), widths = joined(list_parts), context.encode(context, on_bad_map), {}
+        lists = joined(list_parts)
+        context_inputs, context_lists = context.encode(context, on_bad_map)
+        widths = {}
         for name, packed in lists.items():
             widths[name] = max_list_length(packed)
         for name, packed in context_lists.items():  # one row, so there is nothing to pad

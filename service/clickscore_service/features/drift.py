@@ -64,12 +64,11 @@ class DriftCounter:
     """
 
     def __init__(self, name: str, version: int, encoder: Encoder) -> None:
-        self.version_labels, self._state_counters = (
-            (name, str(version)),
-            [_StateCounter(name, spec) for spec in encoder.input_specs()],
-        )
+        self._state_counters = [_StateCounter(name, spec) for spec in encoder.input_specs()]
+        self.version_labels = (name, str(version))
         self.feature_labels = {(name, field.name) for spec in encoder.input_specs() for field in spec.fields}
-        self._cumulative_buckets, self._score_sum = np.zeros(len(_SCORE_BOUNDS), np.int64), 0.0
+        self._cumulative_buckets = np.zeros(len(_SCORE_BOUNDS), np.int64)
+        self._score_sum = 0.0
         self._requests: list[EncodedRequest] = []
         self._scores: list[Scores] = []
         self._buffered_rows = 0

@@ -21,8 +21,7 @@ from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.encoded import EncodedRequest
 from clickscore_service.features.row_group import RowGroup
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore, KeysByEntity, StoredByEntity
-from clickscore_service.stores.record_format import parse_record
+from clickscore_service.stores.base import FeatureStore, KeysByEntity, StoredByEntity, parse_record
 
 _ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
 

@@ -104,10 +104,13 @@ class RecordFetcher:
         cache = self.caches.get(entity)
         if cache is None:
             return [None] * len(keys), dict(enumerate(map(self._grammar.key, keys)))
-        records, misses, (hit_counter, miss_counter) = cache.get(keys), {}, self._counters[entity]
+        records = cache.get(keys)
+        misses = {}
+        hit_counter, miss_counter = self._counters[entity]
         if not all(records):
             for index in compress(count(), list(map(not_, records))):  # finds the Nones with no Python loop over hits
-                records[index] = cache.peek(canonical_key := self._grammar.key(keys[index]))
+                canonical_key = self._grammar.key(keys[index])
+                records[index] = cache.peek(canonical_key)
                 if not records[index]:
                     misses[index] = canonical_key
             miss_counter.inc(len(set(misses.values()) - {None}))
@@ -128,7 +131,8 @@ class RecordFetcher:
         for entity in cached:
             self.caches[entity].begin_read(wanted[entity], read_token)
         try:
-            (found, ttls), records = await self._store.read_with_ttls(wanted, cached), {}
+            found, ttls = await self._store.read_with_ttls(wanted, cached)
+            records = {}
             for entity, keys in wanted.items():
                 if self._grammar.is_strict and None in found[entity]:
                     await self._retry_decomposed(entity, keys, found[entity], ttls)
@@ -171,11 +175,11 @@ class RecordFetcher:
         started: float,
     ) -> dict[str | None, EncodedRecord]:
         records: dict[str | None, EncodedRecord] = {}
-        encoded = zip(
-            keys, map(self._encoders[entity].encode, keys, stored), strict=True
-        )  # lazy: `islice` does the work
+        # This is lazy, so each chunk is encoded only when `islice` takes it.
+        encoded = zip(keys, map(self._encoders[entity].encode, keys, stored), strict=True)
         for length, is_full in _chunk_lengths(stored):
-            records.update(chunk := list(islice(encoded, length)))
+            chunk = list(islice(encoded, length))
+            records.update(chunk)
             if entity in self.caches:
                 self.caches[entity].fill(chunk, read_token, started, ttls)
             if is_full:

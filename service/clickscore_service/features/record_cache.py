@@ -145,8 +145,10 @@ class RecordCache:
     def reset(self, max_lifetime: float) -> None:
         """Drop all records and claims, and from now on keep a record for at most `max_lifetime`. At 0, keep none."""
         self._lifetime = min(self._max_lifetime, max_lifetime)
-        self._records, self._by_integer, self._entries, self._pending_reads, self.bytes = {}, {}, OrderedDict(), {}, 0
-        self._ttl_heap = []
+        self._records, self._by_integer = {}, {}
+        self._entries, self._ttl_heap = OrderedDict(), []
+        self._pending_reads = {}
+        self.bytes = 0
 
     def forgetting(self) -> Iterator[None]:
         """Each step frees a little of a cache that is no longer used."""

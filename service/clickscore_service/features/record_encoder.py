@@ -9,7 +9,7 @@ from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.values.names import NameIndex
 from clickscore_service.features.value_encoders import ValueEncoders
-from clickscore_service.stores.record_format import parse_record
+from clickscore_service.stores.base import parse_record
 
 # (a RecordProblem or None, the single-valued features' packed ids, *each list's packed ids, *each parsed key or map).
 # It is a flat tuple so that one `zip` turns many records into columns.
@@ -80,7 +80,8 @@ class RecordEncoder:
 
     def _encode_leniently(self, key: str, values: dict[str, Any]) -> EncodedRecord:
         """Encode a column at a time, accepting near spellings. One that is absent or bad counts as missing."""
-        names, converted, absent, bad = NameIndex(values), [], [], []
+        names = NameIndex(values)
+        converted, absent, bad = [], [], []
         for name, convert in zip(self._stored_names, self._converters, strict=True):
             try:
                 spelling = names.find(name)
@@ -90,11 +91,5 @@ class RecordEncoder:
             except (TypeError, InputError):
                 converted.append(convert(None))
                 bad.append(name)
-        problem = (
-            RecordProblem("invalid", tuple(absent))
-            if bad
-            else RecordProblem("incomplete", tuple(absent))
-            if absent
-            else None
-        )
+        problem = RecordProblem("invalid" if bad else "incomplete", tuple(absent)) if bad or absent else None
         return self._make_record(problem, key, converted)

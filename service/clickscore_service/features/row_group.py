@@ -11,8 +11,7 @@ from clickscore.encoding.encoder import Inputs
 from clickscore.errors import BadValue, InputError
 from clickscore.values.scalars import MAX_TEXT_LENGTH
 from clickscore_service.features.encoded import PackedLists, stack_packed
-from clickscore_service.features.layout import InputLayout
-from clickscore_service.features.plan import FeaturePlan
+from clickscore_service.features.plan import FeaturePlan, InputLayout
 from clickscore_service.features.record_encoder import EncodedRecord
 
 # The types of bare keys that have a fast path.
@@ -37,13 +36,9 @@ class RowGroup:
         indices: Sequence[int],
         bare_key_types: set[type] | None = None,
     ) -> None:
-        self._layout, self.plan, self._rows, self.indices, self._bare_key_types = (
-            layout,
-            plan,
-            rows,
-            indices,
-            bare_key_types,
-        )
+        self._layout, self.plan = layout, plan
+        self._rows, self.indices = rows, indices
+        self._bare_key_types = bare_key_types
         self._parsed: dict[str, Sequence[Any]] = {}  # by column, each row's canonical key or its map
         # By entity, the records transposed and without their problems: the packed rows, each list, each key or map.
         self._record_parts: dict[str, list[tuple[Any, ...]]] = {}
@@ -58,11 +53,10 @@ class RowGroup:
     def parsed_values(self, column: str) -> Sequence[Any]:
         """Each row's canonical key text, or its map, whether the column is inline or in an attached record."""
         if column not in self._parsed:
-            parse, is_key = self._layout.coders.parsers[column], column not in self._layout.schema.maps
-            # An integer's canonical text is its `repr`, which is quicker than the parser.
-            self._parsed[column] = self._convert_inline(
-                column, repr if self._bare_key_types == _ALL_INTEGERS and is_key else parse
-            )
+            parse = self._layout.coders.parsers[column]
+            if self._bare_key_types == _ALL_INTEGERS and column not in self._layout.schema.maps:
+                parse = repr  # gives an integer's canonical text, and is quicker
+            self._parsed[column] = self._convert_inline(column, parse)
         return self._parsed[column]
 
     def lookup_keys(self, column: str) -> Sequence[Any]:
@@ -128,9 +122,8 @@ class RowGroup:
         if encoded:  # all columns at once, since a NumPy call for each would cost more than a small group's values
             flat = np.fromiter(chain.from_iterable(encoded.values()), np.int32, len(encoded) * num_rows)
             ids.T[[layout.feature_columns[name] for name in encoded]] = flat.reshape(-1, num_rows)
-        return {self.plan.side: ids} if ids.size else {}, {
-            layout.list_inputs[name]: packed for name, packed in lists.items()
-        }
+        fields: Inputs = {self.plan.side: ids} if ids.size else {}
+        return fields, {layout.list_inputs[name]: packed for name, packed in lists.items()}
 
     def _encode_from_map(self, name: str, context: "RowGroup", on_bad_map: Callable[[str], None]) -> list[int]:
         """Each row's id for a user x ad feature. A bad value counts as missing, and harms no other candidate."""

@@ -1,4 +1,4 @@
-"""The interface of a feature store.
+"""The interface of a feature store, and the format of the records that it returns.
 
 To add a store:
 
@@ -12,14 +12,28 @@ To add a store:
 Caching, encoding and the request's deadline are the caller's job.
 """
 
+import re
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol
+
+import msgspec
 
 from clickscore.schema import Schema
 
 KeysByEntity = Mapping[str, Collection[str]]  # each key as its canonical text
 StoredByEntity = dict[str, list[bytes | None]]  # each key's JSON, or None if it is absent, in the keys' order
 TtlsByEntity = dict[str, list[float]]  # the seconds for which each of those holds; no entry if none of them expires
+
+# More allows larger maps, and holds the event loop for longer, since a record is encoded without yielding.
+MAX_RECORD_BYTES = 256 * 2**10
+
+_decode = msgspec.json.Decoder(dict).decode
+_decode_any_float = msgspec.json.Decoder(dict, float_hook=float).decode  # slower; reads 1e999 as infinite
+_JSON_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"?'
+# Everything up to the next NaN or Infinity outside a string, and then that constant, or nothing at the end.
+_UP_TO_CONSTANT = re.compile(rb'((?:%b|[^"NI-]+|(?!NaN|-?Infinity)[NI-])*)(NaN|-?Infinity|)' % _JSON_STRING)
+_CONSTANT_AS_JSON = {b"NaN": b"null", b"Infinity": b"1e999", b"-Infinity": b"-1e999", b"": b""}
+_DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 class Watcher(Protocol):
@@ -66,3 +80,22 @@ class FeatureStore:
 
     async def close(self) -> None:
         """Release connections and background tasks."""
+
+
+def parse_record(stored: bytes) -> dict[str, Any] | None:
+    """Return a stored record's values by column, or None unless it is a JSON object within the size limit.
+
+    It may hold NaN and Infinity, as Python's `json` writes them; NaN is read as null. Only a record that the strict
+    decoder refuses pays for that.
+    """
+    if len(stored) > MAX_RECORD_BYTES:
+        return None
+    try:
+        return _decode(stored)
+    except _DECODE_ERRORS:
+        if b"NaN" in stored or b"Infinity" in stored:
+            stored = _UP_TO_CONSTANT.sub(lambda match: match[1] + _CONSTANT_AS_JSON[match[2]], stored)
+    try:
+        return _decode_any_float(stored)
+    except _DECODE_ERRORS:
+        return None

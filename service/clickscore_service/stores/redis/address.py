@@ -34,11 +34,8 @@ class RedisAddress:
             if group := _GROUP_URL.fullmatch(url):
                 scheme, self.kind, login, hosts, self.service, rest = group.groups("")
                 port = _SENTINEL_PORT if self.kind == "sentinel" else _REDIS_PORT
-                self.nodes = [
-                    (str(parts.hostname), parts.port or port)
-                    for host in hosts.split(",")
-                    for parts in [urlsplit(f"//{host}")]
-                ]
+                parsed_hosts = [urlsplit(f"//{host}") for host in hosts.split(",")]
+                self.nodes = [(str(parts.hostname), parts.port or port) for parts in parsed_hosts]
                 url = f"{scheme}://{login}group{rest}"  # redis-py parses the rest, and takes only one host
             self._options: dict[str, Any] = dict(parse_url(url))
             self._sentinel_password = self._options.pop("sentinel_password", None)

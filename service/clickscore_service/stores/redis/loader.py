@@ -19,7 +19,7 @@ from clickscore.tables.reader import TableFile, open_table, skipped_rows
 from clickscore.values.chunks import Chunk
 from clickscore.values.names import NameIndex
 from clickscore.values.times import NO_TIME, read_times, time_of
-from clickscore_service.stores.record_format import MAX_RECORD_BYTES, parse_record
+from clickscore_service.stores.base import MAX_RECORD_BYTES, parse_record
 from clickscore_service.stores.redis.address import RedisAddress
 from clickscore_service.stores.redis.capacity import CapacityCheck, command_batches
 from clickscore_service.stores.table_records import TableRecords
@@ -51,16 +51,15 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
     if not re.fullmatch(ENTITY_NAME, entity):
         raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
     check_time_options(options.time, options.time_format)
-    files, prefix = (
-        open_table(options.path, [options.key], options.columns, every_column=True),
-        address.key_prefix(entity),
-    )
+    files = open_table(options.path, [options.key], options.columns, every_column=True)
+    prefix = address.key_prefix(entity)
     try:
         with _connect(address) as redis:
             last_marker = _parse_or_empty(redis.get(address.marker(entity)))
             last_load = {} if replace else last_marker
             _refuse_dropped_columns(last_load, files[0].names, entity)
-            table, capacity = _open_records(files, options, last_load), CapacityCheck(redis, prefix)
+            table = _open_records(files, options, last_load)
+            capacity = CapacityCheck(redis, prefix)
             # A row that cannot be read, and a lack of room, must show before anything is written.
             capacity.check_room(_check_record_sizes(table.records(chunk)) for chunk in table.chunks())
             num_written = _write(redis, prefix, table, ttl, keep_newer=not replace)
@@ -73,11 +72,13 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
         raise StoreDown(f"Redis: {address.describe(error)}") from None
     for line in skipped_rows(files):
         say(line)
-    latest = f", each key's latest by '{table.time}'" if table.time else ""
-    kept = f"; kept {table.num_records - num_written:,} newer records that Redis had (--replace overwrites them)"
-    return f"loaded {num_written:,} {entity} records of {len(table.columns)} columns{latest}" + kept * (
-        num_written < table.num_records
-    )
+    summary = f"loaded {num_written:,} {entity} records of {len(table.columns)} columns"
+    if table.time:
+        summary += f", each key's latest by '{table.time}'"
+    if num_written < table.num_records:
+        num_kept = table.num_records - num_written
+        summary += f"; kept {num_kept:,} newer records that Redis had (--replace overwrites them)"
+    return summary
 
 
 def _open_records(files: list[TableFile], options: TableOptions, last_load: dict[str, Any]) -> TableRecords:

@@ -59,7 +59,8 @@ class PipelinedConnection(asyncio.Protocol):
         """Connect, send what has queued meanwhile, and keep the connection until `close` cancels this task."""
         connection: Any = None
         try:
-            await (connection := await make_connection()).connect()
+            connection = await make_connection()
+            await connection.connect()
             self._transport = transport = connection._writer.transport
             transport.set_protocol(self)
             transport.writelines([exchange.commands for exchange in self._pending])

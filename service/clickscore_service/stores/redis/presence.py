@@ -17,7 +17,7 @@ from redis.crc import key_slot
 
 from clickscore.errors import StoreDown
 from clickscore_service.observability import metrics
-from clickscore_service.stores.record_format import parse_record
+from clickscore_service.stores.base import parse_record
 from clickscore_service.stores.redis.address import Node
 from clickscore_service.stores.redis.pipeline import is_refusal
 from clickscore_service.stores.redis.reader import CoalescingReader
@@ -110,7 +110,8 @@ class EntityPresence:
                 f"""; if the entity may have none: SET {self.marker} '{{"may_be_empty": true}}'""",
             )
         shards = scan.shards_of(absent_keys)
-        for host, port in filter(None, shards & scan.emptied_shards):
+        if emptied := next(filter(None, shards & scan.emptied_shards), None):
+            host, port = emptied
             raise self._no_records_error(f"the shard at {host}:{port} lacks its share of records, so it was emptied")
         marker = [self.marker] if scan.shards_of([self.marker]) <= shards else []
         return [*marker, *(scan.reference_keys[node] for node in shards & scan.reference_keys.keys())]
@@ -155,9 +156,8 @@ class EntityPresence:
         emptied = find_emptied_shards(samples)
         if samples[1:] and (undecided := {sample.node for sample in samples} - reference_keys.keys() - emptied):
             # A small entity's own records are too few to tell, so these shards are judged by all entities' keys.
-            await self._scan_shards(
-                all_entities := _empty_samples(ranges), self._address.marker(""), _SHORT_SCAN_STEPS, KEYS_PER_SAMPLE
-            )
+            all_entities = _empty_samples(ranges)
+            await self._scan_shards(all_entities, self._address.marker(""), _SHORT_SCAN_STEPS, KEYS_PER_SAMPLE)
             emptied |= undecided & find_emptied_shards(all_entities)
 
         # Where a scan cannot finish, finding nothing is proof enough if an earlier one found records with ease.
@@ -184,10 +184,8 @@ class EntityPresence:
             earlier_by_node = {sample.node: sample for sample in self._last_scan.samples}
             for sample in samples:
                 if not sample.is_complete and (earlier := earlier_by_node.get(sample.node)):
-                    sample.cursor, sample.is_complete = (
-                        earlier.cursor,
-                        earlier.is_complete and not self._last_scan.has_no_records,
-                    )
+                    sample.cursor = earlier.cursor
+                    sample.is_complete = earlier.is_complete and not self._last_scan.has_no_records
 
     async def _scan_shards(self, samples: list[KeySample], prefix: str, max_steps: int, enough_keys: int) -> None:
         """Extend all shards' samples concurrently, unless Redis refuses SCAN."""

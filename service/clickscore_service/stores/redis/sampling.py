@@ -37,7 +37,8 @@ class KeySample:
         """
         if self.is_complete or self.error or len(self.keys) >= enough_keys:
             return
-        connection, pattern = address.connection(self.node), re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"
+        connection = address.connection(self.node)
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*"  # escapes any glob characters in the prefix
         try:
             for _ in range(max_steps):
                 async with asyncio.timeout(_STEP_TIMEOUT_SECONDS):
@@ -60,17 +61,15 @@ def find_emptied_shards(samples: Sequence[KeySample]) -> set[Node | None]:
     share among n keys is at most exp(-n KL(share, expected share)). Keys with hash tags are not spread, so if any has
     one, no shard is returned.
     """
-    num_keys, num_slots, nodes = (
-        sum(len(sample.keys) for sample in samples),
-        sum(sample.num_slots for sample in samples),
-        set(),
-    )
+    num_keys = sum(len(sample.keys) for sample in samples)
+    num_slots = sum(sample.num_slots for sample in samples)
+    nodes = set()
     for sample in samples:
         expected, share = sample.num_slots / num_slots, len(sample.keys) / (num_keys or 1)
         if sample.is_complete and num_keys and share < expected / 2:
-            divergence = (share and share * math.log(share / expected)) + (1 - share) * math.log(
-                (1 - share) / (1 - expected)
-            )
+            divergence = (1 - share) * math.log((1 - share) / (1 - expected))
+            if share:
+                divergence += share * math.log(share / expected)
             if math.exp(-num_keys * divergence) < _MAX_FALSE_ALARM_CHANCE:
                 nodes.add(sample.node)
     return set() if nodes and any(_HASH_TAG.search(key) for sample in samples for key in sample.keys) else nodes

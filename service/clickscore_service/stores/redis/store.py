@@ -43,7 +43,9 @@ class RedisStore(FeatureStore):
         """Read all entities' keys together, with the markers that are due and a PTTL for each key to be cached."""
         keys: list[str] = []
         probes: list[Probe] = []
-        now, markers_due, spans = monotonic(), [], []
+        markers_due = []
+        spans = []  # for each entity, where its keys and its probes are
+        now = monotonic()
         for entity, entity_keys in wanted.items():
             presence, start = self._presence(entity), len(keys)
             keys += map(presence.prefix.__add__, entity_keys)
@@ -53,9 +55,8 @@ class RedisStore(FeatureStore):
             # Without PTTL, reference keys cannot be checked. The marker is then the only sign of a loss.
             if presence.marker_due <= now or "PTTL" in self._reader.refused_until:
                 markers_due.append(presence)
-        values, all_pttls = await self._reader.read(
-            keys + [presence.marker for presence in markers_due] if markers_due else keys, probes
-        )
+        keys_and_markers = keys + [presence.marker for presence in markers_due] if markers_due else keys
+        values, all_pttls = await self._reader.read(keys_and_markers, probes)
         for index, presence in enumerate(markers_due, len(keys)):
             presence.check_marker(values[index])
 
@@ -130,4 +131,6 @@ class RedisStore(FeatureStore):
 
 def _cache_seconds(pttl: int | None) -> float:
     """How long a key may be cached, from the reply to its PTTL, which is None if Redis refuses the command."""
-    return UNTRACKED_SECONDS if pttl is None else math.inf if pttl == NO_EXPIRY else max(pttl, 0) / 1000
+    if pttl is None:
+        return UNTRACKED_SECONDS
+    return math.inf if pttl == NO_EXPIRY else max(pttl, 0) / 1000
