@@ -18,7 +18,7 @@ from clickscore.registry.operations import RolloutCommands
 from clickscore.registry.policy import Roles, VersionId, next_step
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
-from clickscore_service.lifecycle.scan import GRACE_SECONDS, ModelScan, scan
+from clickscore_service.lifecycle.scan import GRACE_SECONDS, ModelScan, scan_model
 from clickscore_service.lifecycle.statuses import difference_from_wanted
 from tests.support.processes import ROOT
 
@@ -40,7 +40,7 @@ class Worker:
 
     def step(self):
         self.now += GRACE_SECONDS + 1
-        self.scan = scan(self.repository, "m", self.scan, (self.loaded | self.loading).__contains__, self.now)
+        self.scan = scan_model(self.repository, "m", self.scan, (self.loaded | self.loading).__contains__, self.now)
         versions = {VersionId(n, each.checksum): each.held for n, each in self.scan.versions.items() if not each.error}
         before, rollout = self.roles.served, self.scan.rollout or Rollout()
         self.roles, to_load = next_step(rollout, versions, self.loaded, self.refused, before)
