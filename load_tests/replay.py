@@ -19,7 +19,7 @@ import httpx
 import numpy as np
 
 from clickscore.errors import ClickscoreError
-from clickscore.progress import aligned
+from clickscore.progress import format_table
 from clickscore.tables.reader import open_table
 from load_tests.plots import plot_latency
 
@@ -81,7 +81,7 @@ def replay(arguments):
         counts = [rate, answered, failed, max(0, rate * arguments.seconds - answered - failed)]
         table.append([*map(str, counts), *(f"{own[step]:.2f}" for own in latencies.values())])
     plot_latency(rates, latencies, f"{arguments.model}, {arguments.candidates} candidates", arguments.out)
-    print(aligned(table), f"wrote {arguments.out}", sep="\n")
+    print(format_table(table), f"wrote {arguments.out}", sep="\n")
 
 
 def main():

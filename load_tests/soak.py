@@ -24,7 +24,7 @@ from clickscore.values.chunks import Chunk
 from clickscore_training.evaluation.predict import predict
 from tests.support.generator import closed_loop, open_loop, wire
 from tests.support.processes import Redis, Server, eventually
-from tests.support.workloads import SMALL_XDEEPFM, EncodedRows, Workload
+from tests.support.workloads import SMALL_XDEEPFM, InMemoryRows, Workload
 
 SEEDS, SWAPS_PER_ROUND = 3, 20
 SECONDS_TO_OBEY = 1  # after a command, for a version that was already answering
@@ -43,7 +43,7 @@ def true_scores(workload, bodies):
     """[seed][request]: the scores of the model with that seed."""
     pairs = np.array([(body["context"]["user_id"], ad) for body in bodies for ad in body["candidates"]])
     columns = workload.columns_at({"user": pairs[:, 0], "ad": pairs[:, 1]})
-    rows = EncodedRows(workload.encoder.encode_chunk(Chunk(columns, "requests", np.arange(len(pairs)))))
+    rows = InMemoryRows(workload.encoder.encode_chunk(Chunk(columns, "requests", np.arange(len(pairs)))))
     ends = np.cumsum([len(body["candidates"]) for body in bodies])[:-1]
     return [np.split(probabilities(predict(workload.random_model(seed), rows)), ends) for seed in range(SEEDS)]
 

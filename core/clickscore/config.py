@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from clickscore.errors import InputError, did_you_mean, quoted
+from clickscore.errors import InputError, did_you_mean, quote
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -28,7 +28,7 @@ class BaseConfig(BaseModel):
         """Raise ValueError for the first key that is not `known`, and suggest the nearest that is."""
         for key in keys:
             if key not in known:
-                raise ValueError(f"unknown key {quoted(key)}{did_you_mean(str(key), known, cutoff=0)}")
+                raise ValueError(f"unknown key {quote(key)}{did_you_mean(str(key), known, cutoff=0)}")
 
     @classmethod
     def parse(cls, value: object, where: str) -> Self:
@@ -51,7 +51,7 @@ def seconds(duration: str) -> float:
     """Convert a duration such as 500ms or 2h to seconds."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|w)", duration)
     if not match:
-        raise ValueError(f"{quoted(duration)} is not a duration; write it as 500ms, 5s, 10m, 2h or 30d")
+        raise ValueError(f"{quote(duration)} is not a duration; write it as 500ms, 5s, 10m, 2h or 30d")
     return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 

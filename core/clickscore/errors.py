@@ -76,7 +76,7 @@ class DeadlinePassed(ClickscoreError):
     """The request's deadline passed before it was answered."""
 
 
-def quoted(value: object) -> str:
+def quote(value: object) -> str:
     """Format a user's value for a message: in quotes if it is text, on one line, and short."""
     text = repr(value[:_MAX_QUOTED_CHARS] if isinstance(value, str) else value)
     return text if len(text) <= _MAX_QUOTED_CHARS else text[: _MAX_QUOTED_CHARS - 3] + "..."
@@ -86,4 +86,4 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a clause that suggests the nearest known name, or "" if none is as similar as `cutoff`."""
     choices = [choice[:_MAX_COMPARED_CHARS] for choice in known]
     nearest = get_close_matches(name[:_MAX_COMPARED_CHARS], choices, n=1, cutoff=cutoff)
-    return f" (did you mean {quoted(nearest[0])}?)" if nearest else ""
+    return f" (did you mean {quote(nearest[0])}?)" if nearest else ""

@@ -18,7 +18,7 @@ def return_freed_memory() -> None:
 
 
 @contextmanager
-def reusing_freed_memory() -> Iterator[None]:
+def reuse_freed_memory() -> Iterator[None]:
     """Have glibc keep freed memory for reuse, in the whole process, until the block ends.
 
     Left alone, it returns each large tensor at once, so every training step faults its pages in again.

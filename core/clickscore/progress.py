@@ -41,7 +41,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
     yield advance
 
 
-def aligned(rows: list[list[str]]) -> str:
+def format_table(rows: list[list[str]]) -> str:
     """Format a table as lines with aligned columns, which are never wrapped or cut."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -16,7 +16,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, field_validator, model_validator
 
 from clickscore.config import BaseConfig, seconds
-from clickscore.errors import InputError, did_you_mean, quoted
+from clickscore.errors import InputError, did_you_mean, quote
 from clickscore.sources import FromMap, FromRecord, FromRequest, Source
 
 Side = Literal["context", "candidate", "bias"]
@@ -47,7 +47,7 @@ def _validate_time_format(value: str) -> str:
         if value in names or datetime.strptime(moment.strftime(value), value).date() == moment.date():
             return value
     raise ValueError(
-        f"{quoted(value)} is not a time format; give a pattern with year, month and day, such as '%y%m%d%H', "
+        f"{quote(value)} is not a time format; give a pattern with year, month and day, such as '%y%m%d%H', "
         f"or one of {', '.join(names)}"
     )
 
@@ -252,7 +252,7 @@ class Schema(BaseConfig):
         return frozenset(source.key for source in self.sources.values() if not isinstance(source, FromRequest))
 
     @cached_property
-    def ids(self) -> frozenset[str]:
+    def id_columns(self) -> frozenset[str]:
         """Columns that hold identifiers (keys, categories and lists), so that every digit counts."""
         return self.keys | {name for name, feature in self.features.items() if feature.type in ("category", "list")}
 

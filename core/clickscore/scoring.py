@@ -17,7 +17,7 @@ from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device, Logits, Scores, probabilities, runtime_options
 from clickscore.tables.joins import Joiner, JoinStats
-from clickscore.tables.reader import VERBATIM, TableFile, TableSource, open_table, skipped_rows
+from clickscore.tables.reader import VERBATIM, TableFile, TableSource, describe_skipped, open_table
 from clickscore.tables.writer import write_table
 from clickscore.values.chunks import Chunk, Indices
 
@@ -40,7 +40,7 @@ class Model:
         files = self._open_table(rows, ())
         scored_chunks = self._score_chunks(files, tables or {}, (), JoinStats())
         scores = np.concatenate([np.empty(0), *(chunk_scores for _, chunk_scores in scored_chunks)])
-        for line in skipped_rows(files):
+        for line in describe_skipped(files):
             say(line)
         return scores
 
@@ -71,7 +71,11 @@ class Model:
 
         with progress("scoring") as advance:
             write_table(frames(), out)
-        for line in [*skipped_rows(files), *map(join_stats.line, join_stats.tried), *self._drift_warnings(coverage)]:
+        for line in [
+            *describe_skipped(files),
+            *map(join_stats.describe, join_stats.tried),
+            *self._drift_warnings(coverage),
+        ]:
             say(line)
         return num_rows
 

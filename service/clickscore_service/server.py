@@ -22,7 +22,7 @@ from clickscore.tables.reader import open_table
 from clickscore_service.lifecycle.local_cache import private_cache_dir
 from clickscore_service.observability import logs
 from clickscore_service.settings import ProcessSettings, ServiceSettings, SharedWithWorkers
-from clickscore_service.stores.shared_table import SharedTable
+from clickscore_service.shared_table import SharedTable
 
 # The longest that a loading thread keeps the interpreter from the event loop; Python's default is 5 ms. With less,
 # requests wait less during a load, and threads switch more.

@@ -5,7 +5,7 @@ from socket import socket
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # every command imports this file
-    from clickscore_service.stores.shared_table import SharedTable
+    from clickscore_service.shared_table import SharedTable
 
 LoggedRequests = Literal["identified", "all", "none"]
 

@@ -62,7 +62,7 @@ class Worker:
         servable, scores = prediction.servable, prediction.probabilities[LOGIT]
         if not len(scores):
             return
-        servable.drift.note(prediction.encoded, scores)
+        servable.drift.observe(prediction.encoded, scores)
         metrics.observe_stages(prediction.stage_seconds)
         model = self.manager.models.get(servable.name)
         if model and (shadow := model.routing.shadow) and shadow is not servable:

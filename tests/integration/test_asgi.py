@@ -138,13 +138,13 @@ def test_a_version_closes_after_its_last_request_with_no_garbage_collection(
         sessions.append(weakref.ref(old.engine._slate_session))
         with pytest.raises(Exception, match="ad_id") as kept:  # its traceback refers to the version
             await predict(worker, request([{"ad_id": [1]}]))
-        may_go_on, gather = asyncio.Event(), old.assembler.gather
+        may_go_on, fetch = asyncio.Event(), old.assembler.fetch
 
-        async def slow_gather(*arguments):
+        async def slow_fetch(*arguments):
             await may_go_on.wait()
-            return await gather(*arguments)
+            return await fetch(*arguments)
 
-        monkeypatch.setattr(old.assembler, "gather", slow_gather)
+        monkeypatch.setattr(old.assembler, "fetch", slow_fetch)
         in_flight = asyncio.create_task(predict(worker, request(range(40))))
         copy_version(bundles[2], repository, 2)
         await until(lambda: model.routing.served.version == 2)

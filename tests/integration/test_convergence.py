@@ -122,13 +122,13 @@ def test_a_cut_state_file_is_outlived_by_restarts_and_can_be_repaired(start, rep
 def test_a_killed_commands_lock_is_free_at_once_and_its_publication_is_pruned(repository, bundles, models):
     stalled = (
         "import sys, shutil, pathlib; from clickscore.registry.repository import Repository as R; r = R(sys.argv[1]); "
-        "shutil.copyfile = lambda *_: (held := r.locked('shop'), held.__enter__(), print(flush=True), input()); "
+        "shutil.copyfile = lambda *_: (held := r.lock('shop'), held.__enter__(), print(flush=True), input()); "
         "r.publish('shop', pathlib.Path(sys.argv[2]))"
     )
     command = [sys.executable, "-c", stalled, repository, bundles[1]]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as publisher:
         publisher.stdout.readline()
-        assert Repository(repository).tidy("shop", ()) == [] and (repository / "shop/2").exists()
+        assert Repository(repository).collect_garbage("shop", ()) == [] and (repository / "shop/2").exists()
         publisher.kill()
     for _ in range(6):
         models("promote", "shop", Repository(repository).publish("shop", bundles[2]))

@@ -17,7 +17,7 @@ from clickscore_training.evaluation.predict import micro_batches, tensors
 from clickscore_training.export import quantize
 from clickscore_training.layers.crosses import Crosses
 from clickscore_training.layers.embedding import EmbeddingBase
-from clickscore_training.models import model_settings
+from clickscore_training.models import parse_model_config
 from clickscore_training.models.base import ClickModel
 from clickscore_training.trainer import loop, position_bias
 from clickscore_training.trainer.distributed import DistributedContext
@@ -41,7 +41,7 @@ def inputs_of(encoder, lengths):
 
 def random_model(given, encoder, sparse=False):
     torch.manual_seed(0)
-    model = ClickModel(model_settings(given), encoder).double()
+    model = ClickModel(parse_model_config(given), encoder).double()
     for table in (each for each in model.modules() if isinstance(each, EmbeddingBase)):
         table.weight.data[1:].normal_()
         table.sparse = sparse
@@ -125,7 +125,7 @@ def learn(prepared, scratch, *overrides):
     experiment = read_experiment(prepared[0], overrides)
     return Trainer(
         experiment, prepared[1], WarmStartAndTeacher(), DistributedContext(torch.device("cpu")), scratch
-    ).learn()
+    ).fit()
 
 
 def train_set_of(prepared):

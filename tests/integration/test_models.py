@@ -16,7 +16,7 @@ from clickscore_training.export.bundle import write_bundle
 from clickscore_training.export.restore import restore
 from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.crosses import Crosses
-from clickscore_training.models import MODELS, model_settings
+from clickscore_training.models import MODELS, parse_model_config
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.fm import FFMInteraction
 from clickscore_training.models.registry import NETWORKS
@@ -165,7 +165,7 @@ def assert_follows(network, formula, shape, width):
 @pytest.mark.parametrize("shape", [FieldShape(4, 3, 2), FieldShape(1, 2, 3), FieldShape(0, 3, 2)], ids=str)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_network_follows_its_formula_for_rows_and_for_a_slate(name, shape):
-    network = model_settings({"type": name} | OPTIONS.get(name, {})).build_network(shape)
+    network = parse_model_config({"type": name} | OPTIONS.get(name, {})).build_network(shape)
     assert_follows(network, FORMULAS[name], shape, shape.dim)
 
 
@@ -214,8 +214,8 @@ VARIANTS = [
 
 @pytest.mark.parametrize("given", VARIANTS, ids=str)
 def test_each_option_trains_all_its_weights_and_survives_its_own_manifest(given):
-    settings, encoder = model_settings(given), small_encoder()
-    assert model_settings(settings.model_dump(mode="json")) == settings
+    settings, encoder = parse_model_config(given), small_encoder()
+    assert parse_model_config(settings.model_dump(mode="json")) == settings
     model = ClickModel(settings, encoder)
     ids = ids_of(encoder, {}, {"a": "y", "u": "z"}, {"t": "y,z"})
     model(ids).square().sum().backward()
@@ -227,7 +227,9 @@ def test_each_option_trains_all_its_weights_and_survives_its_own_manifest(given)
 def test_the_ablations_change_what_the_paper_says():
     def fields(**options):
         return (
-            ClickModel(model_settings({"type": "fgcnn", "new_maps": 2} | options), small_encoder()).body["deep"].fields
+            ClickModel(parse_model_config({"type": "fgcnn", "new_maps": 2} | options), small_encoder())
+            .body["deep"]
+            .fields
         )
 
     new = 2 * (3 + 2 + 1 + 1)
@@ -261,7 +263,7 @@ def planted(tmp_path_factory):
         own = read_experiment(config, [*overrides, "training.epochs=6", f"model={model}", *more])
         return Trainer(
             own, dataset, WarmStartAndTeacher(), DistributedContext(torch.device("cpu")), scratch
-        ).learn(), dataset
+        ).fit(), dataset
 
     return learn
 

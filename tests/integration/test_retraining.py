@@ -9,6 +9,7 @@ import pytest
 from clickscore.registry.repository import Repository
 from clickscore_training.data import learned_rows
 from clickscore_training.data.learned_rows import EMPTY_SAMPLE, RowSample
+from clickscore_training.data.splitmix import mix_bits
 from tests.support.helpers import mistake, train
 
 pytestmark = pytest.mark.xdist_group("retraining")
@@ -144,7 +145,7 @@ def test_a_sample_tells_learned_rows_from_chance_repeats_in_bounded_space(monkey
     monkeypatch.setattr(learned_rows, "_SAMPLE_SIZE", 4096)
     random = np.random.default_rng(0)
     learned, held_out, new = (
-        learned_rows.mixed(random.integers(values, size=n).astype(np.uint64)) for n in (100_000, 20_000, 20_000)
+        mix_bits(random.integers(values, size=n).astype(np.uint64)) for n in (100_000, 20_000, 20_000)
     )
     sample = EMPTY_SAMPLE.plus(learned[:50_000]).plus(learned[50_000:])
     sample = RowSample(sample.hashes, sample.matches(held_out).mean())

@@ -304,7 +304,9 @@ def test_odd_records_and_expiries_under_the_documented_acl(running, serve, tmp_p
     load_shop(as_user(f"{redis.url}/2", "load"), trained)
     load_shop(as_user(redis.url, "load"), trained)
     server = serve("--redis", as_user(redis.url, "serve"), "--cache-seconds", 3600)
-    assert with_store(as_user(f"{redis.url}/2", "serve"), lambda store: store.absent(["ad", "shoe"])) == ["shoe"]
+    assert with_store(as_user(f"{redis.url}/2", "serve"), lambda store: store.unloaded_entities(["ad", "shoe"])) == [
+        "shoe"
+    ]
     assert [each["redir"] for each in redis.client.client_list("pubsub")] == ["0", "0"]
 
     change(redis, "ad", 0, unused=float("nan"), more=[float("inf"), {"NaN": -float("inf")}])

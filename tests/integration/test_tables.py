@@ -14,7 +14,7 @@ from clickscore.tables.formats import base, delimited, json_lines
 from clickscore.tables.key_index import KeyIndex
 from clickscore.tables.reader import open_table
 from clickscore.values.chunks import Chunk
-from clickscore.values.hashing import NO_ROW, value_hash
+from clickscore.values.hashing import NOT_FOUND, value_hash
 from clickscore.values.lists import members
 from clickscore.values.scalars import canonical_text, number
 from clickscore.values.times import read_times, to_datetime
@@ -55,7 +55,7 @@ def meaning(path):
     for file in open_table(path, RULES):
         for chunk in file.chunks(RULES):
             for name, rule in RULES.items():
-                values, codes = chunk.convert(name, rule)
+                values, codes = chunk.apply_distinct(name, rule)
                 read[name] += [values[code] for code in codes]
     return read
 
@@ -173,11 +173,11 @@ def test_a_join_takes_the_latest_row_strictly_before_the_impression(tmp_path, se
     keys, times = random.integers(8, size=200), random.integers(22, size=200)
 
     index = KeyIndex(open_table(tmp_path / "h.csv", ["key"]), "key", "t", "epoch_s")
-    found = index.rows_of(np.array([value_hash(int(key)) for key in keys], np.uint64), times * 10**6)
+    found = index.indices_of(np.array([value_hash(int(key)) for key in keys], np.uint64), times * 10**6)
 
     for key, time, row in zip(keys, times, found, strict=True):
         earlier = [(t, at) for at, (own, t) in enumerate(history.rows()) if own == key and t < time]
-        assert row == max(earlier, default=(0, NO_ROW))[1]
+        assert row == max(earlier, default=(0, NOT_FOUND))[1]
 
 
 class TestScore:

@@ -15,8 +15,8 @@ from clickscore_training.layers.base import FieldShape, concat_sides
 from clickscore_training.layers.cin.costs import CINCosts
 from clickscore_training.layers.cin.layer import CIN, ActivatedCIN
 from clickscore_training.layers.embedding import EmbeddingBase
-from clickscore_training.layers.folding import frozen
-from clickscore_training.models import MODELS, model_settings
+from clickscore_training.layers.folding import constant_folds
+from clickscore_training.models import MODELS, parse_model_config
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.memory import estimated_gb
 from tests.support import definitions
@@ -79,7 +79,7 @@ def test_with_500_fields_no_form_holds_much_more_than_the_weights(context, depth
     shape = FieldShape(context, 500 - context, 2)
     with LargestTensor() as largest, torch.no_grad():
         layer = CIN(shape, [4] * depth)
-        with frozen(layer):
+        with constant_folds(layer):
             for shared in (False, True):
                 layer(*(each.float() for each in fields_of(shape, 64, shared)))
     assert largest.values <= 3 * layer.kernels[0].numel()
@@ -107,7 +107,7 @@ OPTIONS = [
 
 @pytest.mark.parametrize("given", [*SERVED, *OPTIONS], ids=str)
 def test_a_footprint_covers_the_weights_and_what_a_row_keeps_for_its_gradient(given):
-    settings = model_settings(given)
+    settings = parse_model_config(given)
     schema = schema_of(120, 80) if settings.type == "xdeepfm" else schema_of(60, 40)
     encoder = Encoder(schema, {}, dict.fromkeys(schema.features, (0,)))
     model, footprint = ClickModel(settings, encoder), settings.footprint(schema)
@@ -133,7 +133,7 @@ def test_a_footprint_covers_the_weights_and_what_a_row_keeps_for_its_gradient(gi
 
 @pytest.mark.parametrize("context", [0, 250, 420, 490])
 def test_the_default_xdeepfm_takes_500_features_with_room_for_a_large_batch(context):
-    assert estimated_gb(model_settings("xdeepfm").footprint(schema_of(context, 500 - context))) < 2.5
+    assert estimated_gb(parse_model_config("xdeepfm").footprint(schema_of(context, 500 - context))) < 2.5
 
 
 def test_every_shipped_experiment_is_within_the_limit():
@@ -145,7 +145,7 @@ def test_every_shipped_experiment_is_within_the_limit():
 
 @pytest.mark.parametrize("name", ["xdeepfm", "fgcnn", "ipnn", "pin", "afm", "ffm", "fwfm", "poly2", "dcnv2"])
 def test_a_refusal_names_the_limit_that_the_docs_give_and_builds_nothing(name):
-    settings, schema = model_settings(name), schema_of(0, 3000)
+    settings, schema = parse_model_config(name), schema_of(0, 3000)
     message = f"{name} .* 3,000 features; the limit is 8 GB.*fewer features"
     with pytest.raises(TooLarge, match=message) as refusal, LargestTensor() as largest:
         settings.check_size(schema)
@@ -159,6 +159,6 @@ def test_a_refusal_names_the_limit_that_the_docs_give_and_builds_nothing(name):
 
 
 def test_poly2_is_refused_sooner_with_lists_since_each_pair_of_them_adds_to_its_graphs():
-    model_settings("poly2").check_size(schema_of(0, 200))
+    parse_model_config("poly2").check_size(schema_of(0, 200))
     with pytest.raises(TooLarge):
-        model_settings("poly2").check_size(schema_of(0, 200, "list"))
+        parse_model_config("poly2").check_size(schema_of(0, 200, "list"))

@@ -28,7 +28,7 @@ from clickscore_service.lifecycle import servable
 from clickscore_service.observability import aggregation, metrics
 from clickscore_service.observability.aggregation import Family, MetricTotals
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.shared_table import SharedTable
+from clickscore_service.shared_table import SharedTable
 from tests.support import shop
 from tests.support.helpers import copy_version, mistake
 from tests.support.processes import CLICKSCORE, Http, Server, clickscore, eventually, free_port
@@ -256,7 +256,7 @@ def test_series_do_not_grow_with_versions_or_workers_and_go_with_their_model(bun
         totals.remove(version - 1)  # each version also gets a new worker
         twin, drift = DriftCounter("passing", version, encoder), DriftCounter("passing", version, encoder)
         twin.retire()
-        drift.note(None, np.array([0.5]))
+        drift.observe(None, np.array([0.5]))
         publish_drift([drift])
         totals.add(version, aggregation.report())
         totals.prune()

@@ -42,7 +42,7 @@ _EDGES = [round(float(edge), 3) + 0.0005 for edge in np.exp(np.linspace(0, 6, 15
 
 
 @dataclass
-class EncodedRows:
+class InMemoryRows:
     """Encoded inputs in memory, as a source of rows for `predict` and for quantization."""
 
     encoded: dict
@@ -178,9 +178,9 @@ class Workload:
         calibration, valid = (
             self.encoder.encode_chunk(self.sample(num_rows, seed)) for num_rows, seed in [(2048, 1), (2000, 2)]
         )
-        scores = probabilities(predict(model, EncodedRows(valid)))
+        scores = probabilities(predict(model, InMemoryRows(valid)))
         outcomes = Outcomes(np.repeat([True, False], len(scores)), np.concatenate([scores, 1 - scores]))
-        return Quantization("int8", EncodedRows(calibration), EncodedRows(concat_batches([valid, valid])), outcomes)
+        return Quantization("int8", InMemoryRows(calibration), InMemoryRows(concat_batches([valid, valid])), outcomes)
 
     def bundle(self, seed=0):
         """Returns the folder of a bundle of `random_model(seed)`, which the first call writes."""

@@ -18,8 +18,7 @@ from clickscore.values.hashing import value_hash
 from clickscore.values.lists import members
 from clickscore.values.scalars import NULL_WORDS, canonical_text, key_text, mapping, number, read_numbers
 from clickscore.values.times import from_datetime, time_of
-from clickscore_service.features.record_encoder import RecordEncoder
-from clickscore_service.features.value_encoders import ValueEncoders
+from clickscore_service.features.record_encoder import RecordEncoder, ValueEncoders
 
 MOMENT = from_datetime(datetime(2024, 3, 1, 14, tzinfo=UTC))
 

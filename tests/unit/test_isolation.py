@@ -30,13 +30,13 @@ class Version:
     def __init__(self, name, version):
         self.name, self.version, self.may_run, self.leases = name, version, threading.Event(), LeaseCounter()
         self.engine = self.assembler = self.planner = self
-        self.drift = SimpleNamespace(note=lambda *_: None)
+        self.drift = SimpleNamespace(observe=lambda *_: None)
 
     def plan_by_rows(self, rows):
         return RunPlan(0.5)
 
-    async def gather(self, *_):
-        return SimpleNamespace(report=FeatureWarnings())
+    async def fetch(self, *_):
+        return SimpleNamespace(warnings=FeatureWarnings())
 
     async def encode(self, _):
         return EncodedRequest({}, {}, {}, {}, 1, None)

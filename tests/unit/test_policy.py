@@ -27,7 +27,7 @@ PICKS = st.integers(0, 5)
 
 
 def verified(catalog, version, runtime):
-    with catalog._repository.copied(catalog.name, version):
+    with catalog._repository.local_copy(catalog.name, version):
         return
 
 
@@ -54,7 +54,7 @@ class Worker:
 
     def end_load(self, version):
         self.loading.remove(version)
-        with suppress(ClickscoreError, OSError), self.repository.copied("m", version.number) as folder:
+        with suppress(ClickscoreError, OSError), self.repository.local_copy("m", version.number) as folder:
             if Manifest.read(folder).checksum == version.checksum:
                 return self.loaded.add(version)
         return self.refused.add(version)

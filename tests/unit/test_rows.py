@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from clickscore.errors import InputError
 from clickscore.tables.formats import delimited, json_lines
 from clickscore.tables.formats.text import zstd
-from clickscore.tables.reader import open_table, skipped_rows
+from clickscore.tables.reader import describe_skipped, open_table
 
 NAMES = ["id", "title", "price"]
 CLEAN = "id,title,price\n1,a,1.5\n2,b,2.5\n"
@@ -102,7 +102,7 @@ def test_each_line_is_read_or_counted(tmp_path_factory, lines):
     numbers = [number for chunk in file.chunks(NAMES) for number in chunk.row_numbers.tolist()]
     assert numbers == [at for at, line in enumerate(lines, 3) if line[:1].isdigit()]
     assert len(numbers) + file.skipped.total() == 1 + len(lines)
-    assert "skipped 1 row above the header, in " in next(skipped_rows([file]))
+    assert "skipped 1 row above the header, in " in next(describe_skipped([file]))
 
 
 @pytest.mark.parametrize("order", [["id", "title", "price"], ["id", "price", "title"]])

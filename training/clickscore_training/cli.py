@@ -56,11 +56,11 @@ def init(
     """Look at a log and its tables, and write an experiment file that trains as it stands."""
     require_extra()
     from clickscore.tables.joins import parse_table_options
-    from clickscore_training.init.command import Stated, write_draft
+    from clickscore_training.init.command import InitOptions, write_draft
 
     column_lists = parse_table_options(table_columns or [], "--table-columns takes ENTITY=A,B,C")
     names = {entity: listed.split(",") for entity, listed in column_lists.items()}
-    stated = Stated(time, time_format, columns.split(",") if columns else None, names, enable or ())
+    stated = InitOptions(time, time_format, columns.split(",") if columns else None, names, enable or ())
     print(write_draft(log, label, parse_table_options(table or []), name, out, stated))
 
 
@@ -113,7 +113,7 @@ def compare(
     import textwrap
     from dataclasses import asdict
 
-    from clickscore.progress import aligned, say
+    from clickscore.progress import format_table, say
     from clickscore.registry.repository import Repository
     from clickscore_training.compare import runner
     from clickscore_training.compare.variants import variants
@@ -128,7 +128,7 @@ def compare(
     if as_json:
         print(content)
     else:
-        print(aligned(comparison_table(comparison)), textwrap.fill(comparison_legend(comparison), 100), sep="\n\n")
+        print(format_table(comparison_table(comparison)), textwrap.fill(comparison_legend(comparison), 100), sep="\n\n")
     out.with_suffix(".json").write_text(content)
     out.write_text(comparison_page(comparison), encoding="utf-8")
     say(f"wrote {out} and {out.with_suffix('.json')}")

@@ -24,7 +24,7 @@ from clickscore.errors import InputError
 from clickscore.registry.repository import MODEL_NAME
 from clickscore.schema import Entity, EntityName, Feature, Name, Schema, TimeFormat
 from clickscore.storage import is_remote
-from clickscore.values.names import folded
+from clickscore.values.names import fold_name
 from clickscore_training.models import AnyModel
 from clickscore_training.models.memory import MAX_MEMORY_GB
 
@@ -120,7 +120,7 @@ class Experiment(BaseConfig):
             columns = self.features.column_sides
         except ValidationError as error:
             raise ValueError(first_problem(error)) from None
-        if folded(self.data.label) in map(folded, columns):
+        if fold_name(self.data.label) in map(fold_name, columns):
             raise ValueError(f"the label '{self.data.label}' cannot also be a feature")
         return self
 

@@ -71,7 +71,7 @@ def train(
             start, teacher_logits(teacher, dataset, log, folder, workdir.scratch, dist_context)
         )
         trainer = Trainer(experiment, dataset, ancestors, dist_context, workdir.checkpoints(fingerprint))
-        result = trainer.learn()
+        result = trainer.fit()
         model = trainer.final_model(result)
         if not dist_context.is_rank_zero:
             return None

@@ -98,7 +98,7 @@ class Encoder:
         """List the graph inputs of these sides: by default, those that a request has."""
         return [spec for spec in self._input_specs if spec.side in sides]
 
-    def most_varied(self, side: Side) -> str | None:
+    def largest_category(self, side: Side) -> str | None:
         """Name a side's category with the largest vocabulary.
 
         On the candidate's side, it is the nearest to an ad id.

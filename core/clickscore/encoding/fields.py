@@ -18,7 +18,7 @@ from clickscore.encoding.parsing import ParsedColumn
 from clickscore.encoding.ragged import IdArray, Ragged
 from clickscore.schema import Feature
 from clickscore.values.grammar import CURRENT, Grammar
-from clickscore.values.hashing import NO_HASH, Hashes, hash_members, positions, value_hash
+from clickscore.values.hashing import NO_HASH, Hashes, find_sorted, hash_members, value_hash
 from clickscore.values.scalars import number
 from clickscore.values.times import NO_TIME, time_of, to_datetime
 
@@ -97,7 +97,7 @@ class TimestampField(Field):
         return Ragged.of(np.concatenate(id_lists, dtype=np.int32), np.array(list(map(len, id_lists))), parsed.codes)
 
 
-def in_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
+def to_hash_buckets(hashes: Hashes, buckets: int | None) -> Hashes:
     """Map hashes to bucket numbers from 1, which the vocabulary of a feature with `hash_buckets` holds.
 
     NO_HASH stays as it is, and so does every hash if there are no buckets.
@@ -129,7 +129,7 @@ class CategoryField(Field):
 
     def ids_of_hashes(self, hashes: Hashes) -> IdArray:
         """Return the id of each hash."""
-        ids = self.first_known + positions(self.hashes, in_buckets(hashes, self._buckets))  # -1 gives `unseen`
+        ids = self.first_known + find_sorted(self.hashes, to_hash_buckets(hashes, self._buckets))  # -1 gives `unseen`
         return np.where(hashes == NO_HASH, self.missing, ids).astype(np.int32)
 
     def encode_one(self, value: object) -> int:

@@ -30,14 +30,14 @@ class Ragged:
         member_indices = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
         return pad_lists(self.members[member_indices], lengths)
 
-    def uses(self) -> NDArray[np.int64]:
+    def member_counts(self) -> NDArray[np.int64]:
         """Count, for each entry of `members`, the rows whose span includes it."""
         size = len(self.members) + 1
         changes = np.bincount(self.starts, minlength=size) - np.bincount(self.starts + self.lengths, minlength=size)
         return changes.cumsum()[:-1]
 
 
-def renumbered(column: IdArray | Ragged, new_ids: IdArray) -> IdArray | Ragged:
+def remap_ids(column: IdArray | Ragged, new_ids: IdArray) -> IdArray | Ragged:
     """Replace each id in a column by its entry in `new_ids`."""
     return replace(column, members=new_ids[column.members]) if isinstance(column, Ragged) else new_ids[column]
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from clickscore.bundle.bundle import Bundle
 from clickscore.bundle.manifest import Manifest
 from clickscore.errors import BundleError, NotFound
-from clickscore.registry.policy import Holds, wanted
+from clickscore.registry.policy import Holds, desired_roles
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 from clickscore.runtime.session import RuntimeOptions
@@ -68,7 +68,7 @@ class Catalog:
     @property
     def served(self) -> int | None:
         """The version that a newly started server would serve."""
-        return wanted(self.rollout, self._holds, lambda number: not self.load_failure(number)).served
+        return desired_roles(self.rollout, self._holds, lambda number: not self.load_failure(number)).served
 
     def choose(self, version: int | None) -> int:
         """Return the version asked for, or else the served one. Raises NotFound if there is none."""
@@ -88,5 +88,5 @@ class Catalog:
             raise BundleError(f"version {version} of '{self.name}': {error}") from None
 
     def _open(self, version: int, runtime: RuntimeOptions) -> Bundle:
-        with self._repository.copied(self.name, version) as folder:
+        with self._repository.local_copy(self.name, version) as folder:
             return Bundle(folder, runtime)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from clickscore.progress import aligned
+from clickscore.progress import format_table
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore.registry.status import status_of
@@ -23,7 +23,7 @@ def format_listing(repository: Repository, name: str | None, as_json: bool) -> s
         return json.dumps(rows, indent=1)
     if not rows:
         return f"no models in {repository.address}; `clickscore train` publishes one"
-    return aligned([_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)])
+    return format_table([_HEADINGS, *([str(row.get(heading) or "-") for heading in _HEADINGS] for row in rows)])
 
 
 def _version_rows(catalog: Catalog) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ class RolloutCommands:
 
         `version` is pinned, and is needed if there is no backup.
         """
-        with self._repository.locked(self._name):
+        with self._repository.lock(self._name):
             with suppress(BundleError):
                 return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
             rollout = self._repository.rollout_backup(self._name)
@@ -88,7 +88,7 @@ class RolloutCommands:
 
     def prune(self, keep: int) -> str:
         """Delete all but the newest `keep` versions, and those that are in use or that a rollback would need."""
-        with self._repository.locked(self._name):
+        with self._repository.lock(self._name):
             catalog = Catalog(self._repository, self._name)
             servable = catalog.servable()
             damaged = catalog.damaged_preferred_versions()
@@ -100,7 +100,7 @@ class RolloutCommands:
             to_delete = [version for version in catalog.versions if version not in kept]
             for version in to_delete:
                 self._repository.delete(self._name, version)
-            abandoned = self._repository.tidy(self._name, damaged)
+            abandoned = self._repository.collect_garbage(self._name, damaged)
             if (rollout := catalog.rollout.restrict_to(kept)) != catalog.rollout:
                 self._repository.write_rollout(self._name, rollout)
         remaining = [version for version in catalog.versions if version in kept]

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     to_load: frozenset[VersionId]
 
 
-def wanted(rollout: Rollout, holds: Holds, is_usable: Callable[[int], bool]) -> Roles[int]:
+def desired_roles(rollout: Rollout, holds: Holds, is_usable: Callable[[int], bool]) -> Roles[int]:
     """Return the version that should have each role, among the published ones that pass `is_usable`."""
 
     def first_usable(*numbers: int | None) -> int | None:
@@ -42,7 +42,7 @@ def wanted(rollout: Rollout, holds: Holds, is_usable: Callable[[int], bool]) -> 
             (number for number in numbers if number is not None and number in holds and is_usable(number)), None
         )
 
-    _, canary, shadow = rollout.named
+    _, canary, shadow = rollout.assigned_versions
     return Roles(first_usable(*rollout.preference(holds)), first_usable(canary), first_usable(shadow))
 
 
@@ -53,15 +53,15 @@ def next_step(
     refused: Collection[VersionId],
     served: VersionId | None,
 ) -> Step:
-    """Decide one server's next move toward `wanted`. `versions` are the repository's, with their hold reasons.
+    """Decide one server's next move toward `desired_roles`. `versions` are the repository's, with their hold reasons.
 
     Until the desired version is loaded, the best loaded one serves. But while a pinned version is awaited, no other
     goes live. If no version may go live, the one that is `served` now stays, since it is better than no answer.
     """
     ids = {version.number: version for version in versions}
     holds = {version.number: reasons for version, reasons in versions.items()}
-    goal = wanted(rollout, holds, lambda number: ids[number] in loaded or ids[number] not in refused)
-    ready = wanted(rollout, holds, lambda number: ids[number] in loaded)
+    goal = desired_roles(rollout, holds, lambda number: ids[number] in loaded or ids[number] not in refused)
+    ready = desired_roles(rollout, holds, lambda number: ids[number] in loaded)
     best, canary, shadow = (None if number is None else ids[number] for number in ready)
     awaits_pin = goal.served == rollout.pinned and ready.served != goal.served
     to_load = frozenset(ids[number] for number in goal if number is not None and ids[number] not in loaded)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from clickscore.bundle.manifest import MANIFEST_FILE, Manifest, parse_stored
-from clickscore.errors import BundleError, InputError, NotFound, quoted
+from clickscore.errors import BundleError, InputError, NotFound, quote
 from clickscore.progress import say
 from clickscore.registry.claims import Claims, version_numbers
 from clickscore.registry.rollout import STATE_FORMAT_VERSION, Rollout
@@ -58,7 +58,7 @@ class Repository:
         stamps = self._storage.subfolders_with(_path(name), MANIFEST_FILE)
         return {version: stamps[str(version)] for version in version_numbers(stamps)}
 
-    def lacks(self, name: str) -> bool:
+    def is_model_deleted(self, name: str) -> bool:
         """Whether a model's folder is gone from a repository that is still there.
 
         An empty one may be a failed mount.
@@ -80,7 +80,7 @@ class Repository:
         """Raise NotFound unless the model exists, and has `version` if one is given."""
         versions = self.versions(name)
         if not versions:
-            raise NotFound(f"no model {quoted(name)} in {self.address}; it has: {', '.join(self.names()) or 'none'}")
+            raise NotFound(f"no model {quote(name)} in {self.address}; it has: {', '.join(self.names()) or 'none'}")
         if version is not None and version not in versions:
             raise NotFound(f"'{name}' has no version {version}; it has: {', '.join(map(str, versions))}")
 
@@ -102,7 +102,7 @@ class Repository:
         manifest.verify(destination, needed)
 
     @contextmanager
-    def copied(self, name: str, version: int, also: Iterable[str] = ()) -> Iterator[Path]:
+    def local_copy(self, name: str, version: int, also: Iterable[str] = ()) -> Iterator[Path]:
         """Fetch a version into a temporary folder, which no change to the repository can reach.
 
         The folder is deleted when the block ends. Files that were memory-mapped from it stay readable.
@@ -119,7 +119,7 @@ class Repository:
         manifest = Manifest.read(bundle)
         claims = Claims(self._storage, _path(name))
         with ExitStack() as publishing:
-            with self.locked(name):  # so that `tidy` never finds a claim whose lock is yet to be taken
+            with self.lock(name):  # so that `collect_garbage` never finds a claim whose lock is yet to be taken
                 version = claims.take()
                 publishing.enter_context(self._lock(_publication_lock(name, version)))
             try:
@@ -160,7 +160,7 @@ class Repository:
         self._storage.delete(_path(name, version))
         self._mark_change()
 
-    def tidy(self, name: str, keep_claims: Collection[int]) -> list[int]:
+    def collect_garbage(self, name: str, keep_claims: Collection[int]) -> list[int]:
         """Delete abandoned publications, and return their numbers. Call it under the model's lock.
 
         It also deletes the claims of versions that are gone. It leaves alone the versions in `keep_claims`.
@@ -200,7 +200,7 @@ class Repository:
 
     def change_rollout(self, name: str, change: Callable[[Rollout], Rollout]) -> None:
         """Read, change and write the rollout state, under the model's lock."""
-        with self.locked(name):
+        with self.lock(name):
             self.write_rollout(name, change(self.rollout(name) or Rollout()))
 
     def write_rollout(self, name: str, rollout: Rollout) -> None:
@@ -209,7 +209,7 @@ class Repository:
             self._storage.write(_path(name, file), rollout.model_dump_json(indent=1).encode())
         self._mark_change()
 
-    def locked(self, name: str) -> AbstractContextManager[None]:
+    def lock(self, name: str) -> AbstractContextManager[None]:
         """Hold the model's lock, waiting for it if need be, so that no other command changes the model."""
         return self._lock(_path(name, _LOCK_FILE))
 
@@ -234,5 +234,5 @@ def _publication_lock(name: str, version: int) -> str:
 def _path(name: str, *inner: str | int) -> str:
     """Join a path inside a model's folder. Raises InputError for a name that is not a valid model name."""
     if not re.fullmatch(MODEL_NAME, name):
-        raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
+        raise InputError(f"{quote(name)} is not a model name; use letters, digits, '_', '-' and '.'")
     return "/".join(map(str, [name, *inner]))

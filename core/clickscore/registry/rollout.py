@@ -55,19 +55,19 @@ class Rollout(StoredModel):
         """List which of "pinned", "canary" and "shadow" a version is."""
         return [
             role
-            for role, assigned in zip(("pinned", "canary", "shadow"), self.named, strict=True)
+            for role, assigned in zip(("pinned", "canary", "shadow"), self.assigned_versions, strict=True)
             if assigned == version
         ]
 
     @property
-    def named(self) -> tuple[int | None, int | None, int | None]:
+    def assigned_versions(self) -> tuple[int | None, int | None, int | None]:
         """The pinned version, the canary and the shadow."""
         return self.pinned, self.canary.version if self.canary else None, self.shadow
 
     @property
     def in_use(self) -> set[int]:
         """The versions that are pinned, the canary or the shadow."""
-        return set(filter(None, self.named))
+        return set(filter(None, self.assigned_versions))
 
     def restrict_to(self, versions: Collection[int]) -> Self:
         """Forget that any version but these was promoted, on trial or withdrawn."""

@@ -40,7 +40,7 @@ class BatchLimits:
     def __init__(self, encoder: Encoder, model: Mapping[str, Any], max_cells: int) -> None:
         specs = {field.name: spec for spec in encoder.input_specs() for field in spec.fields}
         lists = {name: spec for name, spec in specs.items() if spec.is_list}
-        self.most_cells = max_cells
+        self.max_cells = max_cells
         self.max_lengths = {spec.name: _max_length(spec.fields[0].feature) for spec in lists.values()}
         self._features = {spec.name: name for name, spec in lists.items()}
         # The list inputs whose lengths multiply, and whether only the context is involved -> cells for each product.
@@ -73,7 +73,7 @@ class BatchLimits:
 
     def rows_that_fit(self, widths: Mapping[str, int], slate: bool = False) -> int:
         """Return how many rows of these widths are within the limit. At 0, a row needs a run of its own."""
-        return int(self.most_cells // max(1, self.cells(widths, slate)[1]))
+        return int(self.max_cells // max(1, self.cells(widths, slate)[1]))
 
     def check(self, lengths: Lengths) -> None:
         """Raise TooLarge for a row that is too large even for a run of its own."""
@@ -104,7 +104,7 @@ class BatchLimits:
             window = order[start : start + max_rows]
             widths = {name: np.maximum.accumulate(list_lengths[window]) for name, list_lengths in columns.items()}
             cells = self.cells(widths, slate)[1] * np.arange(1, len(window) + 1)  # of each prefix of the window
-            size = max(1, int(np.count_nonzero(cells <= self.most_cells)))
+            size = max(1, int(np.count_nonzero(cells <= self.max_cells)))
             yield window[:size]
             start += size
 

@@ -85,7 +85,7 @@ def as_text(column: pl.Series) -> pl.Series:
     return pl.Series(column.name, [cell_text(value) for part in parts for value in part.to_list()], pl.String)
 
 
-def concatenated(parts: list[pl.Series]) -> pl.Series:
+def concat_series(parts: list[pl.Series]) -> pl.Series:
     """Concatenate a column's chunks. Their types may differ, from file to file or within JSON Lines."""
     if all(part.dtype == parts[0].dtype for part in parts):
         return pl.concat(parts, rechunk=True)

@@ -11,13 +11,13 @@ import polars as pl
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.sources import FromMap, FromRecord
-from clickscore.tables.dtypes import as_text, concatenated, series_of
+from clickscore.tables.dtypes import as_text, concat_series, series_of
 from clickscore.tables.key_index import KeyIndex
 from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
-from clickscore.values.dates import undecided_dates
+from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.grammar import Grammar
-from clickscore.values.hashing import NO_ROW, read_hashes
+from clickscore.values.hashing import NOT_FOUND, read_hashes
 from clickscore.values.scalars import read_numbers
 from clickscore.values.times import read_times
 
@@ -48,7 +48,7 @@ def _check_cells(chunk: Chunk, name: str, column: str, schema: Schema) -> None:
         read_numbers(chunk, name)
     else:
         rule = grammar.rule(feature) if feature else grammar.map if column in schema.maps else grammar.key
-        chunk.convert(name, lambda value: rule(value) is None)
+        chunk.apply_distinct(name, lambda value: rule(value) is None)
 
 
 class EntityTable:
@@ -59,7 +59,7 @@ class EntityTable:
         files = open_entity_table(schema, entity, source)
         stored = {name: schema.stored_name(name) for name in columns}
         self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
-        ids = [name for column, name in stored.items() if column in schema.ids and grammar.is_strict]
+        ids = [name for column, name in stored.items() if column in schema.id_columns and grammar.is_strict]
         absent_ok = in_some_file(files, [name for column, name in stored.items() if schema.is_optional(column)])
         chunks = [
             chunk
@@ -75,18 +75,18 @@ class EntityTable:
                 _check_cells(chunk, name, column, schema)
             # As text, a list or a map is shared by the log's rows that join it, and is parsed once for them.
             parts = [chunk.columns[name] for chunk in chunks]
-            self.columns[column] = concatenated([as_text(part) if part.dtype.is_nested() else part for part in parts])
+            self.columns[column] = concat_series([as_text(part) if part.dtype.is_nested() else part for part in parts])
 
     def column(self, name: str, indices: Indices) -> pl.Series:
-        """Gather a column's values at these row indices, with null for NO_ROW."""
-        return self.columns[name].gather(pl.Series(indices).replace(NO_ROW, None))
+        """Gather a column's values at these row indices, with null for NOT_FOUND."""
+        return self.columns[name].gather(pl.Series(indices).replace(NOT_FOUND, None))
 
 
 @dataclass(frozen=True)
 class JoinedChunk(Chunk):
     """A chunk of the log, with the joined columns added."""
 
-    table_rows: dict[str, Indices]  # for each joined entity, each row's index in its table, or NO_ROW
+    table_indices: dict[str, Indices]  # for each joined entity, each row's index in its table, or NOT_FOUND
 
 
 class Joiner:
@@ -122,9 +122,12 @@ class Joiner:
         timestamps = [
             (name, feature.format) for name, feature in schema.features.items() if feature.type == "timestamp"
         ]
-        dates = undecided_dates([*timestamps, (schema.time, schema.time_format)])
+        dates = ambiguous_date_columns([*timestamps, (schema.time, schema.time_format)])
         return file.chunks(
-            [*also, *self._from_log[file.address]], dates, schema.ids if self._grammar.is_strict else (), verbatim
+            [*also, *self._from_log[file.address]],
+            dates,
+            schema.id_columns if self._grammar.is_strict else (),
+            verbatim,
         )
 
     def _log_columns(self, file: TableFile, column: str) -> list[str]:
@@ -154,7 +157,7 @@ class Joiner:
             self._fill(joined, name)
         return joined
 
-    def table_rows(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
+    def table_indices(self, chunk: Chunk, entities: Iterable[str]) -> dict[str, Indices]:
         """Find each row's match in these entities' tables, without the work of joining their columns."""
         joined = JoinedChunk(dict(chunk.columns), chunk.source, chunk.row_numbers, {})
         return {entity: self._match(joined, entity) for entity in entities}
@@ -169,9 +172,9 @@ class Joiner:
                 self._fill(chunk, key)
                 chunk.columns[column] = self._from_map(chunk, map_column, key, default)
             case FromRecord(entity=entity) if entity in self.tables:
-                if entity not in chunk.table_rows:
-                    chunk.table_rows[entity] = self._match(chunk, entity)
-                chunk.columns[column] = self.tables[entity].column(column, chunk.table_rows[entity])
+                if entity not in chunk.table_indices:
+                    chunk.table_indices[entity] = self._match(chunk, entity)
+                chunk.columns[column] = self.tables[entity].column(column, chunk.table_indices[entity])
             case _:
                 chunk.columns[column] = _nulls(len(chunk))
 
@@ -181,14 +184,14 @@ class Joiner:
         self._fill(chunk, settings.key)
         time = settings.time and self._schema.time
         before = read_times(chunk, time, self._schema.time_format) if time else None
-        return self.tables[entity].index.rows_of(read_hashes(chunk, settings.key, self._grammar.key), before)
+        return self.tables[entity].index.indices_of(read_hashes(chunk, settings.key, self._grammar.key), before)
 
     def _from_map(self, chunk: Chunk, map_column: str, key_column: str, default: object) -> pl.Series:
         """Look up each row's key in that row's map.
 
         Each distinct map is parsed once and then dropped: all of them as dicts would take gigabytes.
         """
-        keys, key_codes = chunk.convert(key_column, self._grammar.key)
+        keys, key_codes = chunk.apply_distinct(key_column, self._grammar.key)
         maps, map_codes = chunk.distinct(map_column)
         parse = self._grammar.map
         order = np.argsort(map_codes, kind="stable")  # the rows, grouped by their map
@@ -198,7 +201,7 @@ class Joiner:
         def look_up(cell: object) -> list[object]:
             return list(map(parse(cell).get, islice(keys_by_map, next(rows_per_map)), repeat(default)))
 
-        found = maps.each(map_column, look_up)
+        found = maps.apply(map_column, look_up)
         return series_of(list(chain.from_iterable(found))).gather(np.argsort(order))
 
 
@@ -210,15 +213,15 @@ class JoinStats:
         self.found: Counter[str] = Counter()
 
     def add(self, chunk: JoinedChunk) -> None:
-        for entity, indices in chunk.table_rows.items():
+        for entity, indices in chunk.table_indices.items():
             self.tried[entity] += len(indices)
-            self.found[entity] += int((indices != NO_ROW).sum())
+            self.found[entity] += int((indices != NOT_FOUND).sum())
 
     def shares(self) -> dict[str, float]:
         """Return the share of rows that matched, by entity."""
         return {entity: self.found[entity] / tried for entity, tried in self.tried.items()}
 
-    def line(self, entity: str) -> str:
+    def describe(self, entity: str) -> str:
         """Describe one entity's join in a line."""
         found, tried = self.found[entity], self.tried[entity]
         return f"join {entity}: matched {found:,} of {tried:,} rows ({found / tried:.1%})"

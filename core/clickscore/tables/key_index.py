@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.errors import InputError, quoted
+from clickscore.errors import InputError, quote
 from clickscore.tables.reader import TableFile
 from clickscore.values.chunks import Chunk, Indices
-from clickscore.values.dates import undecided_dates
+from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.grammar import CURRENT, Grammar
-from clickscore.values.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
+from clickscore.values.hashing import NO_HASH, NOT_FOUND, Hashes, find_sorted, read_hashes
 from clickscore.values.times import Times, read_times
 
 
@@ -34,7 +34,7 @@ class KeyIndex:
     ) -> None:
         self._files, self._key, self._time = files, key, time
         self._ids = [key] if grammar.is_strict else []
-        self._dates = undecided_dates([(time, time_format)])
+        self._dates = ambiguous_date_columns([(time, time_format)])
         hashes, times = [], []
         for chunk in self._chunks():
             hashes.append(read_hashes(chunk, key, grammar.key))
@@ -51,18 +51,18 @@ class KeyIndex:
         if len(repeats := np.flatnonzero(np.diff(self._sort_keys) == 0)):
             raise self._repeat_error(*self._row_indices[repeats[0] : repeats[0] + 2])
 
-    def rows_of(self, keys: Hashes, before: Times | None = None) -> Indices:
-        """Find the index of each key's latest row, or NO_ROW. With `before`, only strictly earlier rows count."""
-        start = positions(self._hashes, keys) * len(self._times)
+    def indices_of(self, keys: Hashes, before: Times | None = None) -> Indices:
+        """Find the index of each key's latest row, or NOT_FOUND. With `before`, only strictly earlier rows count."""
+        start = find_sorted(self._hashes, keys) * len(self._times)
         earlier = len(self._times) if before is None else np.searchsorted(self._times, before)
         last = np.searchsorted(self._sort_keys, start + earlier) - 1
         found = (start >= 0) & (last >= 0) & (self._sort_keys[last] >= start)
-        return np.where(found, self._row_indices[last], NO_ROW)
+        return np.where(found, self._row_indices[last], NOT_FOUND)
 
     def is_latest(self) -> NDArray[np.bool_]:
         """Return, for each row of the table, whether it is its key's latest."""
         latest = np.zeros(len(self._row_indices), bool)
-        latest[self.rows_of(self._hashes)] = True
+        latest[self.indices_of(self._hashes)] = True
         return latest
 
     def _chunks(self) -> Iterator[Chunk]:
@@ -79,4 +79,4 @@ class KeyIndex:
                     key = chunk.columns[self._key][int(index - start)]
             start += len(chunk)
         remedy = f" at the same '{self._time}'" if self._time else "; if this is a history, name its time column"
-        return RepeatedKey(f"{locations[0]} and {locations[1]} have the same {self._key} {quoted(key)}{remedy}")
+        return RepeatedKey(f"{locations[0]} and {locations[1]} have the same {self._key} {quote(key)}{remedy}")

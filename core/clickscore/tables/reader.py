@@ -177,7 +177,7 @@ def _open_format(
     return DelimitedReader(text, expected, columns)
 
 
-def skipped_rows(files: Iterable[TableFile]) -> Iterator[str]:
+def describe_skipped(files: Iterable[TableFile]) -> Iterator[str]:
     """Yield a message for each reason that the latest pass left rows out."""
     files = list(files)
     for reason, count in sum((file.skipped for file in files), Counter[str]()).items():

@@ -35,7 +35,7 @@ class Chunk:
         columns = {name: column.gather(selection) for name, column in self.columns.items()}
         return Chunk(columns, self.source, self.row_numbers[indices])
 
-    def only(self, names: Iterable[str]) -> "Chunk":
+    def select(self, names: Iterable[str]) -> "Chunk":
         """Return the named columns."""
         return Chunk({name: self.columns[name] for name in names}, self.source, self.row_numbers)
 
@@ -59,14 +59,14 @@ class Chunk:
         column = self.columns[name]
         indices = np.arange(len(self))
         if column.dtype.is_nested() or column.dtype == pl.Null:
-            return self.only([name]), indices
+            return self.select([name]), indices
         first_seen = _first_occurrences(column)
         firsts = np.flatnonzero(first_seen == indices)
         codes = np.empty(len(self), np.int32)
         codes[firsts] = indices[: len(firsts)]
-        return self.only([name]).take(firsts), codes.take(first_seen)
+        return self.select([name]).take(firsts), codes.take(first_seen)
 
-    def each(self, name: str, rule: Callable[[Any], T]) -> list[T]:
+    def apply(self, name: str, rule: Callable[[Any], T]) -> list[T]:
         """Apply `rule` to every cell of a column. A BadValue becomes a BadColumn that names the row."""
         results: list[T] = []
         try:
@@ -76,14 +76,14 @@ class Chunk:
             raise BadColumn(self.location(len(results)), name, error) from None
         return results
 
-    def convert(self, name: str, rule: Callable[[Any], T]) -> tuple[list[T], Indices]:
+    def apply_distinct(self, name: str, rule: Callable[[Any], T]) -> tuple[list[T], Indices]:
         """Apply `rule` to a column's distinct values. Returns the results, and each row's index into them."""
         distinct, codes = self.distinct(name)
-        return distinct.each(name, rule), codes
+        return distinct.apply(name, rule), codes
 
     def floats(self, name: str, rule: Callable[[Any], float | None]) -> NDArray[np.float64]:
         """Apply `rule` to a column, and return a number for each row, with NaN for missing."""
-        results, codes = self.convert(name, rule)
+        results, codes = self.apply_distinct(name, rule)
         return np.array(results, np.float64)[codes]
 
 

@@ -10,7 +10,7 @@ _SLASHED = r"^\s*([0-9][0-9]?)[/-]([0-9][0-9]?)[/-]([0-9]{4})"
 _MIN_MAJORITY_RATIO = 100
 
 
-def undecided_dates(formats: Iterable[tuple[str | None, str | None]]) -> list[str]:
+def ambiguous_date_columns(formats: Iterable[tuple[str | None, str | None]]) -> list[str]:
     """Given (column, time format) pairs, list the columns with no pattern that states the order of day and month."""
     return [name for name, time_format in formats if name and "%" not in (time_format or "")]
 

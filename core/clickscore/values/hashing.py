@@ -15,7 +15,7 @@ from clickscore.values.scalars import MAX_TEXT_LENGTH, NULL_WORDS, TextRule, can
 
 Hashes = NDArray[np.uint64]
 NO_HASH = 0  # stands for a missing value
-NO_ROW = -1  # the index of something that was not found
+NOT_FOUND = -1  # the index of something that was not found
 
 # Matches all text that a rule may change, so any other can be hashed as it is. What is trimmed or composed is not
 # printable ASCII, and a fraction has a point. The other cases are exponents, booleans, empty text and null words.
@@ -48,7 +48,7 @@ def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indice
         plain = (~texts.str.contains(_MAY_CHANGE) & (texts.str.len_bytes() <= MAX_TEXT_LENGTH)).fill_null(False)
         is_plain = plain.to_numpy()
         hashes[is_plain] = np.fromiter(map(xxh3_64_intdigest, texts.filter(plain).cast(pl.Binary).to_list()), np.uint64)
-    hashes[~is_plain] = np.array(distinct.where(~is_plain).each(name, partial(value_hash, rule=rule)), np.uint64)
+    hashes[~is_plain] = np.array(distinct.where(~is_plain).apply(name, partial(value_hash, rule=rule)), np.uint64)
     return hashes, codes
 
 
@@ -72,15 +72,15 @@ def hash_lists(
         hashes.extend(members)
         return len(members)
 
-    lengths, codes = chunk.convert(name, add)
+    lengths, codes = chunk.apply_distinct(name, add)
     return np.array(hashes, np.uint64), np.array(lengths, np.int64), codes
 
 
-def positions(sorted_hashes: Hashes, queries: Hashes) -> NDArray[np.int64]:
-    """Find each query's index in `sorted_hashes`, or NO_ROW if it is absent."""
+def find_sorted(sorted_hashes: Hashes, queries: Hashes) -> NDArray[np.int64]:
+    """Find each query's index in `sorted_hashes`, or NOT_FOUND if it is absent."""
     if not len(sorted_hashes):
-        return np.full(len(queries), NO_ROW)
+        return np.full(len(queries), NOT_FOUND)
     order = np.argsort(queries)
     found = np.empty(len(queries), np.int64)
     found[order] = np.searchsorted(sorted_hashes[:-1], queries[order])  # in order, each search starts in the cache
-    return np.where(sorted_hashes[found] == queries, found, NO_ROW)
+    return np.where(sorted_hashes[found] == queries, found, NOT_FOUND)

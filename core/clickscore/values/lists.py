@@ -6,7 +6,7 @@ import warnings
 from itertools import accumulate, islice
 from typing import Any
 
-from clickscore.errors import BadValue, quoted
+from clickscore.errors import BadValue, quote
 from clickscore.schema import MAX_LIST_LENGTH
 from clickscore.values.scalars import NULL_WORDS, PLAIN_NUMBER, canonical_text, parse_json
 
@@ -117,5 +117,5 @@ def _unquote(text: str) -> str:
 
 def _bad_list_error(text: str) -> BadValue:
     return BadValue(
-        f'{quoted(text)} is not one whole, flat list; write it as a JSON array such as ["a", "b"], or as separated text'
+        f'{quote(text)} is not one whole, flat list; write it as a JSON array such as ["a", "b"], or as separated text'
     )

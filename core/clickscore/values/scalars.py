@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from clickscore.errors import BadColumn, BadValue, quoted
+from clickscore.errors import BadColumn, BadValue, quote
 from clickscore.values.chunks import Chunk
 
 TextRule = Callable[[object], str | None]
@@ -121,7 +121,7 @@ def is_rounded_by_excel(text: str) -> bool:
 
 def lost_digits_error(value: object) -> BadValue:
     return BadValue(
-        f"{quoted(value)} has been through a floating-point number, so as an id it may have lost digits; "
+        f"{quote(value)} has been through a floating-point number, so as an id it may have lost digits; "
         "write ids as integers or text, or make the feature a number"
     )
 
@@ -146,7 +146,7 @@ def number(value: object) -> float | None:
     if math.isfinite(result):
         return result
     if math.isinf(result):
-        raise BadValue(f"{quoted(value)} is not a finite number; write it as missing, or as a large number")
+        raise BadValue(f"{quote(value)} is not a finite number; write it as missing, or as a large number")
     return None
 
 
@@ -158,7 +158,7 @@ def read_numbers(chunk: Chunk, name: str) -> NDArray[np.float64]:
     numbers = column.cast(pl.Float64, strict=False).to_numpy(writable=True)
     needs_slow_path = ~np.isfinite(numbers) & column.is_not_null().to_numpy()
     if needs_slow_path.any():
-        slow_rows = chunk.only([name]).where(needs_slow_path)
+        slow_rows = chunk.select([name]).where(needs_slow_path)
         numbers[needs_slow_path] = slow_rows.floats(name, number)
         if has_decimal_commas(slow_rows.columns[name]):
             refuse_thousands_points(chunk, name)
@@ -183,7 +183,7 @@ def refuse_thousands_points(chunk: Chunk, name: str) -> None:
 
 def _ambiguous_number_error(text: str, mark: str) -> BadValue:
     return BadValue(
-        f"{quoted(text)} could be {text.replace(mark, '')} or {text.replace(mark, '.')}; "
+        f"{quote(text)} could be {text.replace(mark, '')} or {text.replace(mark, '.')}; "
         "write numbers with a decimal point and no thousands separator"
     )
 
@@ -206,7 +206,7 @@ def _number_from_text(value: str) -> float:
         text = re.sub(r"[^0-9,-]", "", text)
     if PLAIN_NUMBER.fullmatch(text := text.replace(",", ".")):
         return float(text)
-    raise BadValue(f"{quoted(value)} is not a number")
+    raise BadValue(f"{quote(value)} is not a number")
 
 
 def mapping(value: object, key: TextRule = key_text) -> dict[str | None, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from clickscore.errors import BadColumn, BadValue, quoted
+from clickscore.errors import BadColumn, BadValue, quote
 from clickscore.schema import ANY_EPOCH, EPOCH_UNITS, EXCEL_DAYS
 from clickscore.values.chunks import Chunk
 from clickscore.values.scalars import PLAIN_NUMBER, is_blank, is_rounded_by_excel, plain_text
@@ -67,7 +67,7 @@ def time_of(value: object, time_format: str | None = None) -> int | None:
         moment = _from_text(text) if moment is None and _ISO_DATE.match(text) else moment
     elif PLAIN_NUMBER.fullmatch(text):
         if is_rounded_by_excel(text) and time_format != ANY_EPOCH:
-            raise BadValue(f"{quoted(text)} is a time that has lost its last digits; export it with all of them")
+            raise BadValue(f"{quote(text)} is a time that has lost its last digits; export it with all of them")
         moment = _from_number(float(text), time_format)
     else:
         moment = _from_text(text)
@@ -84,7 +84,7 @@ def read_times(chunk: Chunk, name: str, time_format: str | None = None, required
     times = _read_plain_times(chunk.columns[name], time_format).fill_null(NO_TIME).to_numpy(writable=True)
     if (needs_slow_path := times == NO_TIME).any():
         moments, codes = (
-            chunk.only([name]).where(needs_slow_path).convert(name, partial(time_of, time_format=time_format))
+            chunk.select([name]).where(needs_slow_path).apply_distinct(name, partial(time_of, time_format=time_format))
         )
         times[needs_slow_path] = np.array([NO_TIME if moment is None else moment for moment in moments], np.int64)[
             codes
@@ -198,7 +198,7 @@ def _as_iso(text: str) -> str:
 
 def _bad_time_message(text: str, time_format: str | None) -> str:
     if time_format and time_format != ANY_EPOCH:
-        return f"{quoted(text)} is not a time in the format {quoted(time_format)}, nor in ISO 8601"
+        return f"{quote(text)} is not a time in the format {quote(time_format)}, nor in ISO 8601"
     if PLAIN_NUMBER.fullmatch(text):
         suggestions = list(packed_formats(text)) or (
             [EXCEL_DAYS] if _EXCEL_DAY_OF_1990 <= float(text) < _EXCEL_DAY_OF_2100 else ["epoch_s"]
@@ -206,7 +206,7 @@ def _bad_time_message(text: str, time_format: str | None) -> str:
     else:
         suggestions = ["%d/%m/%Y %H:%M"]
     return (
-        f"{quoted(text)} is not a time with one meaning; write 2024-03-01 14:30, or state the column's format, "
+        f"{quote(text)} is not a time with one meaning; write 2024-03-01 14:30, or state the column's format, "
         f"such as {' or '.join(map(repr, suggestions))} (a timestamp's `format`, or `time_format` beside `time`)"
     )
 

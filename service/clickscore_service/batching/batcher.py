@@ -127,14 +127,16 @@ class Batcher:
     def _take_batch(self, first: Job) -> list[Job]:
         """`first`, with the queued jobs of its version that fit beside it. The others keep their order."""
         batch, skipped = [first], []
-        row_count, max_rows = first.request.rows, first.plan.max_batch_rows
+        row_count, max_rows = first.request.num_rows, first.plan.max_batch_rows
         for _ in range(min(len(self._whole_jobs), _SCANNED_JOBS_PER_FREE_ROW * (max_rows - row_count))):
             job = self._whole_jobs.popleft()
-            if job.engine is not first.engine or row_count + job.request.rows > min(max_rows, job.plan.max_batch_rows):
+            if job.engine is not first.engine or row_count + job.request.num_rows > min(
+                max_rows, job.plan.max_batch_rows
+            ):
                 skipped.append(job)
             elif _is_wanted(job):
                 batch.append(job)
-                row_count, max_rows = row_count + job.request.rows, min(max_rows, job.plan.max_batch_rows)
+                row_count, max_rows = row_count + job.request.num_rows, min(max_rows, job.plan.max_batch_rows)
         self._whole_jobs.extendleft(reversed(skipped))
         return batch
 
@@ -153,7 +155,7 @@ class Batcher:
             expected_seconds = part.seconds + REQUEST_OVERHEAD_SECONDS
         else:
             for job in jobs:
-                end = start + job.request.rows
+                end = start + job.request.num_rows
                 if not job.done.done():
                     job.done.set_result(_take_rows(result, start, end) if len(jobs) > 1 else result)
                 start = end
@@ -166,11 +168,11 @@ class Batcher:
     def _add_slice(self, job: Job, part: Slice, result: Probabilities) -> None:
         """Keep a slice's result. The job stays first in its queue until its last slice."""
         if job.partial_result is None:
-            job.partial_result = {name: np.empty(job.request.rows) for name in result}
+            job.partial_result = {name: np.empty(job.request.num_rows) for name in result}
         for name, scores in result.items():
             job.partial_result[name][part.indices] = scores
         job.rows_scored += len(scores)
-        if job.rows_scored < job.request.rows:
+        if job.rows_scored < job.request.num_rows:
             self._sliced_jobs.appendleft(job)
         elif not job.done.done():
             job.done.set_result(job.partial_result)

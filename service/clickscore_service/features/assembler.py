@@ -15,7 +15,7 @@ from clickscore_service.features.encoded import (
     EncodedRequest,
     PackedLists,
     bytes_held,
-    joined,
+    concat_lists,
     max_list_length,
     stack_packed,
 )
@@ -44,11 +44,11 @@ class FetchedFeatures:
 
     context: RowGroup  # of one row
     candidates: list[RowGroup]
-    report: FeatureWarnings
+    warnings: FeatureWarnings
 
 
 class FeatureAssembler:
-    """Turns requests into one version's model inputs. Call `gather`, and pass its result to `encode`."""
+    """Turns requests into one version's model inputs. Call `fetch`, and pass its result to `encode`."""
 
     def __init__(self, encoder: Encoder, store: FeatureStore, cache: CacheSettings) -> None:
         self._layout, self._schema = InputLayout(encoder), encoder.schema
@@ -58,13 +58,13 @@ class FeatureAssembler:
         # A chained entity's key is a column of another entity's record, as an ad's record names its advertiser.
         self._chained_entities = {name for name, key in self._key_columns.items() if self._schema.entity_of(key)}
         # The entities whose key can be sent alone as a candidate: 17 for {"ad_id": 17}.
-        self.bare_entities = [name for name, key in self._key_columns.items() if (key,) == self._planner.bare_keys]
+        self.bare_key_entities = [name for name, key in self._key_columns.items() if (key,) == self._planner.bare_keys]
         self._large_fetches_in_flight = 0
 
     def forgetting(self) -> Iterator[None]:
         return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
 
-    async def gather(
+    async def fetch(
         self,
         context: dict[str, Any],
         candidates: list[Any],
@@ -194,7 +194,7 @@ class FeatureAssembler:
             entity = self._schema.entity_of(column)
             if entity is None or column in context.plan.inline:
                 raise InputError(f"context, '{column}': the map holds a value that its feature cannot read")
-            self._warn(fetched.report, entity, context, [RecordProblem("invalid")])
+            self._warn(fetched.warnings, entity, context, [RecordProblem("invalid")])
 
         if not groups:
             return EncodedRequest({}, {}, {}, {}, 0, None)
@@ -210,7 +210,7 @@ class FeatureAssembler:
             list_parts.append(lists)
             num_rows += len(group.indices)
         indices = np.fromiter(chain.from_iterable(group.indices for group in groups), int) if groups[1:] else None
-        lists = joined(list_parts)
+        lists = concat_lists(list_parts)
         context_inputs, context_lists = context.encode(context, on_bad_map)
         widths = {}
         for name, packed in lists.items():

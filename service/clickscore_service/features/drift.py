@@ -10,7 +10,7 @@ import numpy as np
 from clickscore.encoding.encoder import Encoder, InputSpec
 from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.runtime.session import Scores
-from clickscore_service.features.encoded import EncodedRequest, joined
+from clickscore_service.features.encoded import EncodedRequest, concat_lists
 from clickscore_service.observability import metrics
 
 # The upper bounds of the score histogram's buckets. More show a smaller shift, and each is a series for each version.
@@ -73,15 +73,15 @@ class DriftCounter:
         self._scores: list[Scores] = []
         self._buffered_rows = 0
 
-    def note(self, request: EncodedRequest | None, scores: Scores) -> None:
+    def observe(self, request: EncodedRequest | None, scores: Scores) -> None:
         """Buffer a scored request for counting. Without `request`, as for a shadow, only the scores are counted.
 
         Neither is copied, so the caller must not change them afterwards.
         """
         if request:
             self._requests.append(request)
-            for name in request.lists:
-                self._buffered_rows += request.rows * request.widths[name] // _MEMBERS_PER_ROW
+            for name in request.candidate_lists:
+                self._buffered_rows += request.num_rows * request.list_widths[name] // _MEMBERS_PER_ROW
         self._scores.append(scores)
         self._buffered_rows += len(scores) + _ROWS_PER_REQUEST
         if self._buffered_rows > _MAX_BUFFERED_ROWS:
@@ -97,14 +97,17 @@ class DriftCounter:
         self._requests, self._scores, self._buffered_rows = [], [], 0
 
     def _count_states(self) -> None:
-        lists = joined([request.lists for request in self._requests])
+        lists = concat_lists([request.candidate_lists for request in self._requests])
         for counter in self._state_counters:
             side, name = counter.spec.side, counter.spec.name
             if name in lists:
                 counter.add_packed(lists[name])
             else:
                 counter.add(
-                    [(request.context if side == "context" else request.singles)[name] for request in self._requests]
+                    [
+                        (request.context if side == "context" else request.candidate_fields)[name]
+                        for request in self._requests
+                    ]
                 )
 
     def flush(self) -> None:

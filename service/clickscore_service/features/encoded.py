@@ -29,32 +29,36 @@ class EncodedRequest:
     """
 
     context: Inputs  # (1, fields), and (1, length) for each list
-    singles: Inputs  # the candidates' single-valued fields: (rows, fields)
-    lists: PackedLists  # the candidates' lists
-    widths: dict[str, int]  # for each list input of either side, the length of its longest list
-    rows: int
-    positions: Indices | None  # each row's index among the request's candidates; None if they made one group
+    candidate_fields: Inputs  # the candidates' single-valued fields: (rows, fields)
+    candidate_lists: PackedLists  # the candidates' lists
+    list_widths: dict[str, int]  # for each list input of either side, the length of its longest list
+    num_rows: int
+    request_indices: Indices | None  # each row's index among the candidates; None if they made one group
 
-    def candidates(self, indices: RowIndex | None = None) -> Inputs:
+    def candidate_inputs(self, indices: RowIndex | None = None) -> Inputs:
         """The candidate inputs of some rows, or of all, padded to the longest lists among them."""
         if indices is None:
-            if not self.lists:
-                return self.singles
-            return self.singles | {name: pad(packed, self.widths[name]) for name, packed in self.lists.items()}
-        inputs = {name: ids[indices] for name, ids in self.singles.items()}
-        for name, packed in self.lists.items():
-            inputs[name] = pad(
+            if not self.candidate_lists:
+                return self.candidate_fields
+            return self.candidate_fields | {
+                name: pad_lists(packed, self.list_widths[name]) for name, packed in self.candidate_lists.items()
+            }
+        inputs = {name: ids[indices] for name, ids in self.candidate_fields.items()}
+        for name, packed in self.candidate_lists.items():
+            inputs[name] = pad_lists(
                 packed[indices] if isinstance(indices, slice) else list(map(packed.__getitem__, indices.tolist()))
             )
         return inputs
 
-    def lengths(self) -> Lengths:
+    def list_lengths(self) -> Lengths:
         """The lists' lengths: one for each row of a candidate list, and a single number for a context list."""
-        by_row = {name: np.fromiter(map(len, packed), np.int64) // ID_BYTES for name, packed in self.lists.items()}
-        return {**self.widths, **by_row}
+        by_row = {
+            name: np.fromiter(map(len, packed), np.int64) // ID_BYTES for name, packed in self.candidate_lists.items()
+        }
+        return {**self.list_widths, **by_row}
 
 
-def joined(parts: Sequence[PackedLists]) -> PackedLists:
+def concat_lists(parts: Sequence[PackedLists]) -> PackedLists:
     """Concatenate the rows of several groups or requests. The packed lists themselves are not copied."""
     if len(parts) == 1:
         return parts[0]
@@ -71,7 +75,7 @@ def max_list_length(lists: Sequence[bytes]) -> int:
     return max(map(len, lists)) // ID_BYTES
 
 
-def pad(lists: Sequence[bytes], width: int = 0) -> IdArray:
+def pad_lists(lists: Sequence[bytes], width: int = 0) -> IdArray:
     """Pad packed lists with id 0 into a read-only (lists, width) array. Giving `width` saves finding the longest."""
     return stack_packed(
         list(map(bytes.ljust, lists, repeat(ID_BYTES * (width or max_list_length(lists))), repeat(b"\0")))

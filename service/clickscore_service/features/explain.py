@@ -52,11 +52,11 @@ async def explain(
     recorder = _RecordingStore(store)
     assembler = FeatureAssembler(bundle.encoder, recorder, CacheSettings(bytes=0))
     try:
-        fetched = await assembler.gather(context, candidates)
+        fetched = await assembler.fetch(context, candidates)
     finally:
         await store.close()
     encoded = await assembler.encode(fetched)
-    if not encoded.rows:
+    if not encoded.num_rows:
         raise InputError("the request has no candidates, so there is no score to explain")
 
     def describe_rows(group: RowGroup, states: Sequence[dict[str, str]]) -> Iterator[list[dict[str, Any]]]:
@@ -82,16 +82,16 @@ async def explain(
     ]
     return {
         "context": next(describe_rows(fetched.context, [_row_states(bundle, "context", encoded.context, 0)])) + biases,
-        "candidates": [explained[index] for index in range(encoded.rows)],
-    } | fetched.report.notes()
+        "candidates": [explained[index] for index in range(encoded.num_rows)],
+    } | fetched.warnings.reply_fields()
 
 
 def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[Scores, dict[int, dict[str, str]]]:
     """Each candidate's score and its features' states, by the index of its encoded row."""
-    scores = np.empty(encoded.rows)
+    scores = np.empty(encoded.num_rows)
     states: dict[int, dict[str, str]] = {}
-    for indices in bundle.batch_limits.groups(encoded.lengths(), encoded.rows, _ROWS_PER_RUN):
-        candidates = encoded.candidates(indices)
+    for indices in bundle.batch_limits.groups(encoded.list_lengths(), encoded.num_rows, _ROWS_PER_RUN):
+        candidates = encoded.candidate_inputs(indices)
         scores[indices] = probabilities(
             bundle.rows_session.logits(repeat_context(encoded.context, len(indices)) | candidates)
         )

@@ -15,8 +15,7 @@ from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Side
 from clickscore.sources import FromMap, FromRecord
 from clickscore.values.names import NameIndex
-from clickscore_service.features.record_encoder import RecordEncoder
-from clickscore_service.features.value_encoders import ValueEncoders
+from clickscore_service.features.record_encoder import RecordEncoder, ValueEncoders
 
 # Callers choose the names, so the cache of plans is bounded. Higher limits replan less often, and hold more memory.
 _MAX_CACHED_PLANS = 256  # a full cache is emptied

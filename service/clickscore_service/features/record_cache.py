@@ -159,7 +159,7 @@ class RecordCache:
                 self._recent.pop()
             yield
 
-    def hottest(self) -> Iterator[str]:
+    def hot_keys(self) -> Iterator[str]:
         """Yield the keys that are worth caching in the next version, each once.
 
         First come the keys of recent lookups, among which the frequent ones tend to be early, and then cached keys.

@@ -50,7 +50,7 @@ class FeatureWarnings:
     def _entries(self, kind: str, entity: str) -> dict[str, object]:
         return self._problems.setdefault(kind, {}).setdefault(entity, {})
 
-    def notes(self) -> dict[str, Any]:
+    def reply_fields(self) -> dict[str, Any]:
         """The reply's `missing`, `invalid`, `incomplete`, `ignored` and `degraded`, without those that are empty."""
         fields: dict[str, Any] = {}
         for kind, by_entity in self._problems.items():

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from starlette.types import Message, Receive
 
-from clickscore.errors import InputError, Overloaded, TooLarge, UnsupportedEncoding, quoted
+from clickscore.errors import InputError, Overloaded, TooLarge, UnsupportedEncoding, quote
 from clickscore_service.batching.batcher import ClientDisconnected
 from clickscore_service.messages import MAX_BODY_BYTES
 
@@ -52,7 +52,7 @@ def _decompressor_for(header: bytes) -> _Decompressor | None:
         return None
     if encoding not in ("gzip", "x-gzip", "deflate"):
         raise UnsupportedEncoding(
-            f"Content-Encoding {quoted(encoding)} is not supported; use gzip or deflate, or send a plain body"
+            f"Content-Encoding {quote(encoding)} is not supported; use gzip or deflate, or send a plain body"
         )
     return _Decompressor(encoding)
 

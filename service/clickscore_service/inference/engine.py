@@ -11,7 +11,7 @@ from clickscore.encoding.encoder import Inputs, concat_batches
 from clickscore.runtime.padded import BATCH_SIZES, RUNS_TO_CAPTURE
 from clickscore.runtime.session import RuntimeOptions, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
-from clickscore_service.features.encoded import EncodedRequest, RowIndex, joined, pad
+from clickscore_service.features.encoded import EncodedRequest, RowIndex, concat_lists, pad_lists
 from clickscore_service.inference.planner import RunCost, RunPlanner, best_seconds
 from clickscore_service.inference.tower_cache import TowerCache
 from clickscore_service.observability import metrics
@@ -89,7 +89,7 @@ class InferenceEngine:
 
     def run_slice(self, request: EncodedRequest, indices: RowIndex | None) -> Tensors:
         """The outputs for some of a request's candidates, or for all."""
-        candidates = request.candidates(indices)
+        candidates = request.candidate_inputs(indices)
         row_count = len(next(iter(candidates.values())))
         if self._slate_session is None:
             self._batch_sizes["rows"].observe(row_count)
@@ -102,20 +102,23 @@ class InferenceEngine:
     def run_batch(self, requests: Sequence[EncodedRequest]) -> Tensors:
         """The outputs for several requests, end to end."""
         contexts = concat_batches([request.context for request in requests])
-        row_counts = [request.rows for request in requests]
+        row_counts = [request.num_rows for request in requests]
         if len(row_counts) < sum(row_counts):
             contexts = {name: ids.repeat(row_counts, axis=0) for name, ids in contexts.items()}
-        inputs = contexts | concat_batches([request.singles for request in requests])
-        if requests[0].lists:
-            inputs |= {name: pad(lists) for name, lists in joined([request.lists for request in requests]).items()}
+        inputs = contexts | concat_batches([request.candidate_fields for request in requests])
+        if requests[0].candidate_lists:
+            inputs |= {
+                name: pad_lists(lists)
+                for name, lists in concat_lists([request.candidate_lists for request in requests]).items()
+            }
         self._batch_sizes["rows"].observe(sum(row_counts))
         return self._rows_session.outputs(inputs)
 
     def fill_towers(self, request: EncodedRequest) -> None:
         """Cache the towers of a request's candidates, before any traffic."""
         if self.towers:
-            for indices in self._limits.groups(request.lengths(), request.rows, request.rows, slate=True):
-                self.towers.fill(request.candidates(indices))
+            for indices in self._limits.groups(request.list_lengths(), request.num_rows, request.num_rows, slate=True):
+                self.towers.fill(request.candidate_inputs(indices))
 
     def close(self) -> list[object]:
         """Give up the sessions and the towers, even if a failed request's traceback still refers to the engine."""

@@ -100,19 +100,19 @@ class RunPlanner:
 
     def plan_by_cells(self, request: EncodedRequest) -> RunPlan:
         """The plan of an encoded request that has lists."""
-        row_count, limits = request.rows, self.limits
+        row_count, limits = request.num_rows, self.limits
         if row_count <= self.max_batched_request:
-            batch_rows = self._batch_rows_for(max(request.widths.values()))
+            batch_rows = self._batch_rows_for(max(request.list_widths.values()))
             if row_count <= batch_rows:
-                cells = row_count * limits.cells(request.widths)[1]
+                cells = row_count * limits.cells(request.list_widths)[1]
                 return RunPlan(self.rows_cost.seconds(row_count) + cells * self.seconds_per_cell, batch_rows)
-        per_run, per_row = limits.cells(request.widths, self.has_slate)
-        if per_run + row_count * per_row <= limits.most_cells and row_count <= self.slice_rows:
+        per_run, per_row = limits.cells(request.list_widths, self.has_slate)
+        if per_run + row_count * per_row <= limits.max_cells and row_count <= self.slice_rows:
             return RunPlan(self._seconds(row_count, per_run + row_count * per_row))
-        lengths = request.lengths()
+        lengths = request.list_lengths()
         limits.check(lengths)
         cells = np.broadcast_to(limits.cells(lengths, self.has_slate)[1], row_count)
-        runs = min(row_count, ceil(max(row_count / self.slice_rows, cells.sum() / limits.most_cells)))
+        runs = min(row_count, ceil(max(row_count / self.slice_rows, cells.sum() / limits.max_cells)))
         slices = (
             Slice(indices, self._seconds(len(indices), per_run + int(cells[indices].sum())))
             for indices in limits.groups(lengths, row_count, self.slice_rows, self.has_slate)

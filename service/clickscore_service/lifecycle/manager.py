@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from clickscore.cpus import lower_thread_priority
-from clickscore.errors import InputError, NotFound, Unavailable, quoted
+from clickscore.errors import InputError, NotFound, Unavailable, quote
 from clickscore.registry.repository import Repository
 from clickscore_service.lifecycle.poller import RepositoryPoller
 from clickscore_service.lifecycle.reconciler import ModelReconciler
@@ -59,7 +59,7 @@ class ModelManager:
             raise InputError(f"'model' is required, unless the server is started with --model; {self._available()}")
         model = self.models.get(self._only[0] if name is None else name)
         if model is None:
-            raise NotFound(f"no model {quoted(name)}; {self._available()}")
+            raise NotFound(f"no model {quote(name)}; {self._available()}")
         return model
 
     def servables(self) -> list[Servable]:

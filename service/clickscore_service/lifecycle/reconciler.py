@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from clickscore.errors import StoreDown
-from clickscore.registry.policy import Roles, VersionId, next_step, wanted
+from clickscore.registry.policy import Roles, VersionId, desired_roles, next_step
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 from clickscore.registry.status import VersionStatus
@@ -146,7 +146,7 @@ class ModelReconciler:
                 self._failures.forget(await self._in_thread(partial(self._failures.changed, self._failures.standing)))
             with suppress(StoreDown):
                 if self._absent_entities:
-                    self._absent_entities = await self._resources.store.absent(self._absent_entities)
+                    self._absent_entities = await self._resources.store.unloaded_entities(self._absent_entities)
         finally:
             self._is_rechecking = False
 
@@ -157,7 +157,7 @@ class ModelReconciler:
         readable = scan.readable_versions
         lacking = {number: set(scanned.entities).intersection(absent) for number, scanned in readable.items()}
         holds = {number: scanned.held for number, scanned in readable.items()}
-        if not self.roles.served and not wanted(rollout, holds, lambda number: not lacking[number]).served:
+        if not self.roles.served and not desired_roles(rollout, holds, lambda number: not lacking[number]).served:
             return {}
         preferred = takewhile(lambda number: lacking[number], rollout.preference(holds))
         reasons = {}
@@ -179,7 +179,7 @@ class ModelReconciler:
         """Ask the store for a version's new entities. Whether it lacks one that was not known to be absent."""
         with suppress(StoreDown):
             if unknown := [name for name in self._new_entities(entities) if name not in self._absent_entities]:
-                absent = await self._resources.store.absent(unknown)
+                absent = await self._resources.store.unloaded_entities(unknown)
                 self._absent_entities += absent
                 return bool(absent)
         return False

@@ -60,7 +60,7 @@ def scan_model(
             if stored is None:
                 return last.model_copy(update={"problem": problem})
         found = {number: _scan_version(repository, name, number, repr(stamp), last) for number, stamp in stamps.items()}
-        is_absent = not stamps and repository.lacks(name)
+        is_absent = not stamps and repository.is_model_deleted(name)
     except OSError as error:
         return last.model_copy(update={"problem": str(error)})
     state_since = _since(stored is None and bool(stamps), last.state_absent_since, now)

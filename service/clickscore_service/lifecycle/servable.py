@@ -71,7 +71,7 @@ class Servable:
     async def _prefill(self, served: "Servable") -> None:
         assembler, idle = self.assembler, self._resources.idle
         hot_keys = {
-            entity: cache.hottest()
+            entity: cache.hot_keys()
             for entity, cache in served.assembler.fetcher.caches.items()
             if entity in assembler.fetcher.caches
         }
@@ -82,10 +82,10 @@ class Servable:
                 return
             await assembler.fetcher.read(wanted)
             await idle.wait()
-            ads = next(filter(None, map(wanted.get, assembler.bare_entities)), None)
+            ads = next(filter(None, map(wanted.get, assembler.bare_key_entities)), None)
             if self.engine.towers and ads:
                 with suppress(InputError):  # a key is not all that this version's candidates need
-                    self.engine.fill_towers(await assembler.encode(await assembler.gather(self._golden.context, ads)))
+                    self.engine.fill_towers(await assembler.encode(await assembler.fetch(self._golden.context, ads)))
                 await idle.wait()
 
     async def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from clickscore.registry.policy import Roles, VersionId, wanted
+from clickscore.registry.policy import Roles, VersionId, desired_roles
 from clickscore.registry.rollout import Rollout
 from clickscore.registry.status import VersionStatus, status_of
 from clickscore_service.lifecycle.scan import ModelScan
@@ -27,8 +27,8 @@ def difference_from_wanted(scan: ModelScan, loaded: Roles[VersionId], refusals: 
     """A sentence on the first role whose version is not the one that the repository asks for."""
     rollout, reasons = scan.rollout or Rollout(), _reasons(scan, refusals)
     stored = {number: scanned for number, scanned in scan.versions.items() if not scanned.is_lost}
-    served = wanted(rollout, {number: scanned.held for number, scanned in stored.items()}, lambda _: True).served
-    asked = (rollout.pinned or served, *rollout.named[1:])
+    served = desired_roles(rollout, {number: scanned.held for number, scanned in stored.items()}, lambda _: True).served
+    asked = (rollout.pinned or served, *rollout.assigned_versions[1:])
     for role, number, version in zip(Roles._fields, asked, loaded, strict=True):
         if version != (number and VersionId(number, stored[number].checksum if number in stored else "")):
             has = f"version {version.number} ({version.checksum})" if version else "none"

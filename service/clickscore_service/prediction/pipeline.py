@@ -70,12 +70,12 @@ class ScoringPipeline:
             if seconds_left <= 0:
                 raise TimeoutError
             async with asyncio.timeout(seconds_left):
-                features = await assembler.gather(request.context, request.candidates, store_deadline, count_list_bytes)
+                features = await assembler.fetch(request.context, request.candidates, store_deadline, count_list_bytes)
                 looked_up = monotonic()
                 encoded = await assembler.encode(features)
-                if not encoded.rows:
+                if not encoded.num_rows:
                     return Prediction(request, context, servable, features, encoded, {LOGIT: np.empty(0)})
-                if encoded.widths:
+                if encoded.list_widths:
                     plan = self._admit_lists(permit, engine, encoded, deadline - monotonic())
                 queued = monotonic()
                 job = Job(engine, servable.leases, encoded, plan, context.is_disconnected, timeout_ms / 1000)
@@ -90,8 +90,8 @@ class ScoringPipeline:
         for scores in probabilities.values():
             if not isfinite(scores.dot(scores)):  # the quickest test of them all
                 raise BundleError(f"version {servable.version} gave a score that is not a number; roll it back")
-            if encoded.positions is not None:
-                scores[encoded.positions] = scores.copy()
+            if encoded.request_indices is not None:
+                scores[encoded.request_indices] = scores.copy()
         stage_seconds = (
             started - context.arrived,
             looked_up - started,
@@ -105,8 +105,8 @@ class ScoringPipeline:
         self, permit: Permit, engine: InferenceEngine, encoded: EncodedRequest, seconds_left: float
     ) -> RunPlan:
         """Plan and admit a request again: how long its lists are is known only once it is encoded."""
-        if ID_BYTES * encoded.rows * sum(encoded.widths.values()) > SMALL_LIST_BYTES:
-            self.admission.count_list_bytes(permit, bytes_held(encoded.lists.values()))
+        if ID_BYTES * encoded.num_rows * sum(encoded.list_widths.values()) > SMALL_LIST_BYTES:
+            self.admission.count_list_bytes(permit, bytes_held(encoded.candidate_lists.values()))
         plan = engine.planner.plan_by_cells(encoded)
         self.admission.revise(permit, engine, plan, seconds_left)
         return plan

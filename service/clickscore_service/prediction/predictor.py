@@ -68,7 +68,7 @@ class Predictor:
                     self._on_scored(prediction := await self._pipeline.score(servable, request, context))
                 metrics.canary_fallbacks.labels(name).inc()
             scores = prediction.probabilities[LOGIT].tolist()
-            reply = PredictReply(name, servable.version, scores, **prediction.features.report.notes())
+            reply = PredictReply(name, servable.version, scores, **prediction.features.warnings.reply_fields())
         except Exception as error:
             self.count_failure(error, context, name)
             raise

@@ -51,6 +51,6 @@ class ShadowScorer:
                 logs.exception("the shadow failed", model=shadow.name)
         else:
             scores = prediction.probabilities[LOGIT]
-            shadow.drift.note(None, scores)
+            shadow.drift.observe(None, scores)
             metrics.shadow_requests.labels(shadow.name, "scored").inc()
             metrics.shadow_difference.labels(shadow.name).observe(np.abs(scores - live_scores).mean())

@@ -6,7 +6,8 @@ To add a store:
    the bytes of one JSON object, and raise StoreDown when the backend fails: None means that the key is new.
 2. Override `prepare` if it must load something for a model, and `close` if it holds connections.
 3. If its records can change while the server runs, override `watch`. Otherwise a cached record can be stale for all of
-   `--cache-seconds`. Override `read_with_ttls` too if they expire, and `absent` if it can tell what was never loaded.
+   `--cache-seconds`. Override `read_with_ttls` too if they expire, and `unloaded_entities` if it can
+   tell which entities were never loaded.
 4. Give it a field in `StoreSettings`, an option on the `serve` and `explain` commands, and a branch in `open_store`.
 
 Caching, encoding and the request's deadline are the caller's job.
@@ -70,7 +71,7 @@ class FeatureStore:
         """Like `read`, and also return how long each answer may be kept, for the entities that are `cached`."""
         return await self.read(wanted), {}
 
-    async def absent(self, entities: Collection[str]) -> list[str]:
+    async def unloaded_entities(self, entities: Collection[str]) -> list[str]:
         """Return those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""
         return []
 

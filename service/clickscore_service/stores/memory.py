@@ -9,8 +9,8 @@ from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.tables.joins import open_entity_table
 from clickscore.values.grammar import Grammar
+from clickscore_service.shared_table import SharedTable
 from clickscore_service.stores.base import FeatureStore, KeysByEntity, StoredByEntity
-from clickscore_service.stores.shared_table import SharedTable
 from clickscore_service.stores.table_records import TableRecords
 
 

@@ -9,7 +9,7 @@ from clickscore.errors import BadValue, InputError
 from clickscore.tables.key_index import KeyIndex, RepeatedKey
 from clickscore.tables.reader import TableFile
 from clickscore.values.chunks import Chunk
-from clickscore.values.dates import undecided_dates
+from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.grammar import CURRENT, Grammar
 from clickscore.values.scalars import has_decimal_commas, key_text, plain_text, refuse_thousands_points
 
@@ -64,7 +64,7 @@ class TableRecords:
 
     def chunks(self) -> Iterator[Chunk]:
         """Read the files again, and yield chunks that hold only each key's latest row."""
-        start, dates = 0, undecided_dates([(self.time, self.time_format)])
+        start, dates = 0, ambiguous_date_columns([(self.time, self.time_format)])
         for file in self._files:
             for chunk in file.chunks(dict.fromkeys([*self.columns, self._key_column]), dates):
                 yield chunk.where(self._is_latest[start : start + len(chunk)])
@@ -72,7 +72,7 @@ class TableRecords:
 
     def keys(self, chunk: Chunk) -> list[str]:
         """Each row's canonical key."""
-        return list(map(str, chunk.each(self._key_column, self._grammar.key)))
+        return list(map(str, chunk.apply(self._key_column, self._grammar.key)))
 
     def records(self, chunk: Chunk) -> dict[str, str]:
         """Each row's JSON, by key. Where the bundle formats spell a key differently, it is under both spellings."""
@@ -80,7 +80,7 @@ class TableRecords:
             _refuse_unclear_numbers(chunk, name)
         frame = pl.DataFrame({name: _as_json_values(chunk.columns[name]) for name in self.columns})
         records = frame.to_struct().struct.json_encode().to_list()
-        spellings = [chunk.each(self._key_column, to_text) for to_text in (_current_key, plain_text)]
+        spellings = [chunk.apply(self._key_column, to_text) for to_text in (_current_key, plain_text)]
         return {str(key): record for keys in spellings for key, record in zip(keys, records, strict=True)}
 
 

@@ -12,7 +12,7 @@ from clickscore.runtime.session import RuntimeOptions, Session
 from clickscore_training.compare.results import SLATE_SIZE
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.export.graphs import ServingModule, save_graphs, trace
-from clickscore_training.layers.folding import frozen
+from clickscore_training.layers.folding import constant_folds
 from clickscore_training.models.base import ClickModel
 
 # Timing goes on until both are reached. More give a steadier median, and a slower comparison.
@@ -44,7 +44,7 @@ def slate_ms(model: ClickModel, dataset: Dataset) -> float:
         spec.name: rows[spec.name][: 1 if spec.side == "context" else SLATE_SIZE]
         for spec in dataset.encoder.input_specs()
     }
-    with TemporaryDirectory() as folder, frozen(model.cpu()):
+    with TemporaryDirectory() as folder, constant_folds(model.cpu()):
         save_graphs({"slate.onnx": trace(ServingModule(model), dataset.encoder, one_context=True)}, Path(folder))
         graph = Session(Path(folder) / "slate.onnx", RuntimeOptions())
         return median_ms(lambda: graph.logits(inputs))

@@ -69,7 +69,7 @@ class ComparisonRunner:
         """Hashes each reported row's user: `--user`, else the context's first key, else its most varied field."""
         schema = experiment.features
         keys = [name for name in schema.request_columns(["context"]) if name in schema.keys]
-        user = self._user or next(iter(keys), dataset.encoder.most_varied("context"))
+        user = self._user or next(iter(keys), dataset.encoder.largest_category("context"))
         if not user:
             return None
         hashes = [read_hashes(rows.chunk, user, key_text) for rows in log.read([_reported_split(dataset)])]
@@ -122,7 +122,7 @@ class ComparisonRunner:
         if isinstance(experiment.model, GBDTConfig):
             return fit_gbdt(experiment, experiment.model, dataset)
         with TemporaryDirectory(dir=self._scratch) as checkpoints, redirect_stderr(StringIO()):
-            result = Trainer(experiment, dataset, ancestors, self._dist_context, Path(checkpoints)).learn()
+            result = Trainer(experiment, dataset, ancestors, self._dist_context, Path(checkpoints)).fit()
         return result.logits, partial(slate_ms, result.model, dataset)
 
 

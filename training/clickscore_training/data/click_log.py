@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.errors import BadValue, InputError, quoted
+from clickscore.errors import BadValue, InputError, quote
 from clickscore.schema import Schema
 from clickscore.tables.joins import JoinedChunk, Joiner, in_some_file
 from clickscore.tables.reader import TableFile, TableSource, open_table
@@ -56,8 +56,8 @@ class ClickLog:
         self._label_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
         self._open(experiment.features, self.tables)
         self._check_no_overlap()
-        self.selection = choose_split_rule(self.data, self.time_format, self.files)
-        # For a split that `holding_out` has narrowed: which of the rows that the split rule gives it remain in it.
+        self.split_rule = choose_split_rule(self.data, self.time_format, self.files)
+        # For a split that `narrow_split` has narrowed: which of the rows that the split rule gives it remain in it.
         self._held_out_masks: dict[Split, NDArray[np.bool_]] = {}
 
     def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
@@ -105,7 +105,7 @@ class ClickLog:
                 if Path(file.address).resolve() in train_paths:
                     raise InputError(f"{file.address} is in both data.train and data.{split}")
 
-    def joined_for(self, schema: Schema, tables: Mapping[str, TableSource]) -> "ClickLog":
+    def with_schema(self, schema: Schema, tables: Mapping[str, TableSource]) -> "ClickLog":
         """A copy that has the same rows in the same splits, and reads another model's features."""
         other = copy(self)
         timed = self._schema if self._schema.time else schema
@@ -114,7 +114,7 @@ class ClickLog:
         other.files = {split: [file for file in files if file.address in known] for split, files in other.files.items()}
         return other
 
-    def holding_out(self, split: Split, mask: NDArray[np.bool_]) -> "ClickLog":
+    def narrow_split(self, split: Split, mask: NDArray[np.bool_]) -> "ClickLog":
         """A copy in which a held-out split keeps only the rows in `mask`, which has an entry for each of its rows.
 
         The other rows become training rows if they come from `data.train`. Otherwise they go unused.
@@ -125,13 +125,13 @@ class ClickLog:
         other._held_out_masks = self._held_out_masks | {split: kept}
         return other
 
-    def read(self, splits: Collection[Split], also: Iterable[str] = ()) -> Iterator[LogChunk]:
+    def read(self, splits: Collection[Split], extra_columns: Iterable[str] = ()) -> Iterator[LogChunk]:
         """Yield the rows of these splits in the files' order, so chunks of different splits may alternate.
 
-        `also` names columns to read besides those that the features and labels need.
+        `extra_columns` names columns to read besides those that the features and labels need.
         """
         seen_labels: set[float] = set()
-        for split, chunk, times, draws in self._split_chunks(splits, [*self._label_columns, *also]):
+        for split, chunk, times, draws in self._split_chunks(splits, [*self._label_columns, *extra_columns]):
             clicks = read_clicks(chunk, self.data.label, seen_labels)
             weights = self._weights(chunk)
             yield LogChunk(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
@@ -145,9 +145,9 @@ class ClickLog:
             return
         for chunk in self._chunks(self.files["train"], self._label_columns):
             times = read_times(chunk, self.data.time, self.time_format)
-            unused = chunk.where((times < self.selection.train_from) | (times > self.selection.train_until))
+            unused = chunk.where((times < self.split_rule.train_from) | (times > self.split_rule.train_until))
             if len(unused):
-                yield self.joiner.table_rows(unused, entities), read_clicks(unused, self.data.label, set())
+                yield self.joiner.table_indices(unused, entities), read_clicks(unused, self.data.label, set())
 
     def _chunks(self, files: Iterable[TableFile], columns: list[str]) -> Iterator[Chunk]:
         return (chunk for file in files for chunk in self.joiner.chunks(file, columns))
@@ -158,7 +158,7 @@ class ClickLog:
         """Cut each raw chunk by split, and yield the wanted parts with their rows' times and draws."""
         mask_offsets = dict.fromkeys(self._held_out_masks, 0)  # how much of each mask earlier chunks have used
         for source, files in self.files.items():
-            if source not in splits and not (source == "train" and self.selection.cuts_valid):
+            if source not in splits and not (source == "train" and self.split_rule.cuts_valid):
                 continue
             first_index = 0
             for chunk in self._chunks(files, columns):
@@ -166,7 +166,7 @@ class ClickLog:
                 first_index += len(chunk)
                 time = self.data.time
                 times = read_times(chunk, time, self.time_format) if time else np.zeros(len(chunk), np.int64)
-                assigned = self.selection.assign(source, times, draws)
+                assigned = self.split_rule.assign(source, times, draws)
                 for split in assigned.keys() & self._held_out_masks.keys():
                     indices = np.flatnonzero(assigned[split])
                     kept = self._held_out_masks[split][mask_offsets[split] :]
@@ -188,7 +188,7 @@ class ClickLog:
 def _parse_weight(value: object) -> float:
     weight = number(value)
     if weight is None or not 0 <= weight < _MAX_WEIGHT:
-        raise BadValue(f"a weight is a number, 0 or more; got {quoted(value)}")
+        raise BadValue(f"a weight is a number, 0 or more; got {quote(value)}")
     return weight
 
 
@@ -201,7 +201,7 @@ def read_clicks(chunk: Chunk, name: str, seen_labels: set[float]) -> NDArray[np.
     def parse_label(value: object) -> float:
         label = _LABELS.get((canonical_text(value) or "").lower())
         if label is None:
-            found = "it is empty" if canonical_text(value) is None else f"got {quoted(value)}"
+            found = "it is empty" if canonical_text(value) is None else f"got {quote(value)}"
             raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
         seen_labels.add(label)
         if {0.0, -1.0} <= seen_labels:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from clickscore.encoding.parsing import ParsedColumn
 from clickscore.values.chunks import Chunk
-from clickscore.values.hashing import NO_ROW, Hashes, positions, read_hashes, text_hash
+from clickscore.values.hashing import NOT_FOUND, Hashes, find_sorted, read_hashes, text_hash
 from clickscore.values.scalars import canonical_text, read_numbers
 from clickscore.values.times import Times, read_times
-from clickscore_training.data.splitmix import mixed
+from clickscore_training.data.splitmix import mix_bits
 
 # A column that goes into a row's hash: its name, how it is parsed, and its format if it is a time.
 HashedColumn = tuple[str, Literal["category", "number", "time"], str | None]
@@ -46,16 +46,16 @@ def row_hashes(chunk: Chunk, columns: Iterable[HashedColumn], parsed: Mapping[st
         column = parsed.get(name)
         salt = np.uint64(text_hash(name))
         if kind == "category" and column:
-            total += mixed(column.values ^ salt).take(column.codes)
+            total += mix_bits(column.values ^ salt).take(column.codes)
         elif kind == "category":
-            total += mixed(read_hashes(chunk, name, canonical_text) ^ salt)
+            total += mix_bits(read_hashes(chunk, name, canonical_text) ^ salt)
         elif kind == "time":
-            total += mixed(read_times(chunk, name, time_format).view(np.uint64) ^ salt)
+            total += mix_bits(read_times(chunk, name, time_format).view(np.uint64) ^ salt)
         else:
             # As float32, so that a few digits more or less do not make another row. `fmin` turns every NaN into 2e38.
             numbers = column.values if column else read_numbers(chunk, name)
-            total += mixed(np.fmin(np.clip(numbers, -1e38, 1e38), 2e38).astype(np.float32).view(np.uint32) ^ salt)
-    return mixed(total)
+            total += mix_bits(np.fmin(np.clip(numbers, -1e38, 1e38), 2e38).astype(np.float32).view(np.uint32) ^ salt)
+    return mix_bits(total)
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ class RowSample:
 
     def matches(self, hashes: Hashes) -> NDArray[np.bool_]:
         """Whether each of the rows that are in range is in the set. The other rows get no entry."""
-        found: NDArray[np.bool_] = positions(self.hashes, hashes[hashes <= self._max_hash]) != NO_ROW
+        found: NDArray[np.bool_] = find_sorted(self.hashes, hashes[hashes <= self._max_hash]) != NOT_FOUND
         return found
 
-    def can_judge(self, hashes: Hashes) -> bool:
+    def can_decide(self, hashes: Hashes) -> bool:
         """Whether enough of these rows are in range to tell if they overlap the set."""
         return len(self.hashes) < _SAMPLE_SIZE or len(self.matches(hashes)) >= _MIN_SAMPLED
 
@@ -96,13 +96,13 @@ class RowSample:
         allowed_rate = self.repeat_rate + _TOLERATED_SHARE * (1 - self.repeat_rate)
         # The variance of a binomial count, doubled since `repeat_rate` is an estimate too.
         error = np.sqrt(2 * len(matches) * self.repeat_rate * (1 - self.repeat_rate))
-        return self.can_judge(hashes) and bool(matches.sum() <= allowed_rate * len(matches) + _STANDARD_ERRORS * error)
+        return self.can_decide(hashes) and bool(matches.sum() <= allowed_rate * len(matches) + _STANDARD_ERRORS * error)
 
 
 EMPTY_SAMPLE = RowSample(np.empty(0, np.uint64))
 
 
-class Until(NamedTuple):
+class TimeCutoff(NamedTuple):
     """The time of the last row that a version learned from. Its fields are stored by position."""
 
     moment: int
@@ -114,10 +114,10 @@ class Until(NamedTuple):
         return (times > self.moment) & ((self.column, self.time_format) == (column, time_format))
 
 
-class Unsampled(NamedTuple):
+class Format1Rows(NamedTuple):
     """What a bundle of format 1, which has no sample, says of its rows. Its fields are stored by position."""
 
-    until: Until | None
+    until: TimeCutoff | None
     valid_rows: int  # how many
     valid_digest: str | None  # of its validation labels, unless it went on to learn from those rows
     test_rows: int | None  # how many
@@ -127,9 +127,9 @@ class Unsampled(NamedTuple):
 class LearnedRows:
     """All that is known of the rows that a version learned from, itself or through a warm start or a teacher."""
 
-    until: Until | None  # None if some rows had no time, or had it in another column or format
+    until: TimeCutoff | None  # None if some rows had no time, or had it in another column or format
     samples: Mapping[tuple[HashedColumn, ...], RowSample]  # by the columns that were hashed
-    unsampled: frozenset[Unsampled] = frozenset()  # one for each version of format 1 in the lineage
+    unsampled: frozenset[Format1Rows] = frozenset()  # one for each version of format 1 in the lineage
 
     def union(self, other: "LearnedRows") -> "LearnedRows":
         """The rows that either learned from. Where both sampled the same columns, this one's repeat rate stays."""
@@ -156,8 +156,8 @@ class LearnedRows:
             tuple(map(tuple, columns)): RowSample(arrays[f"{name}.{index}"], repeat_rate)
             for index, (columns, repeat_rate) in enumerate(header["samples"])
         }
-        unsampled = frozenset(Unsampled(until and Until(*until), *rest) for until, *rest in header["unsampled"])
-        return cls(header["until"] and Until(*header["until"]), samples, unsampled)
+        unsampled = frozenset(Format1Rows(until and TimeCutoff(*until), *rest) for until, *rest in header["unsampled"])
+        return cls(header["until"] and TimeCutoff(*header["until"]), samples, unsampled)
 
 
 class RowSampler:
@@ -179,7 +179,7 @@ class RowSampler:
         self._train = previous.plus(hashes)
         hashes = hashes[hashes <= self._train.hashes[-1]]
         # Move the old counts to the new sample's order, and add this chunk's. Bin 0 takes the hashes that dropped out.
-        bins = 1 + positions(self._train.hashes, np.concatenate([previous.hashes, hashes]))
+        bins = 1 + find_sorted(self._train.hashes, np.concatenate([previous.hashes, hashes]))
         counts = np.concatenate([self._train_counts, np.ones(len(hashes))])
         self._train_counts = np.bincount(bins, counts)[1:].astype(np.float64)
 
@@ -191,10 +191,10 @@ class RowSampler:
     def overlap(self) -> float:
         """The share of validation rows that are training rows too, or 0 unless that is clearly more than chance."""
         sample = replace(self._train, repeat_rate=min(1, self._train_repeat_rate + _OVERLAP_MARGIN))
-        is_clear = sample.can_judge(self._valid_hashes) and not sample.excludes(self._valid_hashes)
+        is_clear = sample.can_decide(self._valid_hashes) and not sample.excludes(self._valid_hashes)
         return float(sample.matches(self._valid_hashes).mean()) if is_clear else 0
 
-    def learned(self, until: Until | None, with_valid: bool, ancestors: Iterable[LearnedRows]) -> LearnedRows:
+    def learned_rows(self, until: TimeCutoff | None, with_valid: bool, ancestors: Iterable[LearnedRows]) -> LearnedRows:
         """The record for a model of the training rows, and of the validation rows too if `with_valid`."""
         combined = reduce(LearnedRows.union, ancestors, LearnedRows(until, {self._columns: self._train}))
         sample = combined.samples[self._columns]

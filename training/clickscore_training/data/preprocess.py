@@ -18,7 +18,7 @@ from clickscore.errors import InputError
 from clickscore.progress import progress, say
 from clickscore.schema import SIDES
 from clickscore.tables.joins import JoinStats
-from clickscore.tables.reader import skipped_rows
+from clickscore.tables.reader import describe_skipped
 from clickscore.values.chunks import Chunk
 from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
@@ -46,7 +46,7 @@ class Dataset:
     shards: dict[Split, Shard]
     final_splits: tuple[Split, ...]  # what the published model learns from: "valid" too, if it is refitted
     sample: Chunk  # some raw training rows, all from one chunk, to make example requests from
-    matches: JoinStats  # over `final_splits`
+    join_stats: JoinStats  # over `final_splits`
     click_stats: ClickStats
     row_sampler: RowSampler
 
@@ -59,7 +59,7 @@ def preprocess(
     `inherited` holds the fields of the version that a warm start begins from, and is otherwise empty. The vocabularies
     cover the validation rows too if the model will be refitted on them; `TrainSet` masks their values until then.
     """
-    refits = experiment.training.refit and log.selection.valid_from is not None
+    refits = experiment.training.refit and log.split_rule.valid_from is not None
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
     splits: list[Split] = ["train", *log.held_out_splits]
     vocabulary = VocabularyBuilder(experiment.features, experiment.training)
@@ -114,7 +114,7 @@ def preprocess(
         # Training needs weight on both clicks and non-clicks. Measuring needs it on either.
         if not (shard.totals.weights.all() if split == "train" else shard.totals.weights.any()):
             raise InputError(f"there are too few {split} rows with a weight; the log is too small or too recent")
-    for message in [*skipped_rows(log.all_files), *map(join_stats.line, join_stats.tried)]:
+    for message in [*describe_skipped(log.all_files), *map(join_stats.describe, join_stats.tried)]:
         say(message)
     for split, shard in shards.items():
         say(_describe(split, shard, has_time=log.data.time is not None))
@@ -125,7 +125,7 @@ def _check_joins(join_stats: JoinStats) -> None:
     for entity, share in join_stats.shares().items():
         if share < _MIN_MATCHED_SHARE:
             raise InputError(
-                f"{join_stats.line(entity)}; check that the log and the table write its key, and any time, "
+                f"{join_stats.describe(entity)}; check that the log and the table write its key, and any time, "
                 "the same way (--force trains anyway)"
             )
 

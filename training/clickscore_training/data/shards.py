@@ -69,7 +69,7 @@ class Shard:
                 spans = np.column_stack([self._member_counts[name] + column.starts, column.lengths])
                 self._write(f"{name}.spans", spans.astype(np.int64))
                 self._member_counts[name] += len(column.members)
-            ids, uses = (column.members, column.uses()) if isinstance(column, Ragged) else (column.ravel(), 1)
+            ids, uses = (column.members, column.member_counts()) if isinstance(column, Ragged) else (column.ravel(), 1)
             self._write(name, ids)
             np.add.at(self.id_counts, ids.astype(np.intp), uses)
         self._write("clicks", labels.clicks)

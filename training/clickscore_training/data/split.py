@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from clickscore.config import seconds
 from clickscore.errors import InputError
 from clickscore.tables.reader import TableFile
-from clickscore.values.dates import undecided_dates
+from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.times import SECOND, Times, read_times
 from clickscore_training.config import DataConfig
 
@@ -84,7 +84,7 @@ def _sketch_times(
     """
     kept, counts = [np.empty(0, np.int64)], [np.empty(0)]
     for file in files:
-        for chunk in file.chunks([column], undecided_dates([(column, time_format)])):
+        for chunk in file.chunks([column], ambiguous_date_columns([(column, time_format)])):
             times = np.sort(read_times(chunk, column, time_format))
             times = times[(times >= start) & (times <= until)]
             ranks = np.linspace(0, len(times) - 1, min(len(times), _TIMES_KEPT_PER_CHUNK)).round()

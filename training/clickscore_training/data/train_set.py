@@ -25,31 +25,31 @@ class TrainSet:
     """
 
     def __init__(
-        self, encoder: Encoder, shards: Sequence[Shard], training: TrainingConfig, inherited: NDArray[np.bool_]
+        self, encoder: Encoder, shards: Sequence[Shard], training: TrainingConfig, is_inherited: NDArray[np.bool_]
     ) -> None:
         self.encoder = encoder
-        self.inherited = inherited  # for each id, whether a warm start has its weights
+        self.is_inherited = is_inherited  # for each id, whether a warm start has its weights
         self.teacher_logits: NDArray[np.float64] | None = None  # for each row; the trainer sets them to distil
         self._shards = shards
         self._starts = np.cumsum([0, *map(len, shards)])  # each shard's first index, and then the number of rows
         self._negative_rate = training.negative_rate
 
         # How often the rows use each id.
-        self.counts = sum((shard.id_counts for shard in shards[1:]), shards[0].id_counts)
+        self.id_counts = sum((shard.id_counts for shard in shards[1:]), shards[0].id_counts)
         # For each id, the one that `inputs` gives in its place: itself, or `unseen` if it is too rare in these rows.
-        self.stands_for = np.arange(encoder.num_embeddings, dtype=np.int32)
+        self.id_map = np.arange(encoder.num_embeddings, dtype=np.int32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
-            too_rare = self.counts[known] < (field.feature.min_count or training.min_count)
-            self.stands_for[known][too_rare & ~inherited[known]] = field.unseen
+            too_rare = self.id_counts[known] < (field.feature.min_count or training.min_count)
+            self.id_map[known][too_rare & ~is_inherited[known]] = field.unseen
 
         num_non_clicks, num_clicks = np.sum([shard.totals.row_counts for shard in shards], axis=0)
         # The expected number of rows in an epoch, which samples the non-clicks down.
-        self.rows = round(float(num_clicks + num_non_clicks * self._negative_rate))
+        self.rows_per_epoch = round(float(num_clicks + num_non_clicks * self._negative_rate))
         weights = np.sum([shard.totals.weights for shard in shards], axis=0)
         self.mean_weight = float(weights.sum() / len(self))
         # The weighted odds of a click in the log as it is, with no correction for negative sampling.
-        self.logged_odds = float(weights[1] / weights[0])
+        self.click_odds = float(weights[1] / weights[0])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -104,7 +104,7 @@ class TrainSet:
     def inputs(self, indices: Indices) -> Inputs:
         """The model's inputs for these rows, whose indices must ascend."""
         inputs = concat_batches([shard.inputs(part) for shard, part in self._by_shard(indices)])
-        return {name: self.stands_for[ids] for name, ids in inputs.items()}
+        return {name: self.id_map[ids] for name, ids in inputs.items()}
 
     def labels(self, indices: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         """The clicks and the weights of these rows, whose indices must ascend."""

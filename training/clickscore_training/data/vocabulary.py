@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from clickscore.cpus import parallel_map
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import CategoryField, Field, NumberField, in_buckets
+from clickscore.encoding.fields import CategoryField, Field, NumberField, to_hash_buckets
 from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Schema
 from clickscore.values.hashing import NO_HASH, Hashes
@@ -75,7 +75,7 @@ class VocabularyBuilder:
         def count_for(owner: str) -> None:
             for column in [parsed[name] for name in self._owners if self._owners[name] == owner]:
                 counts = np.bincount(column.codes)
-                hashes = in_buckets(column.values, self._schema.features[owner].hash_buckets)
+                hashes = to_hash_buckets(column.values, self._schema.features[owner].hash_buckets)
                 self._value_counts[owner].add(hashes, counts.repeat(column.lengths) if len(column.lengths) else counts)
 
         parallel_map(count_for, self._value_counts)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.ragged import PADDING
 from clickscore.values.chunks import Indices
-from clickscore_training.layers.folding import frozen
+from clickscore_training.layers.folding import constant_folds
 from clickscore_training.models.base import ClickModel
 
 _BATCH_ROWS = 1024  # read and scored at a time; more spread the cost of a call, and fewer take less memory
@@ -75,7 +75,7 @@ def predict(model: ClickModel, source: EncodedRows, indices: Indices | None = No
     model.eval()
     logits = np.empty(len(source if indices is None else indices))
     start = 0
-    with torch.no_grad(), frozen(model, lazily=True):
+    with torch.no_grad(), constant_folds(model, lazily=True):
         for batch in read_batches(source, indices):
             for part in micro_batches(model, batch):
                 ids = tensors(part, model.intercept.device)

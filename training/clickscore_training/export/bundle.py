@@ -55,7 +55,7 @@ def write_bundle(
         weight.data.masked_fill_(weight.data.abs() < _MIN_WEIGHT, 0)
     folder.mkdir()
     served = ServingModule(model.eval())
-    limits = BatchLimits(encoder, model.settings.model_dump(), CPU_CELLS)
+    limits = BatchLimits(encoder, model.config.model_dump(), CPU_CELLS)
     encoder.save(folder)
     graphs = export_graphs(model, encoder, folder)
     quantized_graphs: dict[str, str] = {}

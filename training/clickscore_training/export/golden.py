@@ -96,7 +96,7 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, min_share: f
     is_list = field is not None and field.feature.type == "list"
     counts: Counter[str] = Counter()
     if name in sample.columns:
-        values, codes = sample.convert(name, CURRENT.rule(field.feature) if field else CURRENT.key)
+        values, codes = sample.apply_distinct(name, CURRENT.rule(field.feature) if field else CURRENT.key)
         for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
             texts: list[Any] = value if isinstance(value, list) else [value]
             counts.update(dict.fromkeys(filter(None, texts), count))

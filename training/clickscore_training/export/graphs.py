@@ -19,8 +19,8 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.runtime.session import LOGIT, PROBABILITY
 from clickscore_training.export.tower_split import split_at_towers
 from clickscore_training.layers.embedding import IdTensors
-from clickscore_training.layers.folding import frozen
-from clickscore_training.layers.towers import towers_pay, with_towers
+from clickscore_training.layers.folding import constant_folds
+from clickscore_training.layers.towers import enable_towers, has_useful_towers
 from clickscore_training.models.base import ClickModel
 
 _ROWS_FILE = "model.onnx"
@@ -51,10 +51,10 @@ class ServingModule(nn.Module):
 
 def export_graphs(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
     """Writes the graphs and their weights into `folder`, and returns each role's file name."""
-    with frozen(model), torch.no_grad():
+    with constant_folds(model), torch.no_grad():
         graphs = {role: trace(ServingModule(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
-        if model.settings.may_have_towers and towers_pay(model.body):
-            with with_towers(model):
+        if model.config.may_have_towers and has_useful_towers(model.body):
+            with enable_towers(model):
                 graphs |= split_at_towers(trace(ServingModule(model), encoder, one_context=True), encoder)
         files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}
         save_graphs({files[role]: graph for role, graph in graphs.items()}, folder)

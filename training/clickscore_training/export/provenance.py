@@ -11,7 +11,7 @@ from clickscore.bundle.manifest import LEARNED_ROWS_FILE, VALIDATED_FILE, Manife
 from clickscore.encoding.ragged import IdArray
 from clickscore.schema import ANY_EPOCH
 from clickscore.values.times import from_datetime
-from clickscore_training.data.learned_rows import LearnedRows, Unsampled, Until
+from clickscore_training.data.learned_rows import Format1Rows, LearnedRows, TimeCutoff
 
 PROVENANCE_FILES = frozenset([LEARNED_ROWS_FILE, VALIDATED_FILE])
 
@@ -57,9 +57,9 @@ def _learned_rows_of_format_1(manifest: Manifest) -> LearnedRows:
     metrics = manifest.metrics
     until = None
     if last and column:  # format 1 took any number as a time, and only a plausible one is read alike now
-        until = Until(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
+        until = TimeCutoff(from_datetime(last), column, None if last.year >= 1990 else ANY_EPOCH)
     digest = None if metrics.refitted else metrics.valid_rows_digest
-    unsampled = Unsampled(until, metrics.valid.rows, digest, metrics.test.rows if metrics.test else None)
+    unsampled = Format1Rows(until, metrics.valid.rows, digest, metrics.test.rows if metrics.test else None)
     return LearnedRows(until, {}, frozenset([unsampled]))
 
 

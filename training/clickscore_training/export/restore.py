@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from clickscore.bundle.manifest import PARAMETERS_FILE, Manifest
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.parsing import parse_features
-from clickscore.encoding.ragged import IdArray, renumbered
+from clickscore.encoding.ragged import IdArray, remap_ids
 from clickscore.errors import BundleError
 from clickscore.registry.repository import Repository
 from clickscore.schema import SIDES
@@ -54,11 +54,11 @@ class RestoredModel:
         """
         schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
-        for rows in log.joined_for(schema, self.experiment.tables(folder) | log.tables).read(splits):
+        for rows in log.with_schema(schema, self.experiment.tables(folder) | log.tables).read(splits):
             parsed = parse_features(rows.chunk, schema, schema.features)
             columns = self.encoder.encode_parsed(parsed, SIDES)
             if self.id_map is not None:
-                columns = {name: renumbered(column, self.id_map) for name, column in columns.items()}
+                columns = {name: remap_ids(column, self.id_map) for name, column in columns.items()}
             shards[rows.split].append(columns, rows.labels)
         return shards
 
@@ -68,7 +68,7 @@ def restore(repository: Repository, name: str, version: int) -> RestoredModel:
     description = f"version {version} of '{name}'"
     try:
         provenance_files = repository.manifest(name, version).files.keys() & PROVENANCE_FILES
-        with repository.copied(name, version, also=[PARAMETERS_FILE, *provenance_files]) as folder:
+        with repository.local_copy(name, version, also=[PARAMETERS_FILE, *provenance_files]) as folder:
             manifest = Manifest.read(folder)
             weights = load_file(folder / PARAMETERS_FILE)
             encoder = Encoder.load(manifest.features, folder)

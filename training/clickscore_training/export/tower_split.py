@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from clickscore.encoding.encoder import Encoder
-from clickscore_training.layers.towers import LEAST_SAVING, MARK
+from clickscore_training.layers.towers import MIN_TOWER_SAVING, TOWER_OP_TYPE
 
 
 def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
@@ -20,7 +20,7 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     for node in list(graph):
         if not context_dependent.isdisjoint(node.inputs):
             context_dependent.update(node.outputs)
-        if node.op_type == MARK:
+        if node.op_type == TOWER_OP_TYPE:
             tower_saving = node.attributes.pop("saving").as_int()
             node.domain, node.op_type = "", "Identity"
             if node.outputs[0] not in context_dependent:
@@ -28,7 +28,7 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
                 tower_outputs.append(node.outputs[0])
                 saving += tower_saving
     graph.opset_imports.pop("clickscore", None)
-    if saving < LEAST_SAVING:
+    if saving < MIN_TOWER_SAVING:
         return {}
     # Each graph's inputs and outputs. The head gives only the logit.
     parts = {"tower": (candidate_inputs, tower_outputs), "head": ([*graph.inputs, *tower_outputs], graph.outputs[:1])}

@@ -20,9 +20,9 @@ _MAX_LOSS_INCREASE = 0.005  # as a share of the served version's log loss
 _MAX_CLICK_RATE_RATIO = 1.25  # between this log and the served version's, either way
 
 
-def worse_than_constant(valid: Outcomes, logits: Floats, training_rate: float) -> Iterator[str]:
+def worse_than_constant(valid: Outcomes, logits: Floats, training_click_rate: float) -> Iterator[str]:
     """Hold a model whose log loss is worse than that of always predicting the training rows' click rate."""
-    constant = valid.losses(math.log(training_rate / (1 - training_rate)))
+    constant = valid.losses(math.log(training_click_rate / (1 - training_click_rate)))
     excess = valid.estimate(valid.losses(logits) - constant)
     if excess.mean > _STANDARD_ERRORS_FROM_CONSTANT * excess.error:
         loss = valid.estimate(constant).mean

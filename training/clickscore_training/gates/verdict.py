@@ -34,7 +34,7 @@ def hold_reasons(
     ]
     if log.data.valid and (share := dataset.row_sampler.overlap()):
         reasons.append(f"about {share:.0%} of the rows of data.valid are in data.train too, so its figures mean little")
-    reasons += checks.worse_than_constant(valid, logits, result.training_rate)
+    reasons += checks.worse_than_constant(valid, logits, result.training_click_rate)
     reasons += checks.miscalibrated(valid, logits)
     if served:
         rates = served.manifest.metrics.click_rate, result.metrics.click_rate

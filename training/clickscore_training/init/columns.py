@@ -64,7 +64,7 @@ class ColumnProfile:
         self._chunk = sample.chunk
         self._is_partial = name in sample.partial
         self._is_numeric = name in sample.numeric
-        texts, codes = self._chunk.convert(name, lambda value: (cell_text(value) or "").strip())
+        texts, codes = self._chunk.apply_distinct(name, lambda value: (cell_text(value) or "").strip())
         distinct, inverse = np.unique(np.array(texts, object), return_inverse=True)
         self.codes = inverse[codes]  # each row's index into the distinct texts
         self.num_distinct = len(distinct)  # missing values count too
@@ -104,13 +104,13 @@ class ColumnProfile:
     def times(self) -> Times:
         """Each row's value as a time, or `NO_TIME` where it is not one. If many are not, all are `NO_TIME`."""
         with suppress(InputError):  # the fast way, for a column of times only
-            first = self._chunk.only([self.name]).take(np.arange(min(len(self.codes), _FIRST_TIMES)))
+            first = self._chunk.select([self.name]).take(np.arange(min(len(self.codes), _FIRST_TIMES)))
             read_times(first, self.name, self.time_format, required=False)
             return read_times(self._chunk, self.name, self.time_format, required=False)
         parse = partial(time_of, time_format=self.time_format)
         if not is_negligible(count_invalid(self._chunk, self.name, parse), self._chunk.columns[self.name].count()):
             return np.full(len(self.codes), NO_TIME)
-        moments, codes = self._chunk.convert(self.name, or_none(parse))
+        moments, codes = self._chunk.apply_distinct(self.name, or_none(parse))
         return np.array([NO_TIME if moment is None else moment for moment in moments], np.int64)[codes]
 
     @cached_property

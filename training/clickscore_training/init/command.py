@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clickscore.errors import InputError, did_you_mean, quoted
+from clickscore.errors import InputError, did_you_mean, quote
 from clickscore.registry.repository import MODEL_NAME
 from clickscore.schema import check_time_options
 from clickscore.tables.reader import open_table
@@ -24,7 +24,7 @@ _GENERIC_NAMES = {"train", "log", "logs", "data", "clicks", "impressions", "day"
 
 
 @dataclass(frozen=True)
-class Stated:
+class InitOptions:
     """The command's options for what cannot be inferred from the files."""
 
     time: str | None = None
@@ -35,7 +35,7 @@ class Stated:
 
 
 def write_draft(
-    log: str, label: str, tables: Mapping[str, str], name: str | None, out: Path | None, options: Stated
+    log: str, label: str, tables: Mapping[str, str], name: str | None, out: Path | None, options: InitOptions
 ) -> str:
     """Write an experiment file to `out`, or to NAME.yaml, and return the summary to print. It overwrites no file.
 
@@ -47,7 +47,7 @@ def write_draft(
         raise InputError(f"--table-columns names '{entity}', which has no --table{did_you_mean(entity, tables)}")
     name = name or _model_name_for(str(out or log))
     if not re.fullmatch(MODEL_NAME, name):
-        raise InputError(f"{quoted(name)} is not a model name; use letters, digits, '_', '-' and '.'")
+        raise InputError(f"{quote(name)} is not a model name; use letters, digits, '_', '-' and '.'")
     out = out or Path(f"{name}.yaml")
     if out.exists():
         raise InputError(f"{out} exists already; delete it, or choose another file with --out")
@@ -78,7 +78,7 @@ def _enable(draft: Draft, names: Sequence[str]) -> None:
     for name in names:
         found = NameIndex(lines).find(name)
         if found is None:
-            raise InputError(f"--enable: there is no column {quoted(name)} to enable{did_you_mean(name, lines, 0)}")
+            raise InputError(f"--enable: there is no column {quote(name)} to enable{did_you_mean(name, lines, 0)}")
         line = lines[found]
         if line.why_left_out and not line.is_undecided:
             line.warning = line.why_left_out

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clickscore.errors import InputError, quoted
+from clickscore.errors import InputError, quote
 from clickscore.schema import ENTITY_NAME
 from clickscore.tables.key_index import KeyIndex, RepeatedKey
 from clickscore.tables.reader import open_table
-from clickscore.values.names import folded
+from clickscore.values.names import fold_name
 from clickscore_training.init import hints
 from clickscore_training.init.columns import ColumnProfile
 from clickscore_training.init.samples import is_negligible, sample_table
@@ -40,7 +40,7 @@ class TableProfile:
     def __init__(self, entity: str, path: str, log_names: list[str], columns: list[str] | None) -> None:
         """`log_names` are the log's columns, which help to recognize a header. `columns` is for a table with none."""
         if not re.fullmatch(ENTITY_NAME, entity):
-            raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
+            raise InputError(f"{quote(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
         self.entity = entity
         self.files = open_table(path, [*log_names, "id", f"{entity}_id"], columns, every_column=True)
         self.sample = sample_table(self.files)
@@ -98,7 +98,7 @@ def find_join(
         )
     _, key, table_key, source = max(options, key=lambda option: option[0])
     index, time = _index_table(table, table_key, log_has_time)
-    matched = float(np.mean(index.rows_of(source.hashes) >= 0))
+    matched = float(np.mean(index.indices_of(source.hashes) >= 0))
     if matched < _MIN_MATCHED_SHARE:
         raise InputError(
             f"only {matched:.1%} of the rows' '{key}' are in {table.files[0].address}; check how both write it"
@@ -111,10 +111,10 @@ def _key_options(
 ) -> Iterator[tuple[_KeyRank, str, str, ColumnProfile]]:
     """Yield each pair of a source and a table column that are named alike: its rank, both names, and the source."""
     for name, source in sources.items():
-        bare_name = folded(name if is_direct else name.partition(".")[2])
+        bare_name = fold_name(name if is_direct else name.partition(".")[2])
         names_entity = hints.stem(bare_name) == hints.stem(table.entity)
         for table_name, column in table.columns.items():
-            has_same_name = bare_name == folded(table_name)
+            has_same_name = bare_name == fold_name(table_name)
             has_same_stem = hints.stem(bare_name) == hints.stem(table_name) != ""
             is_id = hints.suggests(table_name, hints.ID)
             if not (has_same_name or has_same_stem or (names_entity and is_id)):

@@ -11,10 +11,10 @@ import polars as pl
 
 from clickscore.errors import BadColumn, BadValue, InputError
 from clickscore.progress import progress
-from clickscore.tables.dtypes import concatenated
+from clickscore.tables.dtypes import concat_series
 from clickscore.tables.reader import TableFile
 from clickscore.values.chunks import Chunk, Indices
-from clickscore.values.names import folded
+from clickscore.values.names import fold_name
 from clickscore.values.scalars import number, read_numbers
 from clickscore_training.data.splitmix import row_hash_uniform
 
@@ -70,16 +70,16 @@ def count_invalid(chunk: Chunk, name: str, parse: Callable[[Any], Any]) -> int:
             return False
         return True
 
-    filled = chunk.only([name]).where(chunk.columns[name].is_not_null().to_numpy())
+    filled = chunk.select([name]).where(chunk.columns[name].is_not_null().to_numpy())
     first = filled.take(np.arange(min(len(filled), _FIRST_CELLS)))
-    if sum(first.each(name, is_refused)) > _FIRST_CELLS // _MIN_CELLS_PER_EXCEPTION:
+    if sum(first.apply(name, is_refused)) > _FIRST_CELLS // _MIN_CELLS_PER_EXCEPTION:
         return len(filled)
     return int(filled.floats(name, is_refused).sum())
 
 
 def sample_table(files: Sequence[TableFile]) -> TableSample:
     """Sample every named column of the files. An unreadable one is noted, and reading starts over without it."""
-    spellings = {folded(name): name for file in files[::-1] for name in file.names.all}  # the earliest file's wins
+    spellings = {fold_name(name): name for file in files[::-1] for name in file.names.all}  # the earliest file's wins
     names = [name for name in dict.fromkeys([*files[0].names.all, *spellings.values()]) if name.strip()]
     unreadable: dict[str, str] = {}
     while True:
@@ -103,7 +103,7 @@ def _sample_columns(files: Sequence[TableFile], names: list[str], unreadable: di
                 num_non_numbers[name] += _count_non_numbers(chunk, name)
             indices = np.concatenate([indices, np.arange(num_rows, num_rows + len(chunk))])
             parts = [kept, chunk] if num_rows else [chunk]
-            columns = {name: concatenated([part.columns[name] for part in parts]) for name in names}
+            columns = {name: concat_series([part.columns[name] for part in parts]) for name in names}
             chosen = np.sort(np.argsort(row_hash_uniform(indices))[-size:])
             kept = Chunk(columns, chunk.source, np.concatenate([part.row_numbers for part in parts])).take(chosen)
             indices = indices[chosen]
@@ -127,7 +127,7 @@ def _read_chunks(files: Sequence[TableFile], names: list[str]) -> Iterator[Chunk
 
 def _count_non_numbers(chunk: Chunk, name: str) -> int:
     with suppress(InputError):  # the fast way, for a column of numbers only
-        read_numbers(chunk.only([name]).take(np.arange(min(len(chunk), _FIRST_CELLS))), name)
+        read_numbers(chunk.select([name]).take(np.arange(min(len(chunk), _FIRST_CELLS))), name)
         read_numbers(chunk, name)
         return 0
     return count_invalid(chunk, name, number)

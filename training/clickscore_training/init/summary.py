@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from clickscore.progress import aligned
+from clickscore.progress import format_table
 from clickscore_training.init.draft import Draft
 
 
@@ -19,7 +19,7 @@ def summarize(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
     options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
     sections = {
         "Undecided, by the AUC that each adds to a quick model. Use --enable COLUMN, or edit the file:": (
-            aligned(gains).splitlines()
+            format_table(gains).splitlines()
         ),
         "Left out:": [f"  {line.name}: {line.why_left_out}" for line in left_out if not line.is_undecided],
         "Enabled as you asked, although:": [f"  {line.name}: {line.warning}" for line in draft.lines if line.warning],

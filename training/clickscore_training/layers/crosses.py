@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.encoding.fields import CategoryField
 from clickscore.encoding.ragged import PADDING
-from clickscore.errors import TooLarge, quoted
+from clickscore.errors import TooLarge, quote
 from clickscore.runtime.batch_limits import MAX_COMBINATIONS
 from clickscore_training.layers.base import sum_tensors
 from clickscore_training.layers.embedding import EmbeddingBase, IdTensors, list_lengths
@@ -136,7 +136,7 @@ class Crosses(EmbeddingBase):
         combinations = int(lengths.prod(dim=0).max())
         if combinations > MAX_COMBINATIONS:
             raise TooLarge(
-                f"crossing {' and '.join(quoted(self._list_features[name]) for name in lists)} gives {combinations:,} "
+                f"crossing {' and '.join(quote(self._list_features[name]) for name in lists)} gives {combinations:,} "
                 f"combinations in one row, over the limit of {MAX_COMBINATIONS:,}; give those lists a max_length"
             )
         # Each row starts as one combination, of its single values.

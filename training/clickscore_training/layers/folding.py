@@ -18,14 +18,14 @@ class FoldingModule(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fold_cache: dict[str, FoldedWeights] | None = None  # None, except within `frozen`
+        self.fold_cache: dict[str, FoldedWeights] | None = None  # None, except within `constant_folds`
 
     def folds(self) -> dict[str, Callable[[], FoldedWeights]]:
         """The function that computes each fold, by the fold's name."""
         raise NotImplementedError
 
     def get_fold(self, name: str) -> FoldedWeights:
-        """Compute a fold, or within `frozen` return its cached result, which has no gradient."""
+        """Compute a fold, or within `constant_folds` return its cached result, which has no gradient."""
         if self.fold_cache is None:
             return self.folds()[name]()
         if name not in self.fold_cache:
@@ -36,7 +36,7 @@ class FoldingModule(nn.Module):
 
 
 @contextmanager
-def frozen(model: nn.Module, lazily: bool = False) -> Iterator[None]:
+def constant_folds(model: nn.Module, lazily: bool = False) -> Iterator[None]:
     """Treat all of a model's folds as constants. Its weights and its device must not change meanwhile.
 
     `lazily` computes only the folds that are used. Export cannot do that, since its trace would record the folding.

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 # The type of the custom ONNX node that marks a tower's output. Export removes these nodes.
-MARK = "Tower"
+TOWER_OP_TYPE = "Tower"
 # The multiplications that all of a model's towers must save for each candidate, or it gets none. Less gives smaller
 # models towers; more spares them the cache's memory and look-ups.
-LEAST_SAVING = 1 << 15
+MIN_TOWER_SAVING = 1 << 15
 
 # The time to fetch one cached value, counted in multiplications. More caches only values that are costlier to compute;
 # less makes each ad's entry wider.
@@ -38,13 +38,18 @@ class Tower(nn.Module):
         if not (self.enabled and torch.compiler.is_exporting()):
             return values
         return torch.onnx.ops.symbolic(
-            f"clickscore::{MARK}", [values], {"saving": self.saving}, dtype=values.dtype, shape=values.shape, version=1
+            f"clickscore::{TOWER_OP_TYPE}",
+            [values],
+            {"saving": self.saving},
+            dtype=values.dtype,
+            shape=values.shape,
+            version=1,
         )
 
 
-def towers_pay(model: nn.Module) -> bool:
+def has_useful_towers(model: nn.Module) -> bool:
     """Whether a model's towers could save enough to be exported. Export may still find that some read the context."""
-    return sum(tower.saving for tower in _useful_towers(model)) >= LEAST_SAVING
+    return sum(tower.saving for tower in _useful_towers(model)) >= MIN_TOWER_SAVING
 
 
 def _useful_towers(model: nn.Module) -> list[Tower]:
@@ -52,7 +57,7 @@ def _useful_towers(model: nn.Module) -> list[Tower]:
 
 
 @contextmanager
-def with_towers(model: nn.Module) -> Iterator[None]:
+def enable_towers(model: nn.Module) -> Iterator[None]:
     """Enable those of a model's towers that save more than they cost."""
     towers = _useful_towers(model)
     for tower in towers:

@@ -28,10 +28,10 @@ MODELS: dict[str, type[ModelConfig]] = {
 }
 
 
-def model_settings(value: object) -> ModelConfig:
+def parse_model_config(value: object) -> ModelConfig:
     """Return the config of any model, from its type's name, a dict with a `type`, or the config itself."""
     return value if isinstance(value, ModelConfig) else parse_config(value, MODELS)
 
 
 # The type of a pydantic field that holds any model's config, and dumps all the keys of its subclass.
-AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(model_settings)]
+AnyModel = Annotated[SerializeAsAny[ModelConfig], BeforeValidator(parse_model_config)]

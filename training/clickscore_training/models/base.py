@@ -39,7 +39,7 @@ class ModelConfig(BaseConfig):
     # The fewest features that the model works with.
     min_fields: ClassVar[int] = 1
     # Whether embeddings can carry a value's main effect. If not, the first-order weights get a weaker penalty.
-    embeds_effects: ClassVar[bool] = False
+    embeds_main_effects: ClassVar[bool] = False
     # Whether export should look for towers.
     may_have_towers: ClassVar[bool] = True
     # The keys that most reduce its memory, as the message of a refusal names them.
@@ -62,11 +62,11 @@ class ModelConfig(BaseConfig):
         """Raise TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
         check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_keys)
 
-    def pretraining(self) -> "ModelConfig | None":
-        """The config of a model to train first and pass to `start_from`, if there is one."""
+    def pretraining_config(self) -> "ModelConfig | None":
+        """The config of a model to train first and pass to `init_from_pretrained`, if there is one."""
         return None
 
-    def start_from(self, body: nn.Module, pretrained: nn.Module) -> None:
+    def init_from_pretrained(self, body: nn.Module, pretrained: nn.Module) -> None:
         """Initialise `body` in place from the pretrained model's body."""
         raise NotImplementedError
 
@@ -111,7 +111,7 @@ class FirstOrderConfig(NetworkConfig):
 class DeepConfig(NetworkConfig):
     """A network that includes an MLP, whose hidden widths are `mlp`."""
 
-    embeds_effects = True
+    embeds_main_effects = True
     size_keys = "dim or mlp"
 
     mlp: NonEmptyWidths = (256, 128)
@@ -169,7 +169,7 @@ class ClickModel(nn.Module):
         super().__init__()
         if FieldShape.of(encoder, 1).num_fields < config.min_fields:
             raise InputError(f"{config.type} crosses features, so it needs at least {config.min_fields}")
-        self.settings = config
+        self.config = config
         self.body = config.build_body(encoder)
         self._row_bytes = config.footprint(encoder.schema).row_bytes
         self.intercept = nn.Parameter(torch.zeros(1))

@@ -52,10 +52,10 @@ class FNNConfig(DeepConfig):
     def footprint(self, schema: Schema) -> Footprint:
         return super().footprint(schema) + self.mlp_footprint(FieldShape.of_schema(schema, 1).width)
 
-    def pretraining(self) -> ModelConfig:
+    def pretraining_config(self) -> ModelConfig:
         return FMConfig(type="fm", dim=self.dim)
 
-    def start_from(self, body: Any, pretrained: Any) -> None:
+    def init_from_pretrained(self, body: Any, pretrained: Any) -> None:
         vectors = torch.cat([pretrained["first_order"].weight, pretrained["deep"].fields.weight], dim=1)
         body["deep"].fields.weight.data.copy_(vectors)
 

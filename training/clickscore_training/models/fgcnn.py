@@ -67,7 +67,7 @@ class FGCNNConfig(ModelConfig):
     There is one round of generation for each of `channels`. `layers.fgcnn` has its equations.
     """
 
-    embeds_effects = True
+    embeds_main_effects = True
     may_have_towers = False  # every new field depends on the context
     size_keys = "dim, channels or mlp"
 

@@ -107,7 +107,7 @@ class FwFMConfig(FirstOrderConfig):
     """Field-weighted FM (Pan et al., WWW 2018): logit = first_order + `FwFMInteraction`."""
 
     min_fields = 2
-    embeds_effects = True
+    embeds_main_effects = True
 
     def build_network(self, shape: FieldShape) -> nn.Module:
         return FwFMInteraction(shape)
@@ -169,7 +169,7 @@ class NFMConfig(DeepConfig, FirstOrderConfig):
     """Neural FM (He and Chua, SIGIR 2017): logit = first_order + `NFMInteraction`."""
 
     min_fields = 2
-    embeds_effects = False
+    embeds_main_effects = False
 
     def build_network(self, shape: FieldShape) -> nn.Module:
         return NFMInteraction(self.build_mlp((0, shape.dim)))

@@ -6,7 +6,7 @@ They are apart from `MODELS` because FGCNN, itself a model, chooses its classifi
 from collections.abc import Mapping
 from typing import TypeVar
 
-from clickscore.errors import did_you_mean, quoted
+from clickscore.errors import did_you_mean, quote
 from clickscore_training.models.base import ModelConfig, NetworkConfig
 from clickscore_training.models.ccpm import CCPMConfig
 from clickscore_training.models.dcn import DCNConfig, DCNv2Config
@@ -47,5 +47,5 @@ def parse_config(value: object, config_classes: Mapping[str, type[T]]) -> T:
         raise ValueError(f"needs a 'type', one of: {choices}")
     name = str(value["type"])
     if name not in config_classes:
-        raise ValueError(f"unknown type {quoted(name)}{did_you_mean(name, config_classes)}; one of: {choices}")
+        raise ValueError(f"unknown type {quote(name)}{did_you_mean(name, config_classes)}; one of: {choices}")
     return config_classes[name].model_validate(value)

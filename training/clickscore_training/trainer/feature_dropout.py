@@ -41,14 +41,14 @@ class FeatureDropout:
         self._unseen_rate = np.zeros(encoder.num_embeddings, np.float32)
         for field in encoder.vocabularies.values():
             known = slice(field.first_known, field.end)
-            rarity = np.where(train_set.inherited[known], 0, 1 / (1 + train_set.counts[known] / _RARE_COUNT))
+            rarity = np.where(train_set.is_inherited[known], 0, 1 / (1 + train_set.id_counts[known] / _RARE_COUNT))
             self._unseen_rate[known] = np.minimum(rate * (1 + _RARE_BOOST * rarity), _MAX_UNSEEN_RATE)
         # By field: its input's name, and its columns there.
         self._locations = {
             field.name: (spec.name, columns) for spec in self._specs for field, columns in spec.columns()
         }
         fields = [encoder.fields[name] for name in self._locations]
-        keys = {entity.key for entity in self._schema.entities.values()} | {encoder.most_varied("candidate")}
+        keys = {entity.key for entity in self._schema.entities.values()} | {encoder.largest_category("candidate")}
         self._key_fields = {
             field.name: field for field in fields if field.name in keys and field.feature.type == "category"
         }

@@ -10,7 +10,7 @@ from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.values.times import Times
 from clickscore_training.data.click_log import ClickLog
-from clickscore_training.data.learned_rows import RowSample, Unsampled, Until, row_hashes
+from clickscore_training.data.learned_rows import Format1Rows, RowSample, TimeCutoff, row_hashes
 from clickscore_training.data.shards import Labels, labels_digest
 from clickscore_training.data.split import Split
 from clickscore_training.export.restore import RestoredModel
@@ -45,7 +45,7 @@ def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | Non
                 return None
             kept = int(unlearned.rows.sum())
             say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
-            log = log.holding_out(split, unlearned.rows)
+            log = log.narrow_split(split, unlearned.rows)
     return log
 
 
@@ -64,9 +64,9 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
     of their held-out rows.
     """
     learned = version.provenance.learned_rows
-    valid_from = log.selection.valid_from if split == "valid" else None
+    valid_from = log.split_rule.valid_from if split == "valid" else None
 
-    def is_after(until: Until | None, times: Times) -> Mask:
+    def is_after(until: TimeCutoff | None, times: Times) -> Mask:
         return until.is_before(times, log.data.time, log.time_format) if until else np.zeros(len(times), bool)
 
     if valid_from is not None and is_after(learned.until, np.array([valid_from]))[0]:
@@ -78,7 +78,7 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
     samples = learned.samples if by_samples else {}
     labels, files = [], []
     hashes = {columns: list[NDArray[np.uint64]]() for columns in samples}
-    for rows in log.read([split], also=[name for columns in samples for name, _, _ in columns]):
+    for rows in log.read([split], extra_columns=[name for columns in samples for name, _, _ in columns]):
         labels.append(rows.labels)
         files.append(np.full(len(rows.chunk), hash(rows.chunk.source)))
         for columns, chunk_hashes in hashes.items():
@@ -110,13 +110,13 @@ def _is_new_by_file(sample: RowSample, hashes: NDArray[np.uint64], files: NDArra
     is_new = np.zeros(len(hashes), bool)
     order = np.argsort(files, kind="stable")
     groups: Sequence[NDArray[np.intp]] = np.split(order, 1 + np.flatnonzero(np.diff(files[order])))
-    small = [indices for indices in groups if not sample.can_judge(hashes[indices])]
+    small = [indices for indices in groups if not sample.can_decide(hashes[indices])]
     for indices in [*groups, *([np.concatenate(small)] if small else [])]:
         is_new[indices] = sample.excludes(hashes[indices])
     return is_new
 
 
-def _was_held_out(ancestor: Unsampled, labels: Labels, split: Split) -> bool:
+def _was_held_out(ancestor: Format1Rows, labels: Labels, split: Split) -> bool:
     """Returns whether an ancestor of format 1 held out these same rows.
 
     If its validation labels come first here, rows are held out as they were then. Test rows have only their count to go

@@ -37,7 +37,7 @@ class Hyperparameters:
 
     def first_order_l2(self, model: ModelConfig) -> float:
         """Returns the L2 strength of first-order weights. A configured `embedding_l2` applies to them too."""
-        return self._l2(_FIRST_ORDER_PRIOR if model.embeds_effects else _LONE_FIRST_ORDER_PRIOR)
+        return self._l2(_FIRST_ORDER_PRIOR if model.embeds_main_effects else _LONE_FIRST_ORDER_PRIOR)
 
     def _l2(self, prior: float) -> float:
         return prior / self.rows_per_epoch if self.training.embedding_l2 is None else self.training.embedding_l2

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from clickscore.errors import InputError
-from clickscore.memory import reusing_freed_memory
+from clickscore.memory import reuse_freed_memory
 from clickscore.progress import progress, say
 from clickscore.values.chunks import Indices
 from clickscore_training.data.train_set import TrainSet
@@ -99,7 +99,7 @@ class TrainLoop:
         if state := dist_context.broadcast(saved):
             self._resume(state)
 
-    @reusing_freed_memory()
+    @reuse_freed_memory()
     def run_with_early_stopping(self, validate: Validate) -> History:
         """Trains until `patience` epochs in a row bring no gain, or for `epochs`.
 
@@ -120,7 +120,7 @@ class TrainLoop:
             self._end_epoch(metrics, is_best=loss < history.best_loss, next_lr_scale=lr_scale)
         return self._finish()
 
-    @reusing_freed_memory()
+    @reuse_freed_memory()
     def replay(self, lr_scales: Sequence[float]) -> History:
         """Trains an epoch at each scale of the learning rate, as another fit found them, with no validation."""
         history = self._history
@@ -136,7 +136,7 @@ class TrainLoop:
         self._model.train()
         batches = self._train_set.batches(self._hparams.batch_size, np.random.default_rng([self._seed, epoch]))
         batches = (batch for batch in batches if len(batch) >= 2 * self._dist_context.world_size)
-        with progress(f"epoch {epoch + 1}", self._train_set.rows) as advance, flush_denormals():
+        with progress(f"epoch {epoch + 1}", self._train_set.rows_per_epoch) as advance, flush_denormals():
             for indices in islice(batches, history.step, None):
                 started = time.perf_counter()
                 random = self._reseed([self._seed, epoch, history.step + 1, self._dist_context.rank])

@@ -36,7 +36,7 @@ class Optimizer:
     """
 
     def __init__(self, model: ClickModel, hparams: Hyperparameters, train_set: TrainSet) -> None:
-        config, training = model.settings, hparams.training
+        config, training = model.config, hparams.training
         tables = [layer for layer in model.body.modules() if isinstance(layer, EmbeddingBase)]
         table_weights = [table.weight for table in tables]
         dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(table_weights)]
@@ -48,8 +48,8 @@ class Optimizer:
         self._optimizers: list[torch.optim.Optimizer] = [adam]
         table_group = {"params": table_weights, _LR_MULTIPLIER: _TABLE_LR_MULTIPLIER}
         if isinstance(config, LRConfig) and config.optimizer == "ftrl":
-            l1 = config.l1 * train_set.rows
-            l2 = (config.l2 + hparams.first_order_l2(config)) * train_set.rows
+            l1 = config.l1 * train_set.rows_per_epoch
+            l2 = (config.l2 + hparams.first_order_l2(config)) * train_set.rows_per_epoch
             table_group[_LR_MULTIPLIER] = _FTRL_LR_MULTIPLIER
             self._optimizers.append(FTRL([table_group], l1, l2, hparams.batch_size))
             self._penalties = []  # FTRL applies its own
@@ -73,7 +73,9 @@ class Optimizer:
             if average is not weight:
                 self._averages.append(average)
                 self._weights.append(weight)
-        self._averaged_steps = min(_MAX_AVERAGED_STEPS, max(1, _AVERAGED_EPOCHS * train_set.rows / hparams.batch_size))
+        self._averaged_steps = min(
+            _MAX_AVERAGED_STEPS, max(1, _AVERAGED_EPOCHS * train_set.rows_per_epoch / hparams.batch_size)
+        )
         self._learning_rate = training.learning_rate
         self._steps = 0
 
@@ -93,7 +95,7 @@ class Optimizer:
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:
                 penalty.add_to_gradient()
-            config = self.model.settings
+            config = self.model.config
             if config.l1 or config.l2:
                 for weight in self._penalised_matrices:
                     if weight.grad is not None:

@@ -35,16 +35,16 @@ class EmbeddingPenalty:
         self._weight = table.weight
         self._adds_to_logit = isinstance(table, FirstOrder | Crosses)
         if isinstance(table, Crosses):
-            counts = np.full(len(table.weight), max(1, train_set.rows * table.count / len(table.weight)))
+            counts = np.full(len(table.weight), max(1, train_set.rows_per_epoch * table.count / len(table.weight)))
             strengths = np.full(len(counts), first_order_l2 * max(1, table.count / _CROSSES_PER_FIRST_ORDER))
         else:
-            counts = train_set.counts
+            counts = train_set.id_counts
             embedding_strengths = hparams.embedding_l2 / (1 + counts / _HALVING_COUNT)
             strengths = np.full(len(counts), first_order_l2) if self._adds_to_logit else embedding_strengths
         if hparams.training.sparse:  # divide by the chance that an id is in a batch
             strengths = strengths / -np.expm1(-np.maximum(counts, 1) * hparams.batch_size / len(train_set))
         self._strengths = torch.from_numpy(strengths).to(table.weight)[:, None]
-        self._anchor = table.weight.detach().clone() if train_set.inherited.any() else None
+        self._anchor = table.weight.detach().clone() if train_set.is_inherited.any() else None
 
     def add_to_gradient(self) -> None:
         """Adds the penalty's gradient in place. Weights that add straight to the logit get `l1` and `l2` too."""

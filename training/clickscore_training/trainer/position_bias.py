@@ -34,7 +34,7 @@ class PositionBiasEstimator:
         self._shift = upstream_shift - np.log(non_click_rate)
         self._clicks, weights = train_set.labels(self._indices)
         self._weights = weights / train_set.mean_weight
-        ad_field = train_set.encoder.most_varied("candidate")
+        ad_field = train_set.encoder.largest_category("candidate")
         is_ad_column = [field.name == ad_field for field in train_set.encoder.input_specs(["candidate"])[0].fields]
         bias_ids, ads = [], []
         for inputs in read_batches(train_set, self._indices):
@@ -52,7 +52,7 @@ class PositionBiasEstimator:
         Unless this is a warm start, the plain differences between slots come first. They are the prior for ads that
         never change their slot.
         """
-        if not self._train_set.inherited.any():
+        if not self._train_set.is_inherited.any():
             self.update(model, within_ads=False)
         self.update(model)
 

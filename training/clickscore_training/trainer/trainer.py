@@ -14,7 +14,7 @@ from clickscore.bundle.metrics import ClickRate, SplitAccuracy, TrainingMetrics
 from clickscore.progress import say
 from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
-from clickscore_training.data.learned_rows import LearnedRows, Until
+from clickscore_training.data.learned_rows import LearnedRows, TimeCutoff
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
 from clickscore_training.data.train_set import TrainSet
@@ -37,7 +37,7 @@ class TrainResult:
 
     model: ClickModel
     history: History
-    training_rate: float  # the training rows' click rate, before non-clicks were sampled down
+    training_click_rate: float  # the training rows' click rate, before non-clicks were sampled down
     valid: Outcomes  # the validation rows' labels
     logits: dict[Split, Floats]  # of the held-out rows
     metrics: TrainingMetrics
@@ -53,7 +53,7 @@ class WarmStartAndTeacher:
 
 
 class Trainer:
-    """Trains one experiment on one dataset: first `learn`, then `final_model`, on every rank.
+    """Trains one experiment on one dataset: first `fit`, then `final_model`, on every rank.
 
     The other methods give what `write_bundle` needs. `checkpoints` is a folder that an interrupted run resumes from.
     """
@@ -77,7 +77,9 @@ class Trainer:
         if self._start:
             self._earlier_ids, self._inherited = map_to_earlier_ids(dataset.encoder, self._start.encoder)
         self._train_set = self._train_set_of(("train",))
-        self._hparams = Hyperparameters(experiment.training, self._train_set.rows, experiment.data.negative_rate)
+        self._hparams = Hyperparameters(
+            experiment.training, self._train_set.rows_per_epoch, experiment.data.negative_rate
+        )
         self._valid = self._outcomes("valid")
         self._pretrained: ClickModel | None = None
 
@@ -95,11 +97,11 @@ class Trainer:
         """Returns a seeded model that starts at the mean click rate, or from warm-start or pretrained weights."""
         torch.manual_seed(self._experiment.training.seed)
         model = ClickModel(config, self._dataset.encoder)
-        model.intercept.data.fill_(math.log(train_set.logged_odds * self._experiment.data.negative_rate))
+        model.intercept.data.fill_(math.log(train_set.click_odds * self._experiment.data.negative_rate))
         if self._start:
             copy_weights(model, self._start.model, self._earlier_ids)
         elif self._pretrained:
-            config.start_from(model.body, self._pretrained.body)
+            config.init_from_pretrained(model.body, self._pretrained.body)
         return model.to(self._dist_context.device)
 
     def _fit_model(self, config: ModelConfig, checkpoint: str) -> tuple[ClickModel, History]:
@@ -108,10 +110,10 @@ class Trainer:
         loop = TrainLoop(model, self._train_set, self._hparams, self._dist_context, self._checkpoints / checkpoint)
         return model, loop.run_with_early_stopping(lambda latest: self._valid.measure(predict(latest, valid)))
 
-    def learn(self) -> TrainResult:
+    def fit(self) -> TrainResult:
         """Fits a model on the training rows, with early stopping, and measures it on the held-out rows."""
         train_set, shards = self._train_set, self._dataset.shards
-        pretraining = self._experiment.model.pretraining()
+        pretraining = self._experiment.model.pretraining_config()
         if pretraining and not self._start:
             say(f"training a {pretraining.type} first, to start from")
             self._pretrained, _ = self._fit_model(pretraining, "pretraining.pt")
@@ -135,10 +137,10 @@ class Trainer:
             rows_per_second=history.rows_per_second,
             best_epoch=history.best_epoch,
             epochs=history.epochs,
-            joins=self._dataset.matches.shares(),
+            joins=self._dataset.join_stats.shares(),
             refitted="valid" in self._dataset.final_splits,
         )
-        odds = train_set.logged_odds * self._experiment.data.negative_rate
+        odds = train_set.click_odds * self._experiment.data.negative_rate
         return TrainResult(model, history, odds / (1 + odds), self._valid, logits, metrics, slices["valid"].coverage)
 
     def final_model(self, result: TrainResult) -> ClickModel:
@@ -171,12 +173,12 @@ class Trainer:
         def learned_rows_of(splits: tuple[Split, ...]) -> LearnedRows:
             inherited = [ancestor.provenance.learned_rows for ancestor in ancestors]
             schema, last = self._experiment.features, self._last_time(splits)
-            until = Until(last, schema.time, schema.time_format) if last is not None and schema.time else None
-            return self._dataset.row_sampler.learned(until, "valid" in splits, inherited)
+            until = TimeCutoff(last, schema.time, schema.time_format) if last is not None and schema.time else None
+            return self._dataset.row_sampler.learned_rows(until, "valid" in splits, inherited)
 
         if "valid" not in self._dataset.final_splits:
             return Provenance(learned_rows_of(("train",)))
-        before = BeforeRefit(result.model.state_dict(), learned_rows_of(("train",)), self._train_set.stands_for)
+        before = BeforeRefit(result.model.state_dict(), learned_rows_of(("train",)), self._train_set.id_map)
         return Provenance(learned_rows_of(self._dataset.final_splits), before)
 
     def trained_until(self) -> datetime | None:

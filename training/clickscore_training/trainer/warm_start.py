@@ -8,7 +8,7 @@ from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.ragged import PADDING
 from clickscore.progress import say
 from clickscore.schema import SIDES, Schema
-from clickscore.values.hashing import positions
+from clickscore.values.hashing import find_sorted
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.export.restore import RestoredModel
@@ -63,7 +63,7 @@ def map_to_earlier_ids(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.i
         earlier_ids[[field.missing, field.unseen]] = earlier.fields[name].missing, earlier.fields[name].unseen
     for name, field in encoder.vocabularies.items():
         known, earlier_field = slice(field.first_known, field.end), earlier.vocabularies[name]
-        earlier_ids[known] = earlier_field.first_known + positions(earlier_field.hashes, field.hashes)
+        earlier_ids[known] = earlier_field.first_known + find_sorted(earlier_field.hashes, field.hashes)
         inherited[known] = earlier_ids[known] != earlier_field.unseen
     return earlier_ids, inherited
 

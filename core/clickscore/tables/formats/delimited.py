@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import polars as pl
 
-from clickscore.errors import BadValue, InputError, quoted
+from clickscore.errors import BadValue, InputError, quote
 from clickscore.tables.formats import base
 from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.headers import DOUBLE_COLON, LINES_SEARCHED, SEPARATORS, find_header
@@ -154,9 +154,9 @@ class DelimitedReader(FormatReader):
         if outside_quotes.count(self._separator.encode()) < width - 1 and b'"' not in outside_quotes:
             cause = "it is short of cells"
         elif _is_below_all(decimals, _MIN_ROWS_FOR_DECIMALS):
-            cause = f"{quoted(cell)} has fewer decimals than the cells above it"
+            cause = f"{quote(cell)} has fewer decimals than the cells above it"
         elif _is_below_all(column.str.len_chars(), _MIN_ROWS_FOR_LENGTH):
-            cause = f"{quoted(cell)} is shorter than the cells above it"
+            cause = f"{quote(cell)} is shorter than the cells above it"
         else:
             return
         raise InputError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clickscore.errors import InputError
-from clickscore.values.names import folded
+from clickscore.values.names import fold_name
 
 LINES_SEARCHED = 30  # more find a header under a longer title; fewer risk less that a row is taken for it
 SEPARATORS = "a comma, tab, semicolon, bar, \\x01, :: or one space"  # for messages
@@ -46,14 +46,14 @@ def find_header(lines: list[str], expected: Collection[str], columns: Sequence[s
                 candidates.append(candidate)
     if not candidates:
         return Header(",", [], len(lines))
-    wanted = set(map(folded, columns or expected))
+    wanted = set(map(fold_name, columns or expected))
     best = max(
         candidates, key=lambda header: (_count_matches(wanted, header), header.separator != " ", len(header.names))
     )
     num_matches = _count_matches(wanted, best)
     if columns and num_matches < len(wanted):
         # A row may hold some of the names by chance, so a partial match is a header only on the first line.
-        needed = set(map(folded, expected))
+        needed = set(map(fold_name, expected))
         is_first = best.title_lines == candidates[0].title_lines
         if not (is_first and (2 * num_matches > len(wanted) or 1 < len(needed) == _count_matches(needed, best))):
             return _headerless(candidates, list(columns), int(lines[0].lstrip('"').startswith("sep=")), address)
@@ -83,7 +83,7 @@ def _parse_header(lines: list[str], start: int, separator: str) -> Header:
 
 
 def _count_matches(names: set[str], header: Header) -> int:
-    return len(names & set(map(folded, header.names)))
+    return len(names & set(map(fold_name, header.names)))
 
 
 def _headerless(candidates: list[Header], columns: list[str], skipped: int, address: str) -> Header:

@@ -15,7 +15,7 @@ from clickscore.errors import InputError
 from clickscore.tables.dtypes import series_of
 from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.text import TextFile, split_lines
-from clickscore.values.names import NameIndex, folded
+from clickscore.values.names import NameIndex, fold_name
 
 BLOCK_BYTES = 2**23  # more mean fewer calls; fewer save memory, since a parsed block takes about ten times this
 _LINES_READ_FOR_NAMES = 100  # more find rarer names without a search of the whole file; fewer open it sooner
@@ -91,7 +91,7 @@ class JsonLinesReader(FormatReader):
             if incomplete := [name for name in names if None in values[name]]:
                 spellings = NameIndex(set[str]().union(*rows.values())).folded  # some lines may write Price for price
                 for name in incomplete:
-                    for spelling in set(spellings.get(folded(name), ())).difference(names):
+                    for spelling in set(spellings.get(fold_name(name), ())).difference(names):
                         values[name] = [
                             row.get(name, row.get(spelling, column))
                             for row, column in zip(rows.values(), values[name], strict=True)

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from clickscore.errors import InputError, quoted
+from clickscore.errors import InputError, quote
 from clickscore.schema import Feature, Schema
 from clickscore.values.grammar import Grammar
 from clickscore.values.names import NameIndex
@@ -78,7 +78,7 @@ class InferRequest:
         self._reader = TensorReader(memoryview(body)[int(declared) :])
         self._options, self._outputs = self._message.parameters or Parameters(), self._message.outputs or []
         if unknown := [output.name for output in self._outputs if output.name != OUTPUT]:
-            raise InputError(f"there is no output {quoted(unknown[0])}; the only one is '{OUTPUT}'")
+            raise InputError(f"there is no output {quote(unknown[0])}; the only one is '{OUTPUT}'")
         if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MAX_VALUES:
             raise InputError(f"the inputs hold over {MAX_VALUES:,} values; send fewer candidates")
 
@@ -100,7 +100,7 @@ class InferRequest:
             if not flat_list:
                 check_candidate_count(tensor.rows)
             values = self._reader.values(tensor)
-            if is_strict and column in schema.ids:
+            if is_strict and column in schema.id_columns:
                 check_exact_ids(tensor, values)
             if sides.get(name) == "candidate":
                 candidates[name] = as_rows(tensor, values)
@@ -154,7 +154,7 @@ def _only_value(name: str, rows: list[Any]) -> Any:
     """A context column's value, which a client that sends a table repeats for each candidate."""
     if not rows or not _is_repeated(rows):
         raise InputError(
-            f"input {quoted(name)} is part of the context, so it takes one value; a list has the shape [1, L]"
+            f"input {quote(name)} is part of the context, so it takes one value; a list has the shape [1, L]"
         )
     return rows[0]
 
@@ -167,7 +167,7 @@ def _are_members(name: str, values: list[Any], feature: Feature, candidates: int
         return True
     if is_strict and canonical_text(values[0]) is not None:  # a missing value is the same either way
         raise InputError(
-            f"input {quoted(name)} repeats one value as often as there are candidates; send the shape "
+            f"input {quote(name)} repeats one value as often as there are candidates; send the shape "
             f"[1, {candidates}] for a list of {candidates} members, or [1] or [{candidates}, 1] for a list of one"
         )
     return False

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from clickscore.errors import InputError, quoted
+from clickscore.errors import InputError, quote
 
 MAX_VALUES = 2_000_000  # in one message: more admits larger requests, and each value becomes a Python object
 
@@ -52,10 +52,10 @@ class TensorReader:
             flat = self._from_binary(tensor) if tensor.data is None else _flatten(tensor, tensor.data)
         except (ValueError, KeyError, TypeError, struct.error):
             raise InputError(
-                f"input {quoted(tensor.name)} needs 'data', or a binary_data_size that fits its datatype"
+                f"input {quote(tensor.name)} needs 'data', or a binary_data_size that fits its datatype"
             ) from None
         if len(flat) != tensor.rows * tensor.width:
-            raise InputError(f"input {quoted(tensor.name)} has {len(flat):,} values for the shape {tensor.shape}")
+            raise InputError(f"input {quote(tensor.name)} has {len(flat):,} values for the shape {tensor.shape}")
         return flat
 
     def _from_binary(self, tensor: InputTensor) -> list[Any]:
@@ -85,7 +85,7 @@ def _flatten(tensor: InputTensor, data: list[Any]) -> list[Any]:
         if type(row) is not list or len(row) != tensor.width:
             found = f"has {len(row):,} values" if type(row) is list else "is not an array"
             raise InputError(
-                f"input {quoted(tensor.name)} has the shape {tensor.shape}, but its row {index} {found}; "
+                f"input {quote(tensor.name)} has the shape {tensor.shape}, but its row {index} {found}; "
                 f"give each row {tensor.width:,}, and pad a short list with null, NaN or empty text"
             )
     return list(chain.from_iterable(data))
@@ -105,6 +105,6 @@ def check_exact_ids(tensor: InputTensor, values: list[Any]) -> None:
     for value in values:
         if type(value) in (int, float) and abs(value) >= limit:
             raise InputError(
-                f"input {quoted(tensor.name)} holds {quoted(value)} as {tensor.datatype}, which loses an id's digits "
+                f"input {quote(tensor.name)} holds {quote(value)} as {tensor.datatype}, which loses an id's digits "
                 f"from {limit:,} on; send it as INT64 or BYTES"
             )

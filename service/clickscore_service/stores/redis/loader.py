@@ -12,10 +12,10 @@ from redis import Redis, RedisCluster, RedisError, Sentinel
 from redis.cluster import ClusterNode
 from redis.exceptions import RedisClusterException
 
-from clickscore.errors import BadValue, InputError, StoreDown, quoted
+from clickscore.errors import BadValue, InputError, StoreDown, quote
 from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
-from clickscore.tables.reader import TableFile, open_table, skipped_rows
+from clickscore.tables.reader import TableFile, describe_skipped, open_table
 from clickscore.values.chunks import Chunk
 from clickscore.values.names import NameIndex
 from clickscore.values.times import NO_TIME, read_times, time_of
@@ -49,7 +49,7 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
     that are newer than their rows, and refuses a table that lacks a column of the last load.
     """
     if not re.fullmatch(ENTITY_NAME, entity):
-        raise InputError(f"{quoted(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
+        raise InputError(f"{quote(entity)} is not an entity's name: use a-z, 0-9 and '_', starting with a letter")
     check_time_options(options.time, options.time_format)
     files = open_table(options.path, [options.key], options.columns, every_column=True)
     prefix = address.key_prefix(entity)
@@ -70,7 +70,7 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
             redis.set(address.marker(entity), json.dumps(marker))
     except (RedisError, RedisClusterException) as error:
         raise StoreDown(f"Redis: {address.describe(error)}") from None
-    for line in skipped_rows(files):
+    for line in describe_skipped(files):
         say(line)
     summary = f"loaded {num_written:,} {entity} records of {len(table.columns)} columns"
     if table.time:
@@ -103,7 +103,7 @@ def _check_record_sizes(records: dict[str, str]) -> dict[str, str]:
             and (size := len(record.encode())) > MAX_RECORD_BYTES
         ):
             raise InputError(
-                f"nothing was loaded: the record of key {quoted(key)} takes {size:,} bytes, over the limit of "
+                f"nothing was loaded: the record of key {quote(key)} takes {size:,} bytes, over the limit of "
                 f"{MAX_RECORD_BYTES:,}; shorten its lists and maps, or leave out columns that no model uses"
             )
     return records

@@ -105,7 +105,7 @@ class RedisStore(FeatureStore):
                 stored[index] = _NOT_A_RECORD
         return min(map(_cache_seconds, replies[len(may_exist) :]), default=math.inf)
 
-    async def absent(self, entities: Collection[str]) -> list[str]:
+    async def unloaded_entities(self, entities: Collection[str]) -> list[str]:
         """Return those of `entities` that have no marker."""
         markers, _ = await self._reader.read([self._presence(entity).marker for entity in entities], [])
         unmarked = []

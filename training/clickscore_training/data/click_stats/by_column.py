@@ -18,7 +18,7 @@ from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore.values.times import NO_TIME
 from clickscore_training.data.click_log import LogChunk
-from clickscore_training.data.splitmix import hash_pairs, mixed
+from clickscore_training.data.splitmix import hash_pairs, mix_bits
 
 # Groups in a tally, and groups times features. More shows rarer leaks, and takes more of each chunk's time.
 _MAX_GROUPS, _MAX_CELLS = 50_000, 1_000_000
@@ -104,7 +104,7 @@ class ClicksByColumn:
             if keys:
                 groups = reduce(hash_pairs, map(hashes_of, keys), np.zeros(1, np.uint64))
             else:  # a hash of its own for each row; draws alone repeat from one split's files to the next
-                groups = mixed(rows.draws.view(np.uint64) + np.uint64(self._num_rows))
+                groups = mix_bits(rows.draws.view(np.uint64) + np.uint64(self._num_rows))
             tally.add(groups, rows.labels.clicks, parsed)
         self._num_rows += len(rows.chunk)
 

@@ -10,7 +10,7 @@ from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.tables.joins import Joiner
 from clickscore.values.chunks import Indices
-from clickscore.values.hashing import NO_ROW
+from clickscore.values.hashing import NOT_FOUND
 from clickscore_training.data.click_log import ClickLog, LogChunk
 
 
@@ -32,7 +32,7 @@ class ClicksByKey:
         self.unused = {name: np.zeros((3, count + 1)) for name, count in num_keys.items()}
 
     def add(self, rows: LogChunk) -> None:
-        self._count(self.in_use, rows.chunk.table_rows, rows.labels.clicks)
+        self._count(self.in_use, rows.chunk.table_indices, rows.labels.clicks)
 
     def add_unused(self, log: ClickLog) -> None:
         """Fill `unused`, with one more pass over the log. Call it once.
@@ -50,7 +50,7 @@ class ClicksByKey:
     ) -> None:
         """Add rows to `totals`. `matches` has the index of each row's key in each entity's table."""
         for entity in totals.keys() & matches.keys():
-            key_indices = np.where(matches[entity] == NO_ROW, totals[entity].shape[1] - 1, matches[entity])
+            key_indices = np.where(matches[entity] == NOT_FOUND, totals[entity].shape[1] - 1, matches[entity])
             amounts = clicks.astype(np.float64), np.ones(len(clicks)), np.where(clicks, 1, 1 / self._negative_rate)
             for total, amount in zip(totals[entity], amounts, strict=True):
                 np.add.at(total, key_indices, amount)

@@ -19,7 +19,7 @@ from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Schema
 from clickscore.tables.joins import JoinedChunk
 from clickscore.values.chunks import Indices
-from clickscore.values.hashing import NO_HASH, NO_ROW, Hashes, positions, read_hashes
+from clickscore.values.hashing import NO_HASH, NOT_FOUND, Hashes, find_sorted, read_hashes
 from clickscore.values.scalars import canonical_text
 from clickscore_training.data.click_log import LogChunk
 from clickscore_training.data.splitmix import hash_pairs
@@ -97,7 +97,7 @@ class ClicksByPair:
             if name in self._schema.map_features:
                 return (hashes_of(name) if feature.type == "category" else parsed[name].values)[indices]
             if feature.type == "list":
-                is_found = positions(memberships(name), hash_pairs(parsed[name].codes[indices], wanted)) != NO_ROW
+                is_found = find_sorted(memberships(name), hash_pairs(parsed[name].codes[indices], wanted)) != NOT_FOUND
             else:
                 is_found = hashes_of(name)[indices] == wanted
             return np.where(wanted == NO_HASH, False, is_found)
@@ -107,9 +107,9 @@ class ClicksByPair:
         for (name, probe), tally in self.tallies.items():
             column = self._schema.map_features[name].map if name in self._schema.map_features else name
             entity = self._schema.entity_of(column) or ""
-            if entity in chunk.table_rows:
+            if entity in chunk.table_indices:
                 owners = hashes_of(self._schema.entities[entity].key)
-                has_record = chunk.table_rows[entity] != NO_ROW
+                has_record = chunk.table_indices[entity] != NOT_FOUND
             else:  # a column of the log has no key, so rows with the same cell count as one user's
                 owners = chunk.columns[column].hash().to_numpy()
                 has_record = np.ones(len(chunk), bool)
