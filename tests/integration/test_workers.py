@@ -255,7 +255,7 @@ def test_series_do_not_grow_with_versions_or_workers_and_go_with_their_model(bun
         totals.add(version - 1, aggregation.report())
         totals.remove(version - 1)  # each version also gets a new worker
         twin, drift = DriftCounter("passing", version, encoder), DriftCounter("passing", version, encoder)
-        twin.retire()
+        twin.flush()
         drift.observe(None, np.array([0.5]))
         publish_drift([drift])
         totals.add(version, aggregation.report())

@@ -61,9 +61,6 @@ class FeatureAssembler:
         self.bare_key_entities = [name for name, key in self._key_columns.items() if (key,) == self._planner.bare_keys]
         self._large_fetches_in_flight = 0
 
-    def forgetting(self) -> Iterator[None]:
-        return chain(self._layout.coders.forgetting(), *(cache.forgetting() for cache in self.fetcher.caches.values()))
-
     async def fetch(
         self,
         context: dict[str, Any],

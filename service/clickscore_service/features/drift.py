@@ -120,10 +120,6 @@ class DriftCounter:
             metrics.scores.labels(*self.version_labels, bound).inc(count)
         self._cumulative_buckets[:], self._score_sum = 0, 0.0
 
-    def retire(self) -> None:
-        """Publish the last counts. The next `publish_drift` drops the series that only this version had."""
-        self.flush()
-
 
 def publish_drift(counters: Sequence[DriftCounter]) -> None:
     """Bring the series of the loaded versions up to date, and drop all others. `counters` has one for each version."""

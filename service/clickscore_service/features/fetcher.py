@@ -64,6 +64,10 @@ class RecordFetcher:
             if mode == "tracked":
                 await self._store.watch(entity, self.caches[entity])
 
+    def unwatch(self) -> None:
+        for entity, cache in self.caches.items():
+            self._store.unwatch(entity, cache)
+
     async def fetch(
         self, lookups: Sequence[tuple[str, Sequence[Key]]], degrade_at: float | None
     ) -> tuple[list[list[EncodedRecord]], bool]:

@@ -33,9 +33,9 @@ class InputLayout:
     """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.schema, self.coders = encoder.schema, ValueEncoders(encoder)
+        self.schema, self.value_encoders = encoder.schema, ValueEncoders(encoder)
         self.record_encoders = {
-            entity: RecordEncoder(self.schema, entity, self.coders) for entity in self.schema.entities
+            entity: RecordEncoder(self.schema, entity, self.value_encoders) for entity in self.schema.entities
         }
         specs = encoder.input_specs()
         self.num_fields = {spec.side: len(spec.fields) for spec in specs if not spec.is_list}

@@ -22,7 +22,8 @@ _MAX_SAMPLED_LOOKUPS = 512  # more finds more of the hot keys, and holds more me
 _SAMPLE_RATE = 0.05  # once the sample is full; higher keeps it more recent, and lower makes it span a longer time
 _MAX_CACHED_HOT_KEYS = 30_000  # offered beside the sample; more warms the next version better, and takes longer
 
-_SHED_ENTRIES, _SHED_SLATES = 400, 16
+# Freed in one step of `release_incrementally`. More frees a cache sooner, and holds a request up for longer.
+_ENTRIES_PER_STEP, _LOOKUPS_PER_STEP = 400, 16
 
 # Records that were read together expire one by one: all at once, they would make the cache cold again.
 _MIN_SHARE_OF_LIFETIME = 0.8  # lower has longer to spread them over, and reads records again sooner
@@ -150,12 +151,12 @@ class RecordCache:
         self._pending_reads = {}
         self.bytes = 0
 
-    def forgetting(self) -> Iterator[None]:
-        """Each step frees a little of a cache that is no longer used."""
+    def release_incrementally(self) -> Iterator[None]:
+        """Empty the cache, a little at each step. At once, 20,000 records would stall the event loop for 8 ms."""
         while self._entries or self._recent:
-            for key in list(islice(self._entries, _SHED_ENTRIES)):
+            for key in list(islice(self._entries, _ENTRIES_PER_STEP)):
                 self._remove(key)
-            for _ in range(min(len(self._recent), _SHED_SLATES)):
+            for _ in range(min(len(self._recent), _LOOKUPS_PER_STEP)):
                 self._recent.pop()
             yield
 

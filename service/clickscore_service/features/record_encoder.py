@@ -2,7 +2,7 @@
 
 import weakref
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from operator import call
 from struct import Struct
@@ -41,12 +41,6 @@ class ValueEncoders:
         }
         self.parsers: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, encoder.grammar.key)
         self.parsers |= dict.fromkeys(schema.maps, encoder.grammar.map)
-
-    def forgetting(self) -> Iterator[None]:
-        """Each step frees one feature's remembered values."""
-        for coder in self.features.values():
-            if clear := getattr(coder, "cache_clear", None):
-                yield clear()
 
 
 def _value_encoder(field: Field, is_from_map: bool) -> Callable[[Any], Any]:

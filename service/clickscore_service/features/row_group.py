@@ -53,7 +53,7 @@ class RowGroup:
     def parsed_values(self, column: str) -> Sequence[Any]:
         """Each row's canonical key text, or its map, whether the column is inline or in an attached record."""
         if column not in self._parsed:
-            parse = self._layout.coders.parsers[column]
+            parse = self._layout.value_encoders.parsers[column]
             if self._bare_key_types == _ALL_INTEGERS and column not in self._layout.schema.maps:
                 parse = repr  # gives an integer's canonical text, and is quicker
             self._parsed[column] = self._convert_inline(column, parse)
@@ -105,7 +105,7 @@ class RowGroup:
 
         `on_bad_map` is called with the map's column for each bad value that a row takes from a map.
         """
-        layout, num_rows, encoders = self._layout, len(self._rows), self._layout.coders.features
+        layout, num_rows, encoders = self._layout, len(self._rows), self._layout.value_encoders.features
         if entity := self.plan.sole_entity:  # one join of the records' packed rows is the whole input
             return {self.plan.side: stack_packed(self._record_parts[entity][0])}, {}
         ids = np.empty((num_rows, layout.num_fields.get(self.plan.side, 0)), np.int32)
@@ -127,7 +127,7 @@ class RowGroup:
 
     def _encode_from_map(self, name: str, context: "RowGroup", on_bad_map: Callable[[str], None]) -> list[int]:
         """Each row's id for a user x ad feature. A bad value counts as missing, and harms no other candidate."""
-        encode, values = self._layout.coders.features[name], iter(self.map_values(name, context))
+        encode, values = self._layout.value_encoders.features[name], iter(self.map_values(name, context))
         ids: list[int] = []
         while len(ids) < len(self._rows):  # one pass, unless a bad value interrupts it: then it resumes after that one
             try:

@@ -120,12 +120,10 @@ class InferenceEngine:
             for indices in self._limits.groups(request.list_lengths(), request.num_rows, request.num_rows, slate=True):
                 self.towers.fill(request.candidate_inputs(indices))
 
-    def close(self) -> list[object]:
-        """Give up the sessions and the towers, even if a failed request's traceback still refers to the engine."""
-        parts: list[object] = [self._rows_session, self._slate_session, *(self._tower_split or ()), self.towers]
-        del self._rows_session, self._slate_session, self._tower_split
+    def close(self) -> None:
+        """Free the sessions and the towers, even if a failed request's traceback still refers to the engine. Blocks."""
         self.towers = None
-        return parts
+        del self._rows_session, self._slate_session, self._tower_split
 
 
 class _Examples:

@@ -1,15 +1,25 @@
 """An index from 64-bit hashes to numbered slots, looked up many at a time."""
 
-import numpy as np
-from numpy.typing import NDArray
+import mmap
+from math import prod
+from typing import Any
 
-from clickscore_service.inference import mmap_arrays
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 Int64s = NDArray[np.int64]
 
 BYTES_PER_SLOT = 400  # its hints, and Python's own cost for its place in a dict
 # More hints are wrong less often, and take more memory and more of the CPU's cache.
 _HINTS_PER_SLOT, _MAX_HINT_BITS = 32, 21
+
+
+def mmap_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """A large array of zeros in ordinary pages, which takes memory only as it is written.
+
+    NumPy asks for huge pages, and on a virtual machine the first use of each can stall every request for milliseconds.
+    """
+    return np.ndarray(shape, dtype, mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE))
 
 
 class HashIndex:
@@ -21,7 +31,7 @@ class HashIndex:
 
     def __init__(self, capacity: int) -> None:
         bits = min((capacity * _HINTS_PER_SLOT).bit_length(), _MAX_HINT_BITS)
-        self._hints, self._shift = mmap_arrays.zeros((1 << bits,), np.int32), np.int64(64 - bits)
+        self._hints, self._shift = mmap_zeros((1 << bits,), np.int32), np.int64(64 - bits)
         self.capacity, self._hashes = capacity, np.zeros(capacity, np.int64)
         self._slot_of_hash: dict[int, int] = {}
         self._next = 0

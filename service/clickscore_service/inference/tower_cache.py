@@ -3,7 +3,6 @@
 A tower is a function of a candidate's encoded row, and is kept under a 64-bit hash of that row. So none is ever stale.
 """
 
-from collections.abc import Iterator
 from functools import reduce
 from threading import Lock
 from time import monotonic
@@ -13,8 +12,7 @@ import numpy as np
 from clickscore.encoding.encoder import Inputs
 from clickscore.runtime.session import Session, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
-from clickscore_service.inference import mmap_arrays
-from clickscore_service.inference.hash_index import BYTES_PER_SLOT, HashIndex, Int64s
+from clickscore_service.inference.hash_index import BYTES_PER_SLOT, HashIndex, Int64s, mmap_zeros
 from clickscore_service.observability import metrics
 
 # The share of all time that misses may take beyond what hits have gained. More fills the cache, or follows a change in
@@ -38,7 +36,7 @@ class TowerCache:
         self._entry_bytes = BYTES_PER_SLOT + sum(values[:1].nbytes for values in towers.values())
         capacity = max(1, max_bytes // self._entry_bytes)
         self._tables = {
-            name: mmap_arrays.zeros((capacity, *values.shape[1:]), values.dtype) for name, values in towers.items()
+            name: mmap_zeros((capacity, *values.shape[1:]), values.dtype) for name, values in towers.items()
         }
         self._gain = seconds_saved - self._entry_bytes * _SECONDS_TO_FETCH_A_BYTE
         self._slots, random = HashIndex(capacity), np.random.default_rng()
@@ -101,13 +99,6 @@ class TowerCache:
         hashes = self._hashes(candidates)
         if len(self._slots) + len(hashes) <= self._slots.capacity:
             self._compute(candidates, hashes, np.arange(len(hashes)))
-
-    def forgetting(self) -> Iterator[None]:
-        """Each step frees a little. Requests that still hold this version take the slate graph."""
-        while not self._lock.acquire(blocking=False):
-            yield
-        for table in self._tables.values():
-            yield from mmap_arrays.freeing(table, len(self._slots))
 
     def _hashes(self, candidates: Inputs) -> Int64s:
         """Each candidate's hash: its ids times random factors, summed with wrap-around. Padding adds nothing."""

@@ -113,7 +113,7 @@ class ModelReconciler:
         served, canary, shadow = (version and self._ready[version] for version in roles)
         self.roles, self.routing = roles, RoutingTable(served, canary, canary_percent, shadow)
         for version in self._ready.keys() - set(roles):
-            self._start_task(self._ready.pop(version).close())
+            self._start_task(self._ready.pop(version).close(self._loader_threads))
 
     async def _load(self, version: VersionId, entities: list[str]) -> None:
         is_commanded = monotonic() - self._rollout_changed_at < _SECONDS_TO_GO_LIVE
@@ -130,7 +130,7 @@ class ModelReconciler:
             self._failures.add(version, error, fingerprint)
             metrics.loads.labels(self.name, "refused").inc()
             if servable:
-                self._start_task(servable.close())
+                self._start_task(servable.close(self._loader_threads))
         else:
             self._failures.forget([version])
             self._finished[version] = _FinishedLoad(servable, monotonic())

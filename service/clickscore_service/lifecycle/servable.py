@@ -88,20 +88,17 @@ class Servable:
                     self.engine.fill_towers(await assembler.encode(await assembler.fetch(self._golden.context, ads)))
                 await idle.wait()
 
-    async def close(self) -> None:
-        """Wait for the last lease, and free everything. Call it once no routing table has this version."""
+    async def close(self, thread: Executor) -> None:
+        """Wait for the last lease, and free everything, what blocks on `thread`. No routing table may still have it."""
         await self.leases.wait_until_released()
-        self.drift.retire()
+        self.drift.flush()
         self._resources.on_closed(self)
-        await asyncio.to_thread(self._release_files)
-        for _ in chain(self.assembler.forgetting(), self.engine.towers.forgetting() if self.engine.towers else ()):
+        self.assembler.fetcher.unwatch()
+        for _ in chain(*(cache.release_incrementally() for cache in self.assembler.fetcher.caches.values())):
             await self._resources.idle.wait()
-        parts = [*self.engine.close(), self.assembler, self.drift]
         del self.assembler, self.drift
-        while parts:
-            await self._resources.idle.wait()
-            parts.pop()
-        await asyncio.to_thread(return_freed_memory)
+        for free in (self.engine.close, self._release_files, return_freed_memory):
+            await asyncio.get_running_loop().run_in_executor(thread, free)
 
     def example(self) -> dict[str, Any]:
         """A request that works on this server: by key where the store has the entity, else inline."""

@@ -5,16 +5,18 @@ These are one process's values; `aggregation` adds up those of several workers.
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, disable_created_metrics
 from prometheus_client.metrics import MetricWrapperBase
+
+from clickscore_service.observability.histogram import Histogram, HistogramSeries
 
 M = TypeVar("M", bound=MetricWrapperBase)
 
 disable_created_metrics()
 _registry = CollectorRegistry()
-_by_model: list[MetricWrapperBase] = []  # the metrics with a `model` label
+_by_model: list[MetricWrapperBase | Histogram] = []  # the metrics with a `model` label
 lowest_gauges: set[str] = set()  # with several workers, these show the lowest value and all else the sum
 
 STAGES = ("parse", "lookup", "encode", "queue", "model")
@@ -22,8 +24,8 @@ STAGES = ("parse", "lookup", "encode", "queue", "model")
 _SECONDS = (0.00025, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
-def _declare(kind: type[M], name: str, help_text: str, labels: tuple[str, ...], **options: Any) -> M:
-    metric = kind(name, help_text, labels, namespace="clickscore", registry=_registry, **options)
+def _declare(kind: type[M], name: str, help_text: str, labels: tuple[str, ...]) -> M:
+    metric = kind(name, help_text, labels, namespace="clickscore", registry=_registry)
     if "model" in labels:
         _by_model.append(metric)
     return metric
@@ -34,7 +36,11 @@ def counter(name: str, help_text: str, *labels: str) -> Counter:
 
 
 def _histogram(name: str, help_text: str, buckets: Iterable[float], label: str) -> Histogram:
-    return _declare(Histogram, name, help_text, (label,), buckets=list(buckets))
+    histogram = Histogram(f"clickscore_{name}", help_text, label, buckets)
+    _registry.register(histogram)
+    if label == "model":
+        _by_model.append(histogram)
+    return histogram
 
 
 def gauge(name: str, help_text: str, *labels: str, summed: bool = False) -> Gauge:
@@ -92,7 +98,7 @@ for kind in ("connection", "timeout", "no_marker"):
 
 
 @cache
-def request_series(model: str, outcome: str) -> tuple[Counter, Histogram]:
+def request_series(model: str, outcome: str) -> tuple[Counter, HistogramSeries]:
     """A request's counter and histogram, quicker than by `labels`.
 
     Nothing else may keep a model's series, since `keep_models` could not reach it.
@@ -120,7 +126,9 @@ def keep_versions(versions: Collection[tuple[str, str]], features: Collection[tu
     _keep_series(feature_values, ("model", "feature"), features)
 
 
-def _keep_series(metric: MetricWrapperBase, labels: tuple[str, ...], kept: Collection[tuple[str, ...]]) -> None:
+def _keep_series(
+    metric: MetricWrapperBase | Histogram, labels: tuple[str, ...], kept: Collection[tuple[str, ...]]
+) -> None:
     """Drop a metric's series unless their values of `labels` are among `kept`."""
     present = {
         tuple(map(sample.labels.__getitem__, labels)) for family in metric.collect() for sample in family.samples

@@ -10,5 +10,4 @@ A store deals in keys and JSON. It knows nothing of encoding, and never imports 
 No request meets the other two, which are used while records are loaded:
 
 - `table_records`: turns a table's rows into records, the same way for both stores.
-- `shared_table`: lets the workers share one read of a `--table` file.
 """

@@ -76,8 +76,11 @@ class FeatureStore:
         return []
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
-        """Report an entity's changes to `watcher` for as long as it lives. Nothing unsubscribes, so hold it weakly."""
+        """Report an entity's changes to `watcher` until `unwatch`."""
         watcher.reset(float("inf"))
+
+    def unwatch(self, entity: str, watcher: Watcher) -> None:
+        """Stop reporting to `watcher`, if it was watching."""
 
     async def close(self) -> None:
         """Release connections and background tasks."""

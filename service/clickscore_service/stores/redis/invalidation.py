@@ -7,7 +7,6 @@ import asyncio
 import math
 from contextlib import AsyncExitStack, suppress
 from typing import Any
-from weakref import WeakSet
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
@@ -36,16 +35,19 @@ class InvalidationListener:
 
     def __init__(self, topology: Topology, entity: str) -> None:
         self._topology, self._address, self._entity = topology, topology.address, entity
-        self._watchers: WeakSet[Watcher] = WeakSet()
+        self._watchers: set[Watcher] = set()
         self._state, self._max_lifetime = "", 0.0
         self._first_attempt_done = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     async def add(self, watcher: Watcher) -> None:
-        """Add a cache, which is held weakly. Waits until the first attempt to track has succeeded or failed."""
+        """Add a cache. Waits until the first attempt to track has succeeded or failed."""
         await self._first_attempt_done.wait()
         self._watchers.add(watcher)
         watcher.reset(self._max_lifetime)
+
+    def discard(self, watcher: Watcher) -> None:
+        self._watchers.discard(watcher)
 
     async def close(self) -> None:
         self._task.cancel()

@@ -121,6 +121,10 @@ class RedisStore(FeatureStore):
             self._listeners[entity] = InvalidationListener(self._topology, entity)
         await self._listeners[entity].add(watcher)
 
+    def unwatch(self, entity: str, watcher: Watcher) -> None:
+        if entity in self._listeners:
+            self._listeners[entity].discard(watcher)
+
     async def close(self) -> None:
         for presence in self._presences.values():
             presence.close()
