@@ -1,6 +1,6 @@
 """The scoring service. It never imports torch.
 
-A request goes down this list, and imports go only downward too:
+Imports go only down this list. CONTRIBUTING.md follows a request through it.
 
 - `cli`, `server`, `supervisor`: the `serve` command, its port and its worker processes.
 - `http/`: connections, routes and error replies.

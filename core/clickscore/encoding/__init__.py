@@ -17,5 +17,5 @@ To add a feature type:
 
 A type with several ids for each value also needs its greatest length in `_max_length` in runtime/batch_limits.py.
 Training's golden requests and leakage checks, and the service's value encoders and KServe routes, also branch on the
-type: search for `feature.type`.
+type: search for `feature.type`. `clickscore init` proposes a column's type in clickscore_training/init/columns.py.
 """

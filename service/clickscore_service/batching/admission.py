@@ -41,7 +41,7 @@ class QueueLoad:
 
 
 class _ThreadQueues(NamedTuple):
-    """One version's two loads on its batcher. They take turns there, so neither waits for all of the other."""
+    """One version's whole and sliced requests. They alternate on its batcher, so each kind's wait is counted apart."""
 
     whole: QueueLoad  # requests that one run takes
     sliced: QueueLoad

@@ -1,4 +1,4 @@
-"""Pacing of 503s: refusals are held back once they take the time that answers need.
+"""Pacing of 503s: they are delayed once sending them would starve scoring.
 
 A caller with a fixed pool of connections sends again the moment it is refused. Refused at once, a few hundred
 connections would keep a worker refusing, and nothing else. A caller that opens more connections instead is not

@@ -34,10 +34,10 @@ _START_OF_RESPONSE = b"HTTP/1.1 "
 
 
 class _ProbedTransport:
-    """A transport that sends the start of the next response now, and leaves it out when the response is written.
+    """A transport that finds out whether a client has disconnected, or has only finished sending.
 
-    That tells a client that has finished sending from one that has gone. Both send the same FIN, but only one that has
-    gone answers bytes with a reset, and every response starts with the same bytes.
+    Both send the same FIN, but only one that has gone answers bytes with a reset. Every response starts with the same
+    bytes, so it sends those now, and leaves them out when the response is written.
     """
 
     def __init__(self, transport: asyncio.Transport) -> None:

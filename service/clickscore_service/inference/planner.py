@@ -24,7 +24,7 @@ _TIMED_ROWS, _TIMED_RUNS = 64, 3
 
 @dataclass(frozen=True)
 class RunCost:
-    """The seconds that a run of one graph takes on this machine, as a line in its number of rows."""
+    """The seconds that a run of one graph takes on this machine, as a linear function of its rows."""
 
     fixed: float
     per_row: float

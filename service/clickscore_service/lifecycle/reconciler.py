@@ -31,6 +31,8 @@ _SECONDS_TO_GO_LIVE = 2.5  # from the start of its load, if it was only publishe
 
 
 class _FinishedLoad(NamedTuple):
+    """A version that is loaded and warm, and waits for the next poll."""
+
     servable: Servable
     ended_at: float  # only a later poll may route to it
 

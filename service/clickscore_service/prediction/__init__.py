@@ -1,5 +1,5 @@
 """Answering a request, whatever its transport.
 
-`predictor` chooses the version and counts the outcome; `pipeline` takes the request through that version's stages;
-`shadow` repeats it on the shadow version.
+`predictor` asks `lifecycle.routing` for the version, and counts the outcome. `pipeline` takes the request through that
+version's stages. Whatever follows scoring hangs on the predictor's one hook, `on_scored`, as `shadow` does.
 """

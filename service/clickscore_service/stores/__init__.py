@@ -6,8 +6,5 @@ A store deals in keys and JSON. It knows nothing of encoding, and never imports 
 - `base`: the interface that a request reads through, what a stored record is, and how to add a store.
 - `redis`: the store of `--redis`, and `clickscore features load`.
 - `memory`: the store of `--table`.
-
-No request meets the other two, which are used while records are loaded:
-
 - `table_records`: turns a table's rows into records, the same way for both stores.
 """

@@ -15,6 +15,8 @@ from clickscore_service.stores.table_records import TableRecords
 
 
 class _LoadedTable(NamedTuple):
+    """One entity's records, with the column that they are keyed by."""
+
     key_column: str
     records: dict[str, bytes]  # canonical key -> JSON
 

@@ -26,7 +26,7 @@ _MAX_TIME = int(np.iinfo(np.int64).max)  # stands for no bound
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Assigns a row to a split by its file, its time and its draw. All bounds are inclusive."""
+    """Assigns a row to a split by its file, its time and its hash-based random draw. Bounds are inclusive."""
 
     cuts_valid: bool  # whether the validation rows are taken from `data.train`
     train_from: int = -_MAX_TIME  # these two bound the rows of `data.train`, by `window` and `label_delay`

@@ -1,7 +1,7 @@
 """The statistical tests of the leakage gate.
 
-An honest feature can predict a click rate, however sharply, but never the luck in what was clicked. Each test asks
-whether a feature knows that luck. None holds a feature merely for a high AUC, unless that is all but perfect.
+An honest feature can predict a click rate, however sharply, but never the labels' sampling noise. Each test asks
+whether a feature predicts that luck. None holds a feature merely for a high AUC, unless that is all but perfect.
 
 The tests work on groups of rows, such as all of one user's rows. Every array has an entry for each group:
 

@@ -1,4 +1,4 @@
-"""Tell a new key from a lost one, by checking that Redis still holds the rest of its entity.
+"""Distinguish an unknown key from data loss in Redis, by checking that it still holds the rest of the entity.
 
 The marker says that the entity was loaded. A scan then picks one of the entity's records on each shard, the reference
 key. While that key exists, the shard's records are taken to be there. It is checked only when its shard lacks a key, so

@@ -15,7 +15,7 @@ _NOT_A_RECORD = b""  # stands for a key of another type, which MGET gives as abs
 
 
 class RedisStore(FeatureStore):
-    """A feature store in Redis. It connects on first use, and takes every entity to be there.
+    """A feature store in Redis. It connects on first use, and assumes that it holds every entity.
 
     A read is one round trip, and one more for each entity of which it finds a key absent.
     """

@@ -69,7 +69,7 @@ class Topology:
 
 
 class SingleTopology(Topology):
-    """One server. A read is one MGET and its probes, on a pipelined connection that is replaced when it fails."""
+    """One server. A read is one MGET and any PTTL or TYPE, on a pipelined connection that is replaced if it fails."""
 
     max_in_flight = 16  # the connection is pipelined, so a read need not wait for the one before
     _pipeline: PipelinedConnection | None = None

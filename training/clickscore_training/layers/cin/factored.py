@@ -6,8 +6,8 @@ Take the paper's sum over the fields j first:
     maps_k[h]   = sum_i maps_{k-1}[i] * inner[h, i]         (H_k,)
 
 The first layer then holds H_1 * F values a coordinate, where the monomials or the paper's outer product hold about
-F^2. An activation can still follow each layer. Without one, the last kernel is replaced by the fold's `last`, so that
-layer has a single map.
+F^2, so this saves memory where there are more fields than maps. An activation can still follow each layer. Without one,
+the last kernel is replaced by the fold's `last`, so that layer has a single map.
 
 In a slate, x = (shared, varying), with the S context fields in `shared`. `inner` is linear in x, so its shared part
 is computed once:

@@ -25,7 +25,8 @@ Up to depth 3, the factor in front is itself a quadratic form in u, so the whole
     depth 2:  H = F,    u' left[i] u = x[i]
     depth 3:  H = H_1,  u' left[i] u = x' kernel_1[i] x = maps_1[i]
 
-A deeper CIN takes maps_1 from `left`, layers 2 to L - 2 from the paper's formula, and the last two from `right`.
+A deeper CIN takes maps_1 from H_1 forms in `left`, layers 2 to L - 2 from the paper's formula, and the last two from
+H_{L-2} forms in `right`. Its earlier layers' logits are added as the paper does, and steps 3 to 5 do not apply.
 
 All the forms together are one matrix product with the monomials of u. For the paper's 39 fields and three layers of
 200 maps, that is 400 x 820 multiplications a coordinate, a tenth of the formula's 3.4 million. The fold is

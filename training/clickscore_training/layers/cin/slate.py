@@ -7,6 +7,8 @@ blocks by side. With forms = (left, right), so that s is 0 or 1:
 
     f0  (2, H, monomials of c)      f1  (2, H, 1 + Fc, Fa)      f2  (2, H, Fa, Fa)
 
+f1 is the sum of both off-diagonal blocks: the one with c's rows, and the transpose of the other.
+
 Given the context, a form is a polynomial in a alone. For each h:
 
     u' left[h] u  = l0 + l1 . a + a' l2 a       l0 = f0[0, h] . qc      l1 = c' f1[0, h]      l2 = f2[0, h]
@@ -28,12 +30,13 @@ Degrees 0 to 2 are one quadratic form in v = (1, a). Degree 3 is linear in c, an
     cubic    (monomials of a, Fa, 1 + Fc)       depends on the weights alone; it meets c once for the slate
     quartic  (monomials of a, monomials of a)   depends on the weights alone; it is zero below depth 3
 
+`cubic` is degree 3 with c taken out of l1 and r1, and `quartic` is sum_h outer(l2, r2), both over the monomials of a.
 So a candidate's cost depends on Fa, and no longer on Fc or H.
 
 Step 4, the towers. Degrees 3 and 4 are most of that cost, and they are at most linear in c. Sum over a first:
 
     high  = (qa' quartic qa, sum_mj cubic[m, j] * qa[m] * a[j])       (2 + Fc,)
-    logit = v' matrix v + (1, c) . high
+    logit = v' matrix v + (1, c) . high                               this 1 meets the quartic; c has its own
 
 `high` and v depend on the candidate alone, so a server caches them for each ad (see `layers.towers`). Degrees 3 and 4
 then cost one dot product. Computing `high` costs more than step 3 does, so this pays only when ads repeat.
@@ -54,7 +57,10 @@ _MULTIPLICATIONS_PER_MONOMIAL = 40
 
 
 class _HighTerms(nn.Module):
-    """Evaluates one polynomial of degree 4 and several of degree 3 in one side's values, c or a."""
+    """Evaluates one polynomial of degree 4 and several of degree 3 in one side's values.
+
+    In a, those are step 4's `high`. In c, they are the first row of `matrix`: l0 r0, and l0 r1 + r0 l1.
+    """
 
     def __init__(self, num_variables: int) -> None:
         super().__init__()
