@@ -21,7 +21,7 @@ from clickscore_service.leases import LeaseCounter
 def on_a_loop(test):
     @wraps(test)
     def run(**fixtures):
-        asyncio.run(test(**fixtures))
+        asyncio.run(asyncio.wait_for(test(**fixtures), 60))
 
     return run
 
@@ -38,7 +38,7 @@ class Request:
     logits: np.ndarray
 
     @property
-    def rows(self):
+    def num_rows(self):
         return len(self.logits)
 
 
