@@ -35,6 +35,6 @@ tools:
 
 .venv/with-%: pyproject.toml requirements.lock
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $$(grep '^torch==' requirements.lock)
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[$*]'
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) $$(grep '^torch==' requirements.lock)
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --constraint requirements.lock --editable '.[$*]'
 	touch $@
