@@ -1,8 +1,10 @@
 """What a real server has loaded follows the repository, through slow loads, damage and killed commands."""
 
+import asyncio
 import fcntl
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,7 +13,11 @@ import pytest
 
 from clickscore.bundle.manifest import Manifest
 from clickscore.registry.repository import Repository
+from clickscore.runtime.session import RuntimeOptions
+from clickscore_service.lifecycle import load_failures
 from clickscore_service.lifecycle.local_cache import locked
+from clickscore_service.settings import ServiceSettings
+from clickscore_service.worker import Worker
 from tests.support.helpers import copy_version, mistake, reseal
 from tests.support.processes import eventually
 from tests.support.serving import close, versions_answering
@@ -77,6 +83,43 @@ def test_a_rollback_withdraws_the_live_version_although_its_files_are_damaged_or
     eventually(lambda: server.metric("versions_as_wanted") == 1)
 
 
+def test_a_rollback_holds_although_the_withdrawn_version_is_pruned_before_the_next_poll(
+    start, repository, bundles, models
+):
+    for version in (2, 3):
+        copy_version(bundles[2], repository, version)
+    server = start()
+    server.process.send_signal(signal.SIGSTOP)
+    assert "withdrew 3" in models("rollback", "shop") and "deleted 3" in models("prune", "shop", "--keep", 0)
+    models("prune", "shop", "--keep", 0)
+    server.process.send_signal(signal.SIGCONT)
+    server.wait_for("shop", 2)
+
+
+def test_a_model_that_can_never_be_copied_does_not_keep_the_others_from_starting(
+    repository, bundles, tmp_path, monkeypatch
+):
+    for version in range(1, 6):
+        copy_version(bundles[2], repository, version, "large")
+    fetch = Repository.fetch
+
+    def fetch_unless_large(self, name, *arguments):
+        if name == "large":
+            raise OSError("No space left on device")
+        fetch(self, name, *arguments)
+
+    async def start_and_stop():
+        worker = Worker(ServiceSettings(str(repository)), RuntimeOptions(), tmp_path / "cache/models")
+        await asyncio.wait_for(worker.start(), 20)
+        await worker.stop()
+        return worker.manager.models
+
+    monkeypatch.setattr(Repository, "fetch", fetch_unless_large)
+    monkeypatch.setattr(load_failures, "_FIRST_RETRY_SECONDS", 0)
+    models = asyncio.run(start_and_stop())
+    assert models["shop"].routing.served and "No space left" in models["large"].problem
+
+
 def test_a_version_is_known_by_its_checksum_and_any_difference_is_a_problem(
     start, repository, bundles, models, expected
 ):
@@ -113,6 +156,9 @@ def test_a_cut_state_file_is_outlived_by_restarts_and_can_be_repaired(start, rep
     assert "models repair shop" in mistake("models", "rollback", "shop", "--repository", repository)
     assert "version 1 is served" in models("repair", "shop")
     eventually(lambda: described(server)["problem"] is None)
+    (repository / "shop/state.json").unlink()
+    assert "repaired; shop: version 1 is served" in models("repair", "shop")
+    assert "pinned to 2" in models("repair", "shop", "--pin", 2)
     for file in ("state.json", ".state.backup.json"):
         (repository / "shop" / file).write_text("")
     assert "--pin VERSION" in mistake("models", "repair", "shop", "--repository", repository)
@@ -165,6 +211,9 @@ def test_a_version_whose_entity_is_not_in_redis_takes_no_traffic_until_it_is(sta
     models("promote", "shop", 2)
     eventually(lambda: "served version" in described(server)["problem"])
     assert versions_answering(server) == {1}
+    for _ in range(3):
+        Repository(repository).publish("shop", repository / "shop/2")
+    assert "deleted 2, 3; kept 1, 4, 5" in models("prune", "shop", "--keep", 1)
 
     redis.client.mset({"features:ad_stats": "{}", "features:ad_stats:0": "{}"})
-    server.wait_for("shop", 2)
+    server.wait_for("shop", 5)

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from clickscore.bundle.manifest import FileEntry, Manifest
 from clickscore.errors import ClickscoreError
 from clickscore.registry.catalog import Catalog
-from clickscore.registry.operations import RolloutCommands
+from clickscore.registry.operations import REMEMBERED_DELETED_VERSIONS, RolloutCommands
 from clickscore.registry.policy import Roles, VersionId, next_step
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
@@ -107,11 +107,13 @@ class Rollouts(RuleBasedStateMachine):
         more = {"canary": [0 if ends else 10], "shadow": [ends]}.get(name, [])
         self.command(name, None if name == "pin" and ends else self.pick(at), *more)
 
-    @rule()
-    def rollback(self):
-        """It moves a server that has settled, or says that it may not have."""
+    @rule(prunes=st.integers(0, 2))
+    def rollback(self, prunes):
+        """It moves a server that has settled, or says that it may not have, even if it is pruned before a poll."""
         (worker := self.workers[0]).settle()
         before, said = worker.roles.served, self.command("rollback")
+        for _ in range(prunes):
+            self.prune(0)
         worker.settle()
         if said:
             assert worker.roles.served.number == Catalog(self.repository, "m").served
@@ -125,7 +127,8 @@ class Rollouts(RuleBasedStateMachine):
                 catalog = Catalog(self.repository, "m")
                 most = keep + 6 + len(catalog.damaged_preferred_versions())
                 state = catalog.rollout.promoted | catalog.rollout.withdrawn | catalog.rollout.on_trial
-                assert catalog.served == before and max(len(catalog.versions), len(state)) <= most
+                assert catalog.served == before and len(catalog.versions) <= most
+                assert len(state) <= most + REMEMBERED_DELETED_VERSIONS
                 assert len(list((self.folder / "models/m/.claims").iterdir())) <= most + 2
 
     @rule(at=PICKS, file=st.sampled_from(["weights", "manifest.json", None]))

@@ -112,7 +112,7 @@ def repair(
     pin: Annotated[int | None, Option(metavar="VERSION", min=1, help="Needed if there is no backup.")] = None,
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
-    """Restore a damaged state.json from its backup."""
+    """Restore a damaged or deleted state.json from its backup."""
     print(_rollout_commands(repository, name).repair(pin))
 
 

@@ -1,6 +1,6 @@
 """One model's versions as a command sees them: which is served, and why the others are not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from itertools import takewhile
 
@@ -46,9 +46,10 @@ class Catalog:
     def _holds(self) -> Holds:
         return {version: manifest.held for version, manifest in self.manifests.items()}
 
-    def servable(self) -> Iterator[int]:
-        """Yield the served version, then those that a rollback would fall back to."""
-        return (version for version in self.rollout.preference(self._holds) if self.load_failure(version) is None)
+    def servable(self, among: Callable[[int], bool] = bool) -> Iterator[int]:
+        """Yield the served version, then those that a rollback would fall back to; of those only, that pass `among`."""
+        preference = filter(among, self.rollout.preference(self._holds))
+        return (version for version in preference if self.load_failure(version) is None)
 
     def damaged_preferred_versions(self) -> list[int]:
         """List the versions that would be served ahead of the served one, if their files were whole.

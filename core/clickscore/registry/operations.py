@@ -10,6 +10,10 @@ from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
 
+# `prune` goes on remembering that this many deleted versions, newer than the served one, were withdrawn or on trial. A
+# server that has not yet seen that may still have one loaded. More covers a longer absence, and enlarges the state.
+REMEMBERED_DELETED_VERSIONS = 5
+
 
 class RolloutCommands:
     """The commands for one model. Each makes its change under the model's lock, and returns a line to print."""
@@ -28,28 +32,33 @@ class RolloutCommands:
     def rollback(self) -> str:
         """Withdraw the served version. If damaged versions rank ahead of it, withdraw those instead."""
         damaged: list[int] = []
+        withdrawn: list[int] = []
 
         def change(catalog: Catalog) -> Rollout:
             damaged.extend(catalog.damaged_preferred_versions() if catalog.served else ())
-            return reduce(Rollout.withdraw, damaged or [catalog.choose(None)], catalog.rollout)
+            withdrawn.extend(damaged or [catalog.choose(None)])
+            return reduce(Rollout.withdraw, withdrawn, catalog.rollout)
 
         catalog = self._change(change)
         if not damaged:
-            return _summary(catalog)
+            return f"{_summary(catalog)}; withdrew {withdrawn[0]}"
         return (
             f"{_summary(catalog)}; withdrew {_format_versions(damaged)}, whose files are damaged or gone, "
             f"and which servers may still have had. If they were serving {catalog.served} already, roll back again"
         )
 
     def repair(self, version: int | None) -> str:
-        """Replace an unreadable state file with its backup.
+        """Replace an unreadable or deleted state file with its backup.
 
         `version` is pinned, and is needed if there is no backup.
         """
         with self._repository.lock(self._name):
-            with suppress(BundleError):
-                return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
             rollout = self._repository.rollout_backup(self._name)
+            with suppress(BundleError):
+                if (stored := self._repository.rollout(self._name)) or not rollout:
+                    if version is None:
+                        return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
+                    rollout = stored
             if rollout is None and version is None:
                 raise InputError(
                     f"'{self._name}' has no backup of its state, so which versions were withdrawn is lost; "
@@ -90,18 +99,16 @@ class RolloutCommands:
         """Delete all but the newest `keep` versions, and those that are in use or that a rollback would need."""
         with self._repository.lock(self._name):
             catalog = Catalog(self._repository, self._name)
-            servable = catalog.servable()
             damaged = catalog.damaged_preferred_versions()
-            kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *islice(servable, 2)}
-            if (
-                catalog.served is not None
-            ):  # under a pin, the next servable version is a newer one, so keep an older too
-                kept.update(islice((version for version in catalog.servable() if version < catalog.served), 1))
+            kept = {*catalog.versions[::-1][:keep], *catalog.rollout.in_use, *damaged, *_fallbacks(catalog)}
             to_delete = [version for version in catalog.versions if version not in kept]
             for version in to_delete:
                 self._repository.delete(self._name, version)
             abandoned = self._repository.collect_garbage(self._name, damaged)
-            if (rollout := catalog.rollout.restrict_to(kept)) != catalog.rollout:
+            ruled_out = (catalog.rollout.withdrawn | catalog.rollout.on_trial) - kept
+            newer = sorted(version for version in ruled_out if version > (catalog.served or 0))
+            rollout = catalog.rollout.restrict_to({*kept, *newer[-REMEMBERED_DELETED_VERSIONS:]})
+            if rollout != catalog.rollout:
                 self._repository.write_rollout(self._name, rollout)
         remaining = [version for version in catalog.versions if version in kept]
         unfinished = f"; deleted the unfinished {_format_versions(abandoned)}" if abandoned else ""
@@ -127,6 +134,20 @@ class RolloutCommands:
 
         self._repository.change_rollout(self._name, apply_checked)
         return results[0]
+
+
+def _fallbacks(catalog: Catalog) -> set[int]:
+    """The served version, and those that a rollback or a server may need in its place."""
+    served, versions = catalog.served, set(islice(catalog.servable(), 2))
+    if served is None:
+        return versions
+    # Under a pin, the next servable version is a newer one, so keep an older one too.
+    versions.update(islice(catalog.servable(lambda version: version < served), 1))
+    # A server stays on a version without an entity for as long as its store lacks that, which no command can see.
+    for entity in catalog.manifests[served].features.entities:
+        without = {number for number, manifest in catalog.manifests.items() if entity not in manifest.features.entities}
+        versions.update(islice(catalog.servable(without.__contains__), 1))
+    return versions
 
 
 def _summary(catalog: Catalog) -> str:

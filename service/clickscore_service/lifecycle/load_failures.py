@@ -8,8 +8,8 @@ from clickscore.registry.policy import VersionId
 from clickscore.registry.repository import Repository
 
 # The wait before a version is tried again. Less recovers sooner, and repeats a hopeless load more often.
-_SECONDS_BEFORE_RETRY = 2  # after a fault of this machine's, such as a full disk
-_SECONDS_BEFORE_SECOND_LOOK = 120  # at a broken bundle, in case it was the reading that failed
+_FIRST_RETRY_SECONDS = 2  # after a fault of this machine's, such as a full disk; it doubles with each failure
+_MAX_RETRY_SECONDS = 120  # also the wait after a broken bundle, in case it was the reading that failed
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class _LoadFailure:
 
     reason: str
     fingerprint: object
+    wait_seconds: float
     retry_at: float
 
 
@@ -47,8 +48,13 @@ class LoadFailures:
 
     def add(self, version: VersionId, error: Exception, fingerprint: object) -> None:
         """Record a failure. `fingerprint` predates the attempt, so a copy that ends meanwhile is seen."""
-        wait = _SECONDS_BEFORE_SECOND_LOOK if isinstance(error, BundleError) else _SECONDS_BEFORE_RETRY
-        self._failures[version] = _LoadFailure(str(error) or type(error).__name__, fingerprint, monotonic() + wait)
+        last = self._failures.get(version)
+        wait = min(2 * last.wait_seconds, _MAX_RETRY_SECONDS) if last else _FIRST_RETRY_SECONDS
+        if isinstance(error, BundleError):
+            wait = _MAX_RETRY_SECONDS
+        self._failures[version] = _LoadFailure(
+            str(error) or type(error).__name__, fingerprint, wait, monotonic() + wait
+        )
 
     def changed(self, versions: list[VersionId]) -> list[VersionId]:
         """Those of `versions` whose files have changed since they failed. Blocks."""

@@ -71,7 +71,8 @@ class ModelReconciler:
 
     @property
     def is_loading(self) -> bool:
-        return bool(self._loading or self._finished)
+        """Whether a version is on its way in. Trying a failed one again does not count, since that may never end."""
+        return bool(self._loading - self._failures.reasons.keys() or self._finished)
 
     def reconcile(self, scan: ModelScan, polled_at: float, was_listed: bool) -> None:
         """Take one step toward a scan that is no older than `polled_at`. `was_listed` if its files were looked at."""

@@ -106,16 +106,22 @@ def _lost_versions(
 ) -> dict[int, ScannedVersion]:
     """The versions whose files went away, and of which this server has a copy.
 
-    Each serves on until a rollback, or until its number or a lower one is published.
+    Each serves on until a rollback, or until its number or a lower one is published. One that the rollout has ruled out
+    never returns, even once `prune` has made the state forget why.
     """
     if last.rollout and not rollout.withdrawn <= last.rollout.withdrawn:
         return {}
+    allowed = {
+        *rollout.preference({number: version.held for number, version in last.versions.items()}),
+        *rollout.in_use,
+    }
     known = {version.checksum for version in last.versions.values()}
     arrived = [number for number, version in found.items() if not version.error and version.checksum not in known]
     return {
         number: version.model_copy(update={"is_lost": True})
         for number, version in last.versions.items()
         if not version.error
+        and number in allowed
         and (number not in found or found[number].error)
         and not any(other <= number for other in arrived)
         and has_copy(number)
