@@ -20,6 +20,8 @@ from tests.support.processes import Redis, Server, eventually
 from tests.support.serving import close
 from tests.support.workloads import Workload
 
+pytestmark = pytest.mark.xdist_group("towers")
+
 MODEL = {"type": "xdeepfm", "dim": 8, "cin": [40, 8, 8], "mlp": [64]}
 
 

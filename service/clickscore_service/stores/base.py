@@ -5,8 +5,8 @@ To add a store:
 1. Subclass `FeatureStore`, and override `has` and `read`. `MemoryStore` is the smallest example. Return each record as
    the bytes of one JSON object, and raise StoreDown when the backend fails: None means that the key is new.
 2. Override `prepare` if it must load something for a model, and `close` if it holds connections.
-3. If its records can change while the server runs, override `watch`. Otherwise a cached record can be stale for all of
-   `--cache-seconds`. Override `read_with_ttls` too if they expire, and `unloaded_entities` if it can
+3. If its records can change while the server runs, override `watch` and `unwatch`. Otherwise a cached record can be
+   stale for all of `--cache-seconds`. Override `read_with_ttls` too if they expire, and `unloaded_entities` if it can
    tell which entities were never loaded.
 4. Give it a field in `StoreSettings`, an option on the `serve` and `explain` commands, and a branch in `open_store`.
 

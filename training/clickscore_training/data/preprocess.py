@@ -35,7 +35,7 @@ from clickscore_training.data.vocabulary import VocabularyBuilder
 _SAMPLE_ROWS = 20_000
 # The share of rows that must find a match in each entity table. More catches keys that are only partly misspelt, and
 # less allows tables that truly cover few of the log's keys.
-_MIN_MATCHED_SHARE = 0.05
+MIN_MATCHED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def preprocess(
 
 def _check_joins(join_stats: JoinStats) -> None:
     for entity, share in join_stats.shares().items():
-        if share < _MIN_MATCHED_SHARE:
+        if share < MIN_MATCHED_SHARE:
             raise InputError(
                 f"{join_stats.describe(entity)}; check that the log and the table write its key, and any time, "
                 "the same way (--force trains anyway)"

@@ -12,13 +12,11 @@ from clickscore.schema import ENTITY_NAME
 from clickscore.tables.key_index import KeyIndex, RepeatedKey
 from clickscore.tables.reader import open_table
 from clickscore.values.names import fold_name
+from clickscore_training.data.preprocess import MIN_MATCHED_SHARE
 from clickscore_training.init import hints
 from clickscore_training.init.columns import ColumnProfile
 from clickscore_training.init.samples import is_negligible, sample_table
 
-# The share of sampled rows whose key must be in the table. More catches keys that are only partly misspelt, and less
-# allows tables that truly cover few of the log's keys.
-_MIN_MATCHED_SHARE = 0.05
 # Replaced rows that a history needs before a column can be seen to mark the latest ones. More misses such a column in
 # a short history, and fewer blames one that differs there by chance.
 _MIN_REPLACED_ROWS = 3
@@ -99,7 +97,7 @@ def find_join(
     _, key, table_key, source = max(options, key=lambda option: option[0])
     index, time = _index_table(table, table_key, log_has_time)
     matched = float(np.mean(index.indices_of(source.hashes) >= 0))
-    if matched < _MIN_MATCHED_SHARE:
+    if matched < MIN_MATCHED_SHARE:
         raise InputError(
             f"only {matched:.1%} of the rows' '{key}' are in {table.files[0].address}; check how both write it"
         )
