@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from time import perf_counter, sleep
 
 import numpy as np
-import psutil
 
 from clickscore.registry.operations import RolloutCommands
 from clickscore.registry.repository import Repository
@@ -24,6 +23,7 @@ from clickscore.values.chunks import Chunk
 from clickscore_training.evaluation.predict import predict
 from tests.support.generator import closed_loop, open_loop, wire
 from tests.support.processes import Redis, Server, eventually
+from tests.support.serving import workers_of
 from tests.support.workloads import SMALL_XDEEPFM, InMemoryRows, Workload
 
 SEEDS, SWAPS_PER_ROUND = 3, 20
@@ -113,9 +113,7 @@ class Soak:
 
     def workers(self):
         """The oldest first. That one is never killed, so that its memory shows any leak."""
-        children = psutil.Process(self.server.process.pid).children()
-        workers = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
-        return sorted(workers, key=lambda worker: (worker.create_time(), worker.pid))
+        return sorted(workers_of(self.server), key=lambda worker: (worker.create_time(), worker.pid))
 
     def publish(self):
         version = max(self.seeds) + 1

@@ -1,7 +1,6 @@
 """The `clickscore models` commands that change a model's rollout state or delete its versions."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import reduce
 from itertools import islice
 
@@ -53,12 +52,15 @@ class RolloutCommands:
         `version` is pinned, and is needed if there is no backup.
         """
         with self._repository.lock(self._name):
-            rollout = self._repository.rollout_backup(self._name)
-            with suppress(BundleError):
-                if (stored := self._repository.rollout(self._name)) or not rollout:
-                    if version is None:
-                        return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
-                    rollout = stored
+            backup = self._repository.rollout_backup(self._name)
+            try:
+                stored = self._repository.rollout(self._name)
+                is_whole = stored is not None or backup is None  # with neither, no command has set a state yet
+            except BundleError:
+                stored, is_whole = None, False
+            if is_whole and version is None:
+                return f"the state is whole; {_summary(Catalog(self._repository, self._name))}"
+            rollout = stored or backup
             if rollout is None and version is None:
                 raise InputError(
                     f"'{self._name}' has no backup of its state, so which versions were withdrawn is lost; "
