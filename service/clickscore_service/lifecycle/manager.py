@@ -113,7 +113,8 @@ class ModelManager:
         for name in self.models.keys() - scans.keys():
             logs.info("model deleted", model=name)
             self._start_task(self._unload(self.models.pop(name)))
+            metrics.keep_models(self.models)
 
     async def _unload(self, model: ModelReconciler) -> None:
         await model.unload()
-        metrics.keep_models(self.models)  # only now has its last request been counted
+        metrics.keep_models(self.models)  # again, since its last requests have been counted meanwhile
