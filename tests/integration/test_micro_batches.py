@@ -172,11 +172,11 @@ def test_a_resumed_fit_draws_the_same_dropout_with_no_generator_in_its_checkpoin
     options = "model.dropout=0.5", "model.batch_norm=true"
     unbroken, steps, step = learn(prepared, tmp_path / "unbroken", *options), [], loop.Optimizer.step
 
-    def interrupted(optimizer, losses):
+    def interrupted(optimizer):
         steps.append(None)
         if len(steps) == 5:
             raise KeyboardInterrupt
-        step(optimizer, losses)
+        step(optimizer)
 
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop.Optimizer, "step", interrupted)

@@ -4,11 +4,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from torch import distributed, nn
+from torch import distributed
 from torch.distributed.distributed_c10d import BackendConfig
 
 from clickscore_training.trainer.device import seed_dropout
-from clickscore_training.trainer.distributed import DistributedContext, process_group
+from clickscore_training.trainer.distributed import process_group
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), ("cuda", "nccl")])
@@ -25,14 +25,6 @@ def test_the_backend_follows_the_device_even_in_a_build_for_cuda(monkeypatch, de
         chosen = BackendConfig(distributed.init_process_group.call_args.args[0]).get_device_backend_map()
 
     assert chosen[device] == backend and chosen["cpu"] == "gloo"
-
-
-@pytest.mark.parametrize(("sparse", "group"), [(False, None), (True, "gloo")])
-def test_sparse_gradients_are_reduced_by_gloo(monkeypatch, sparse, group):
-    monkeypatch.setattr(distributed, "new_group", lambda backend, timeout: backend)
-    monkeypatch.setattr("clickscore_training.trainer.distributed.DistributedDataParallel", wrapper := Mock())
-    DistributedContext(torch.device("cuda"), 0, 2).wrap_ddp(nn.Sequential(nn.Embedding(2, 2, sparse=sparse)))
-    assert wrapper.call_args.kwargs["process_group"] == group
 
 
 def test_dropout_on_a_gpu_is_seeded_through_its_own_generator(monkeypatch):

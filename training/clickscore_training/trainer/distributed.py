@@ -1,19 +1,21 @@
 """Data-parallel training under `torchrun`. Without `torchrun` there is one rank, and no process group.
 
 Each rank encodes the log for itself, so machines need share no disk, and takes its part of every batch.
+
+Gradients are averaged here, not by `DistributedDataParallel`, which would reduce sparse ones as sparse tensors: NCCL
+cannot, and under Gloo that corrupts the heap within some thousands of steps (PyTorch 2.13).
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from datetime import timedelta
 from io import StringIO
 from typing import TypeVar
 
 import torch
-from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, distributed, nn
 
 from clickscore.values.chunks import Indices
 
@@ -42,14 +44,42 @@ class DistributedContext:
         """Returns this rank's part of a batch's row indices."""
         return rows[self.rank :: self.world_size]
 
-    def wrap_ddp(self, model: nn.Module) -> nn.Module:
-        """Wraps the model so that its gradients are averaged over the ranks. With one rank, returns it as it is."""
+    def broadcast_weights(self, model: nn.Module) -> None:
+        """Gives every rank's model rank zero's weights."""
+        if self.world_size > 1:
+            for weight in model.parameters():
+                distributed.broadcast(weight.data, src=0)
+
+    def average_gradients(self, model: nn.Module) -> None:
+        """Replaces each gradient by its mean over the ranks."""
         if self.world_size == 1:
-            return model
-        # NCCL cannot reduce sparse gradients. Gloo can, on either device.
-        is_sparse = any(isinstance(layer, nn.Embedding) and layer.sparse for layer in model.modules())
-        group = distributed.new_group(backend="gloo", timeout=_TIMEOUT) if is_sparse else None
-        return DistributedDataParallel(model, broadcast_buffers=False, process_group=group)
+            return
+        dense: list[Tensor] = []
+        for weight in model.parameters():
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = self._sparse_mean(weight.grad.coalesce())
+            elif weight.grad is not None:
+                dense.append(weight.grad)
+        joined = torch.cat([gradient.flatten() for gradient in dense]).div_(self.world_size)
+        distributed.all_reduce(joined)
+        for gradient, mean in zip(dense, joined.split([gradient.numel() for gradient in dense]), strict=True):
+            gradient.copy_(mean.view_as(gradient))
+
+    def _sparse_mean(self, gradient: Tensor) -> Tensor:
+        """Returns the mean of a table's sparse gradients, whose ids and rows travel as dense tensors."""
+        lengths = self._all_gather(
+            torch.tensor([len(gradient.values())], device=gradient.device), [1] * self.world_size
+        )
+        ids, rows = (self._all_gather(part, lengths.tolist()) for part in (gradient.indices()[0], gradient.values()))
+        return torch.sparse_coo_tensor(ids[None], rows / self.world_size, gradient.shape, check_invariants=False)
+
+    def _all_gather(self, rows: Tensor, lengths: list[int]) -> Tensor:
+        """Returns every rank's rows, in rank order. They travel padded, since Gloo needs one size from all."""
+        padded = rows.new_zeros(max(*lengths, 1), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in lengths]
+        distributed.all_gather(parts, padded)
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
     def broadcast(self, value: T) -> T:
         """Returns rank zero's value on every rank. It must be picklable."""
@@ -64,11 +94,6 @@ class DistributedContext:
         if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return all(other == value for other in values)
-
-
-def no_gradient_sync(ddp_model: nn.Module) -> AbstractContextManager[None]:
-    """Keeps the gradients of a forward pass within the block on this rank, until a later pass reduces their sum."""
-    return ddp_model.no_sync() if isinstance(ddp_model, DistributedDataParallel) else nullcontext()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import islice
@@ -22,7 +21,7 @@ from clickscore_training.data.train_set import TrainSet
 from clickscore_training.evaluation.predict import micro_batches, tensors
 from clickscore_training.models.base import ClickModel
 from clickscore_training.trainer.device import flush_denormals, seed_dropout
-from clickscore_training.trainer.distributed import DistributedContext, no_gradient_sync
+from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.feature_dropout import FeatureDropout
 from clickscore_training.trainer.hyperparameters import Hyperparameters
 from clickscore_training.trainer.optimizer import Optimizer
@@ -88,8 +87,8 @@ class TrainLoop:
         if model.bias:
             self._position_bias = PositionBiasEstimator(train_set, hparams.upstream_shift, self._seed)
             self._position_bias.initialize(model)
+        dist_context.broadcast_weights(model)
         self._optimizer = Optimizer(model, hparams, train_set)
-        self._ddp_model = dist_context.wrap_ddp(model)
         self._history = History()
         self._best_weights: dict[str, Tensor] = {}
         self._saved_at = time.monotonic()
@@ -140,7 +139,10 @@ class TrainLoop:
             for indices in islice(batches, history.step, None):
                 started = time.perf_counter()
                 random = self._reseed([self._seed, epoch, history.step + 1, self._dist_context.rank])
-                self._optimizer.step(self._losses(self._dist_context.local_rows(indices), random))
+                self._model.zero_grad()
+                self._backward(self._dist_context.local_rows(indices), random)
+                self._dist_context.average_gradients(self._model)
+                self._optimizer.step()
                 if not math.isfinite(history.loss_sum):
                     raise InputError("the loss is no longer a number; lower training.learning_rate")
                 history.step += 1
@@ -159,8 +161,8 @@ class TrainLoop:
         seed_dropout(self._device, int(np.random.SeedSequence(seeds).generate_state(1)[0]))
         return np.random.default_rng(seeds)
 
-    def _losses(self, indices: Indices, random: np.random.Generator) -> Iterator[Tensor]:
-        """Yields each micro-batch's part of the batch's loss. The caller runs backward on one before the next.
+    def _backward(self, indices: Indices, random: np.random.Generator) -> None:
+        """Accumulates the gradient of the batch's loss, one micro-batch at a time.
 
         The batch is the logged rows, followed by the copies that feature dropout adds. A logged row's logit includes
         its position bias, and its target is its label. A copy's target is its original's served score. Only the logged
@@ -171,16 +173,12 @@ class TrainLoop:
         original_indices = torch.from_numpy(originals).to(self._device)
         labels = self._targets(indices, clicks.float())
         weights = torch.cat([weights, weights[original_indices]]) / self._train_set.mean_weight
-        parts = list(micro_batches(self._model, inputs))
         all_served_logits = torch.zeros_like(weights)  # an original comes before its copy, so its logit is here in time
         start = 0
-        for part in parts:
+        for part in micro_batches(self._model, inputs):
             ids = tensors(part, self._device)
-            with (
-                nullcontext() if part is parts[-1] else no_gradient_sync(self._ddp_model),
-                torch.autocast(self._device.type, torch.bfloat16, self._hparams.training.precision == "bfloat16"),
-            ):
-                served_logits = self._ddp_model(ids).float() + self._hparams.logit_shift
+            with torch.autocast(self._device.type, torch.bfloat16, self._hparams.training.precision == "bfloat16"):
+                served_logits = self._model(ids).float() + self._hparams.logit_shift
             span = slice(start, start + len(served_logits))
             num_logged = max(len(indices) - start, 0)  # logged rows from here on; they may run past this part
             start = span.stop
@@ -190,7 +188,7 @@ class TrainLoop:
             targets = torch.cat([labels, all_served_logits[original_indices].sigmoid()])[span]
             losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[span], reduction="none")
             losses = losses / len(indices)
-            yield losses.sum()
+            losses.sum().backward()
             self._history.loss_sum += losses[:num_logged].sum().item()
 
     def _targets(self, indices: Indices, clicks: Tensor) -> Tensor:

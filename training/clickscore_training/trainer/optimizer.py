@@ -1,6 +1,6 @@
 """One training step: gradient clipping, the penalties, Adam or FTRL, and a moving average of the weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -85,12 +85,8 @@ class Optimizer:
             for group in optimizer.param_groups:
                 group["lr"] = self._learning_rate * group[_LR_MULTIPLIER] * scale
 
-    def step(self, losses: Iterable[Tensor]) -> None:
-        """Takes one step on the sum of the losses. Each is differentiated, and so freed, before the next is made."""
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
-        for loss in losses:
-            loss.backward()
+    def step(self) -> None:
+        """Takes one step along the model's gradients."""
         with torch.no_grad():
             nn.utils.clip_grad_norm_(self._weights, _MAX_GRADIENT_NORM, foreach=True)
             for penalty in self._penalties:
