@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from clickscore.errors import InputError, did_you_mean, quote
 
@@ -62,3 +62,10 @@ def _validate_duration(value: object) -> object:
 
 Duration = Annotated[str, BeforeValidator(_validate_duration)]  # kept as written; `seconds` converts it
 Share = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
+# One name may be given without a list around it.
+Names = Annotated[
+    tuple[Name, ...],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    Field(min_length=1),
+]

@@ -15,9 +15,10 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, field_validator, model_validator
 
-from clickscore.config import BaseConfig, seconds
+from clickscore.config import BaseConfig, Name, Names, seconds
 from clickscore.errors import InputError, did_you_mean, quote
-from clickscore.sources import FromMap, FromRecord, FromRequest, Source
+from clickscore.history_schema import History
+from clickscore.sources import FromHistory, FromMap, FromRecord, FromRequest, Source
 
 Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
@@ -36,6 +37,7 @@ _TYPES_BY_SETTING = {
     "format": ["timestamp"],
     "max_length": ["list"],
     "shares": ["list"],
+    "keep_nulls": ["list"],
     **{setting: ["category", "list"] for setting in ("min_count", "max_values", "hash_buckets")},
 }
 
@@ -64,7 +66,8 @@ def check_time_options(time: str | None, time_format: str | None) -> None:
 
 TimeFormat = Annotated[str, AfterValidator(_validate_time_format)]
 EntityName = Annotated[str, StringConstraints(pattern=f"^{ENTITY_NAME}$")]
-Name = Annotated[str, StringConstraints(min_length=1), Field(coerce_numbers_to_str=True)]
+Buckets = Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...]  # a count, or the edges
+ListLength = Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)]
 
 
 class Feature(BaseConfig):
@@ -81,9 +84,10 @@ class Feature(BaseConfig):
     shares: str | None = None  # the feature whose vocabulary and embeddings this list uses
     zone: str | None = None
     format: TimeFormat | None = None
-    buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None  # a count, or the edges
+    buckets: Buckets | None = None
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
-    max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
+    max_length: ListLength | None = None
+    keep_nulls: bool | None = None  # a missing member keeps its place, so that parallel lists stay aligned
     from_: str | None = Field(default=None, alias="from")  # for a user x ad feature: the column of maps
     at: str | None = None  # the column whose value is looked up in that map
     default: bool | int | float | str | None = None  # for a key that the map lacks, or a bias's value in serving
@@ -117,6 +121,13 @@ class Feature(BaseConfig):
         return self.type in ("category", "number")
 
 
+class Attention(BaseConfig):
+    """A candidate's field that sums the members of the lists `over`, each weighted by its match with `query`."""
+
+    over: Names
+    query: Names  # one for each list
+
+
 class Entity(BaseConfig):
     """A kind of record, such as a user or an ad, that is looked up by key in a table or in the feature store."""
 
@@ -147,6 +158,8 @@ class Schema(BaseConfig):
     context: dict[Name, Feature] = Field(default_factory=dict)
     candidate: dict[Name, Feature] = Field(min_length=1)
     bias: dict[Name, Feature] = Field(default_factory=dict)
+    attention: dict[Name, Attention] = Field(default_factory=dict)
+    history: History | None = None
     time: Name | None = None  # the log's time column
     time_format: TimeFormat | None = None
     format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # the bundle's, which says how values are read
@@ -159,6 +172,7 @@ class Schema(BaseConfig):
                 raise ValueError(f"entity '{name}': a key may come from another entity only one level deep")
             if entity.time and not self.time:
                 raise ValueError(f"entity '{name}' has a 'time', so the log needs one too: set data.time")
+        self._check_history()
         for side in SIDES:
             for name, feature in self.on(side).items():
                 self._check_feature(side, name, feature)
@@ -177,6 +191,36 @@ class Schema(BaseConfig):
             raise ValueError(f"bias '{name}' must be a category or number in the log, with a 'default'")
         if feature.default is not None and side != "bias" and not feature.from_:
             raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")
+
+    def _check_history(self) -> None:
+        for name, counted in self.history.features.items() if self.history else ():
+            if not self.time:
+                raise ValueError(f"'{name}' counts earlier rows, so the log needs a time: set data.time")
+            if self.entity_of(name) or name in (self.time, *(entity.key for entity in self.entities.values())):
+                raise ValueError(f"'{name}' is computed from the log, so it needs a name of its own")
+            listed = (self.context | self.candidate).get(counted.of or "")
+            if counted.of and (listed is None or listed.type != "category" or listed.from_):
+                hint = did_you_mean(counted.of, self.features.keys() - {counted.of})
+                raise ValueError(f"'{name}': 'of' must name a category feature, such as the ad's id{hint}")
+            kinds = [self._check_history_key(name, column) for column in counted.by]
+            if kinds.count("list") > (0 if counted.of else 1):
+                raise ValueError(f"'{name}': 'by' may have one list, and none for clicked")
+            if name in self.candidate and all(self.column_sides[column] == "context" for column in counted.by):
+                raise ValueError(f"'{name}' is the same for all ads, since all of its 'by' is; put it under context")
+
+    def _check_history_key(self, name: str, column: str) -> str:
+        """Refuse a column of a history feature's `by` that cannot be a key. Returns its type."""
+        feature = self.features.get(column, Feature())
+        if column in self.bias or feature.from_ or (self.history and column in self.history.features):
+            raise ValueError(
+                f"'{name}': 'by' takes columns of the log or of an entity, and '{column}' is not served so"
+            )
+        if feature.type not in ("category", "list") and not isinstance(feature.buckets, tuple):
+            raise ValueError(
+                f"'{name}': '{column}' is a {feature.type}, and 'by' takes categories, a list, "
+                "and numbers whose 'buckets' is a list of edges"
+            )
+        return feature.type
 
     def on(self, side: Side) -> dict[str, Feature]:
         """Return one side's features, by name."""
@@ -210,6 +254,14 @@ class Schema(BaseConfig):
         for side in SIDES:
             for name in self.on(side):
                 assign(name, side)
+        counted = self.history.features if self.history else {}
+        for name in sorted(counted, key=self.candidate.__contains__):  # the context's first, which leave no choice
+            for column in counted[name].by:
+                entity = self.entity_of(column)
+                known = sides.get(column) or (sides.get(self.entities[entity].key) if entity else None)
+                if name in self.context and known == "candidate":
+                    raise ValueError(f"'{name}' differs from ad to ad, as '{column}' does; put it under candidate")
+                assign(column, known or sides[name])
         return sides
 
     @cached_property
@@ -221,6 +273,8 @@ class Schema(BaseConfig):
         feature = self.features.get(column)
         if feature and feature.from_ and feature.at:
             return FromMap(feature.from_, feature.at, feature.default)
+        if self.history and column in self.history.features:
+            return FromHistory(self.history.features[column].by)
         if entity := self.entity_of(column):
             return FromRecord(entity, self.entities[entity].key, self.stored_name(column))
         return FromRequest()
@@ -229,6 +283,11 @@ class Schema(BaseConfig):
     def map_features(self) -> dict[str, FromMap]:
         """The user x ad features, with their sources."""
         return {name: source for name, source in self.sources.items() if isinstance(source, FromMap)}
+
+    @cached_property
+    def history_features(self) -> dict[str, FromHistory]:
+        """The features that are computed from the log's earlier rows, with their sources."""
+        return {name: source for name, source in self.sources.items() if isinstance(source, FromHistory)}
 
     def entities_behind(self, column: str) -> set[str]:
         """The entities whose records a column's value depends on, directly or through its keys and maps."""
@@ -248,8 +307,10 @@ class Schema(BaseConfig):
 
     @cached_property
     def keys(self) -> frozenset[str]:
-        """Columns whose value is looked up, in the store or in a map."""
-        return frozenset(source.key for source in self.sources.values() if not isinstance(source, FromRequest))
+        """Columns whose value is looked up as text: in the store, in a map or in the history."""
+        keys = {source.key for source in self.sources.values() if isinstance(source, FromRecord | FromMap)}
+        counted_by = {column for source in self.history_features.values() for column in source.by}
+        return frozenset(keys | {name for name in counted_by if self.features.get(name, Feature()).type == "category"})
 
     @cached_property
     def id_columns(self) -> frozenset[str]:

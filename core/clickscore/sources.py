@@ -42,4 +42,15 @@ class FromMap:
         return self.map, self.key
 
 
-Source = FromRequest | FromRecord | FromMap
+@dataclass(frozen=True)
+class FromHistory:
+    """A count or a list of the log's earlier rows that have the same values in the columns `by`."""
+
+    by: tuple[str, ...]
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return self.by
+
+
+Source = FromRequest | FromRecord | FromMap | FromHistory

@@ -10,8 +10,9 @@ from pathlib import Path
 import polars as pl
 import yaml
 
+from clickscore.experiment.settings import DataConfig
 from clickscore.schema import Entity, Feature
-from clickscore_training.config import DataConfig, Experiment, TrainingConfig
+from clickscore_training.config import Experiment, TrainingConfig
 from clickscore_training.models import MODELS
 from clickscore_training.synthetic import write_demo
 from tests.support.helpers import ok

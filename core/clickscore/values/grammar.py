@@ -33,7 +33,8 @@ class Grammar:
         It gives None, or an empty list, for a missing value.
         """
         if feature.type == "list":
-            return partial(self.members, separator=feature.separator, max_length=feature.max_length)
+            rule = partial(self.members, separator=feature.separator, max_length=feature.max_length)
+            return partial(rule, keep_nulls=True) if feature.keep_nulls else rule
         if feature.type == "timestamp":
             return partial(time_of, time_format=feature.format)
         return number if feature.type == "number" else self.category

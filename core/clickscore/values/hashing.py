@@ -34,8 +34,8 @@ def value_hash(value: object, rule: TextRule = canonical_text) -> int:
 
 
 def hash_members(value: object, rule: Callable[[object], list[str]]) -> list[int]:
-    """Hash each member of a raw list. An empty list gives one member, NO_HASH."""
-    return list(map(text_hash, rule(value))) or [NO_HASH]
+    """Hash each member of a raw list. A null that was kept is NO_HASH, and so is an empty list's one member."""
+    return [xxh3_64_intdigest(text.encode()) if text else NO_HASH for text in rule(value)] or [NO_HASH]
 
 
 def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indices]:

@@ -23,14 +23,16 @@ _MEMBER = re.compile(rf"\s*+(?:np\.\w++\((?P<typed>{_QUOTED}|[^()]*+)\)|(?P<quot
 _WHOLE_WITH_POINT = re.compile(r"(?<=[0-9])\.(?=$|[eE])")  # NumPy's 12. and 1.e+05
 
 
-def members(value: object, separator: str, max_length: int | None) -> list[str]:
+def members(value: object, separator: str, max_length: int | None, keep_nulls: bool = False) -> list[str]:
     """Return the canonical text of a list's members.
 
-    Missing ones are dropped; `max_length` keeps the last of the rest.
+    Missing ones are dropped, or with `keep_nulls` are empty text. `max_length` keeps the last of the rest.
     """
     items = _items(value.strip(), separator) if isinstance(value, str) else value
     items = items if isinstance(items, list) else [items]
     check_length(len(items), max_length)
+    if keep_nulls:
+        return [canonical_text(item) or "" for item in items[-(max_length or 0) :]]
     if max_length and len(items) > max_length:
         return list(islice(filter(None, map(canonical_text, reversed(items))), max_length))[::-1]
     return list(filter(None, map(canonical_text, items)))

@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 
 from clickscore.errors import InputError
-from clickscore_training.config import Experiment, parse_yaml, read_experiment
+from clickscore.experiment.file import parse_yaml
+from clickscore_training.config import Experiment, read_experiment
 
 
 def variants(config: Path, overrides: Sequence[str], models: str | None, grid: Sequence[str]) -> dict[str, Experiment]:

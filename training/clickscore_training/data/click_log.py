@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.errors import BadValue, InputError, quote
+from clickscore.experiment.settings import resolve_patterns
 from clickscore.schema import Schema
 from clickscore.tables.joins import JoinedChunk, Joiner, in_some_file
 from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.scalars import canonical_text, number
 from clickscore.values.times import Times, read_times
-from clickscore_training.config import Experiment, resolve_patterns
+from clickscore_training.config import Experiment
 from clickscore_training.data.learned_rows import HashedColumn
 from clickscore_training.data.shards import Labels
 from clickscore_training.data.split import Split, choose_split_rule

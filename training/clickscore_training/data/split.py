@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from clickscore.config import seconds
 from clickscore.errors import InputError
+from clickscore.experiment.settings import DataConfig
 from clickscore.tables.reader import TableFile
 from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.times import SECOND, Times, read_times
-from clickscore_training.config import DataConfig
 
 Split = Literal["train", "valid", "test"]
 

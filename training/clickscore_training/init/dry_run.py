@@ -5,7 +5,8 @@ from pathlib import Path
 
 from clickscore.encoding.parsing import parse_features
 from clickscore.errors import BadColumn
-from clickscore_training.config import Experiment, parse_yaml
+from clickscore.experiment.file import parse_yaml
+from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import SPLITS, ClickLog
 from clickscore_training.data.click_stats.collector import ClickStats
 from clickscore_training.gates.leakage import leaked_columns
