@@ -113,6 +113,11 @@ class HistoryTable:
         return TABLE_PREFIX + hashlib.sha256(repr(definition).encode()).hexdigest()[:12]
 
     @property
+    def all_windows_us(self) -> list[int]:
+        """The windows of its counts and of its lists."""
+        return sorted({*self.windows_us, *(listed.window_us for listed in self.lists)})
+
+    @property
     def count_fields(self) -> list[str]:
         """The counts' names in a record: impressions and then clicks, for each window."""
         return [f"{kind}{index}" for index in range(len(self.windows_us)) for kind in "nc"]

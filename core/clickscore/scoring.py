@@ -1,6 +1,7 @@
 """Offline scoring, with the same encoder and graph as the service."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from clickscore.encoding.coverage import SCAN_ROWS, CoverageCounter
 from clickscore.encoding.encoder import Columns, take_batch
 from clickscore.encoding.ragged import Ragged
 from clickscore.errors import InputError, did_you_mean
+from clickscore.experiment.settings import DataConfig
+from clickscore.history.rows import with_history
 from clickscore.progress import progress, say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
@@ -35,23 +38,30 @@ class Model:
         self.name, self.version, self.manifest = name, version, bundle.manifest
         self._bundle, self._batch_rows = bundle, batch_rows
 
-    def score(self, rows: TableSource, tables: Mapping[str, TableSource] | None = None) -> Scores:
-        """Return a click probability for each row, in order. `rows` and each entity's table are a frame or a path."""
+    def score(
+        self, rows: TableSource, tables: Mapping[str, TableSource] | None = None, history: TableSource | None = None
+    ) -> Scores:
+        """Return a click probability for each row, in order.
+
+        `rows`, each entity's table and `history`, the log that history features count, are each a frame or a path.
+        """
         files = self._open_table(rows, ())
-        scored_chunks = self._score_chunks(files, tables or {}, (), JoinStats())
+        scored_chunks = self._score_chunks(files, tables or {}, history, (), JoinStats())
         scores = np.concatenate([np.empty(0), *(chunk_scores for _, chunk_scores in scored_chunks)])
         for line in describe_skipped(files):
             say(line)
         return scores
 
-    def score_to_file(self, rows: str, tables: Mapping[str, str], out: Path, keep: Sequence[str] = ()) -> int:
+    def score_to_file(
+        self, rows: str, tables: Mapping[str, str], out: Path, keep: Sequence[str] = (), history: Sequence[str] = ()
+    ) -> int:
         """Write the `keep` columns and a `score` column, in bounded memory, and return the number of rows.
 
         `out` changes only if every row is scored.
         """
         files = self._open_table(rows, keep)
         keep = list(dict.fromkeys(keep))
-        inputs = [*(file.address for file in files), *tables.values()]
+        inputs = [*(file.address for file in files), *tables.values(), *history]
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
             raise InputError(f"--out {out} is one of the inputs; choose another name")
         if "score" in keep:
@@ -62,7 +72,7 @@ class Model:
 
         def frames() -> Iterator[pl.DataFrame]:
             nonlocal num_rows
-            for chunk, scores in self._score_chunks(files, tables, keep, join_stats, coverage):
+            for chunk, scores in self._score_chunks(files, tables, history or None, keep, join_stats, coverage):
                 yield pl.DataFrame({name: chunk.columns[VERBATIM + name] for name in keep} | {"score": scores})
                 num_rows += len(scores)
                 advance(len(scores))
@@ -94,6 +104,7 @@ class Model:
         self,
         files: list[TableFile],
         tables: Mapping[str, TableSource],
+        history: TableSource | None,
         keep: Sequence[str],
         join_stats: JoinStats,
         coverage: CoverageCounter | None = None,
@@ -105,9 +116,19 @@ class Model:
             raise InputError(
                 f"the model has no entity '{entity}' for that table{did_you_mean(entity, schema.entities)}"
             )
-        features = [*schema.context, *schema.candidate]
+        computed = schema.history_features if history is not None else {}
+        for file, name in product(files, schema.history_features.keys() - computed.keys()):
+            if not file.find(name):
+                raise InputError(
+                    f"'{name}' is counted from the click log: name that with --history, or history= in Python"
+                )
+        features = [name for name in (*schema.context, *schema.candidate) if name not in computed]
         joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
-        for chunk in (chunk for file in files for chunk in joiner.chunks(file, verbatim=keep)):
+        chunks = {file: joiner.chunks(file, verbatim=keep) for file in files}
+        if computed and history is not None:
+            data = DataConfig.model_validate(self.manifest.config["data"])
+            chunks = with_history(chunks, schema, data, self._open_table(history, [data.label]), tables)
+        for chunk in chain.from_iterable(chunks.values()):
             joined = joiner.join(chunk)
             join_stats.add(joined)
             columns = self._bundle.encoder.encode_columns(joined)

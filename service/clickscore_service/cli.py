@@ -8,7 +8,16 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from clickscore.cli.options import DEFAULT_REPOSITORY, ColumnNames, RepositoryPath, Tables, TimeFormat
+from clickscore.cli.options import (
+    DEFAULT_REPOSITORY,
+    ColumnNames,
+    Config,
+    Overrides,
+    RepositoryPath,
+    Tables,
+    TimeFormat,
+    Work,
+)
 from clickscore_service.settings import (
     CacheSettings,
     LoggedRequests,
@@ -18,7 +27,7 @@ from clickscore_service.settings import (
 )
 
 app = Typer()
-features = Typer(help="Manage the records in Redis.")
+features = Typer(help="Write the records and the history that a server looks up.")
 app.add_typer(features, name="features")
 
 
@@ -33,6 +42,9 @@ Redis = Annotated[
     _setting("redis", "The feature store: redis://, rediss://, redis+cluster:// or redis+sentinel://.", metavar="URL"),
 ]
 Prefix = Annotated[str, _setting("prefix", "Records are at PREFIX:ENTITY:KEY.")]
+History = Annotated[
+    Path | None, _setting("history", "Read history from the folder of `features refresh --out`.", metavar="FOLDER")
+]
 
 
 @app.command()
@@ -42,6 +54,7 @@ def serve(
         list[str] | None,
         _setting("table", "Hold a table in memory, in place of Redis.", metavar="ENTITY=FILE"),
     ] = None,
+    history: History = None,
     model: Annotated[
         list[str] | None, _setting("model", "Serve only these; the first is the default.", metavar="NAME")
     ] = None,
@@ -111,7 +124,7 @@ def serve(
     cuda_graphs &= runtime.cuda
     padded = cuda_graphs or (runtime.cuda if padded is None else padded)
     runtime = dataclasses.replace(runtime, tf32=tf32 and runtime.cuda, padded=padded, cuda_graphs=cuda_graphs)
-    store = StoreSettings(redis, parse_table_options(table or []), prefix, redis_timeout_ms)
+    store = StoreSettings(redis, parse_table_options(table or []), prefix, redis_timeout_ms, history)
     cache = CacheSettings(cache_bytes, cache_seconds)
     server.serve(
         ServiceSettings(
@@ -156,11 +169,37 @@ def load(
     print(load_table(RedisAddress(redis, prefix), entity, table, ttl, replace))
 
 
+@features.command()
+def refresh(
+    config: Config,
+    redis: Redis = None,
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="In place of Redis, for `serve --history`.")] = None,
+    overrides: Overrides = None,
+    prefix: Prefix = StoreSettings.prefix,
+    full: Annotated[bool, Option("--full", help="Check every record, as after Redis has lost some.")] = False,
+    work: Work = None,
+) -> None:
+    """Store each key's history features, from all rows of an experiment's log. Writes only what has changed."""
+    from clickscore.errors import InputError
+    from clickscore.history.refresh import refresh as refresh_history
+    from clickscore_service.stores.history_folder import open_folder_writer
+    from clickscore_service.stores.redis.address import RedisAddress
+    from clickscore_service.stores.redis.history_writer import open_redis_writer
+
+    if not out and not redis:
+        raise InputError("say where to write: --redis URL, or --out FOLDER")
+    if out and redis and redis != os.environ.get("CLICKSCORE_REDIS"):
+        raise InputError("give --redis or --out, not both")
+    with open_folder_writer(out) if out else open_redis_writer(RedisAddress(str(redis), prefix)) as writer:
+        print(refresh_history(config, overrides or [], writer, work, full))
+
+
 @app.command()
 def explain(
     request: Annotated[Path, Argument(metavar="REQUEST.json", help="A body as POST /predict takes it.")],
     redis: Redis = None,
     table: Tables = None,
+    history: History = None,
     prefix: Prefix = StoreSettings.prefix,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     repository: RepositoryPath = DEFAULT_REPOSITORY,
@@ -185,7 +224,7 @@ def explain(
         raise InputError(f"{request} needs a 'model'; {repository} has: {', '.join(names) or 'none'}")
     catalog = Catalog(models, names[0])
     version = catalog.choose(body.version)
-    store = open_store(StoreSettings(redis, parse_table_options(table or []), prefix))
+    store = open_store(StoreSettings(redis, parse_table_options(table or []), prefix, history=history))
     bundle = catalog.open(version, RuntimeOptions())
     explanation = asyncio.run(explaining.explain(bundle, store, body.context, body.candidates))
     explanation = {"model": names[0], "version": version} | explanation

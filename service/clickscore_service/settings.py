@@ -1,6 +1,7 @@
 """The service's settings. `clickscore serve --help` describes each."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from socket import socket
 from typing import TYPE_CHECKING, Literal
 
@@ -12,12 +13,16 @@ LoggedRequests = Literal["identified", "all", "none"]
 
 @dataclass(frozen=True)
 class StoreSettings:
-    """Where entities' records are: in Redis, or in `tables`, which gives each entity's file."""
+    """Where entities' records are: in Redis, or in `tables`, which gives each entity's file.
+
+    History is in the folder `history`, or else in Redis.
+    """
 
     redis: str | None = field(default=None, repr=False)
     tables: dict[str, str] = field(default_factory=dict)
     prefix: str = "features"
     redis_timeout_ms: float = 1000
+    history: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from clickscore_service.prediction.predictor import Predictor
 from clickscore_service.prediction.shadow import ShadowScorer
 from clickscore_service.settings import ServiceSettings
 from clickscore_service.stores.factory import open_store
-from clickscore_service.stores.memory import MemoryStore
 
 _UPKEEP_SECONDS = 1  # less frees expired records and refreshes the gauges sooner, and takes more of the event loop
 _MAX_SCORING_THREADS = 16  # one for each version with slow requests; with fewer, versions wait for each other
@@ -36,12 +35,7 @@ class Worker:
     def __init__(self, settings: ServiceSettings, runtime: RuntimeOptions, cache_dir: Path) -> None:
         self.settings, self.runtime = settings, runtime
         self.is_draining = False
-        shared = settings.shared
-        self._store = (
-            MemoryStore(settings.store.tables, shared.tables)
-            if shared and shared.tables
-            else open_store(settings.store)
-        )
+        self._store = open_store(settings.store, settings.shared.tables if settings.shared else None)
 
         device_thread = ThreadPoolExecutor(1, "model")
         slow_threads = _thread_pool("scoring", _MAX_SCORING_THREADS, _SLOW_NICENESS)

@@ -8,22 +8,23 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from clickscore.cli.options import DEFAULT_REPOSITORY, ColumnNames, DeviceName, RepositoryPath, Tables, TimeFormat
+from clickscore.cli.options import (
+    DEFAULT_REPOSITORY,
+    ColumnNames,
+    Config,
+    DeviceName,
+    Overrides,
+    RepositoryPath,
+    Tables,
+    TimeFormat,
+    Work,
+)
 from clickscore.errors import InputError
 from clickscore_training.api import require_extra
 
 app = Typer()
 
 HELD_STATUS = 3  # the exit status of `train` when a quality gate holds the version
-
-Config = Annotated[Path, Argument(metavar="CONFIG", help="The experiment file.")]
-Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting, such as model.dim=16.")
-]
-Work = Annotated[
-    Path | None,
-    Option(envvar="CLICKSCORE_WORK", help="Where encoded rows and checkpoints go. Default: ~/.cache/clickscore."),
-]
 
 
 @app.command()
@@ -52,6 +53,7 @@ def init(
     time_format: TimeFormat = None,
     columns: ColumnNames = None,
     table_columns: Annotated[list[str] | None, Option(metavar="ENTITY=A,B,C", help="The same for a table.")] = None,
+    history: Annotated[bool, Option("--history", help="Also count features from the log's earlier rows.")] = False,
 ) -> None:
     """Look at a log and its tables, and write an experiment file that trains as it stands."""
     require_extra()
@@ -60,7 +62,7 @@ def init(
 
     column_lists = parse_table_options(table_columns or [], "--table-columns takes ENTITY=A,B,C")
     names = {entity: listed.split(",") for entity, listed in column_lists.items()}
-    stated = InitOptions(time, time_format, columns.split(",") if columns else None, names, enable or ())
+    stated = InitOptions(time, time_format, columns.split(",") if columns else None, names, enable or (), history)
     print(write_draft(log, label, parse_table_options(table or []), name, out, stated))
 
 

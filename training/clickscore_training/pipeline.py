@@ -8,6 +8,7 @@ from clickscore.progress import say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device
+from clickscore.work import digest, work_root
 from clickscore_training.config import read_experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import preprocess
@@ -22,7 +23,7 @@ from clickscore_training.trainer.distributed import process_group
 from clickscore_training.trainer.teacher import find_teacher, teacher_for_training, teacher_logits
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
 from clickscore_training.trainer.warm_start import choose_warm_start
-from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
+from clickscore_training.trainer.workdir import open_workdir
 
 
 def train(
@@ -47,10 +48,11 @@ def train(
         raise InputError("gbdt is a baseline for `clickscore compare`, and cannot be served; choose another type")
     experiment.check_size()
     name = experiment.name
-    log = ClickLog(experiment, folder)
+    work = work_root(work)
+    log = ClickLog(experiment, folder, work)
     with (
         process_group(set_up_device(device)) as dist_context,
-        open_workdir(work or default_work_root(), f"{name}-{digest(repository.address, dist_context.rank)}") as workdir,
+        open_workdir(work, f"{name}-{digest(repository.address, dist_context.rank)}") as workdir,
     ):
         # The served version is a warm start's source, and the gates' baseline.
         served_version = Catalog(repository, name).served if experiment.training.warm_start or not force else None

@@ -27,6 +27,9 @@ def score(
     ] = None,
     version: Annotated[int | None, Option(min=1, help="Default: the served version.")] = None,
     table: Tables = None,
+    history: Annotated[
+        list[str] | None, Option(metavar="LOG", help="The click log that history features count. Repeat for more.")
+    ] = None,
     device: DeviceName = "auto",
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
@@ -36,7 +39,7 @@ def score(
     from clickscore.tables.joins import parse_table_options
 
     model = load(name, version, repository, device)
-    num_rows = model.score_to_file(file, parse_table_options(table or []), out, keep or [])
+    num_rows = model.score_to_file(file, parse_table_options(table or []), out, keep or [], history or [])
     say(f"wrote {num_rows:,} scores from {name} version {model.version} to {out}")
 
 

@@ -1,11 +1,20 @@
 """Command-line options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 DEFAULT_REPOSITORY = "models"
 
+Config = Annotated[Path, Argument(metavar="CONFIG", help="The experiment file.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting, such as model.dim=16.")
+]
+Work = Annotated[
+    Path | None,
+    Option(envvar="CLICKSCORE_WORK", help="For encoded rows, checkpoints and history. Default: ~/.cache/clickscore."),
+]
 ModelName = Annotated[str, Argument(metavar="NAME", help="The model's name.")]
 RepositoryPath = Annotated[
     str,

@@ -11,11 +11,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
+from xxhash import xxh3_128
+
 from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.storage import is_remote, open_storage
 from clickscore.storage.base import FileStamp
 from clickscore.tables.parts import is_hidden, is_part, refuse_copies, refuse_table_formats
+
+_HASHED_BYTES = 2**20  # at a time; more need fewer calls, and fewer stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,26 @@ class LocalFile:
 
     address: str
     path: Path
+    remote_stamp: FileStamp | None = None  # of the object that it is a copy of
+
+    @property
+    def identity(self) -> str:
+        """What is the same for this file however it was reached, and from one run to the next."""
+        return self.address if self.remote_stamp else str(self.path.resolve())
+
+    @property
+    def stamp(self) -> str:
+        """Text that changes whenever the file does."""
+        status = self.path.stat()
+        return repr(self.remote_stamp or (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+    def digest(self, num_bytes: int) -> str:
+        """Hash the file's first bytes."""
+        hashed = xxh3_128()
+        with self.path.open("rb") as content:
+            while block := content.read(min(num_bytes - content.tell(), _HASHED_BYTES)):
+                hashed.update(block)
+        return hashed.hexdigest()
 
 
 def locate(patterns: Iterable[str | Path]) -> list[LocalFile]:
@@ -102,7 +126,7 @@ def _locate_remote(pattern: str) -> list[LocalFile]:
     if folder == key and not stamps:
         parent, _, name = key.rpartition("/")
         stamp = storage.files(parent).get(name)
-        return [LocalFile(f"{root}/{key}", _download(root, key, stamp))] if stamp else []
+        return [LocalFile(f"{root}/{key}", _download(root, key, stamp), stamp)] if stamp else []
     names_by_folder: dict[str, list[str]] = {}
     for parent, _, name in (path.rpartition("/") for path in stamps):
         names_by_folder.setdefault(parent, []).append(name)
@@ -117,7 +141,7 @@ def _locate_remote(pattern: str) -> list[LocalFile]:
     sizes = {path: stamp.bytes for path, stamp in stamps.items() if folder == key or _matches(path, key)}
     parts = _select_parts(sizes, len(Path(folder).parts), key)
     refuse_table_formats(parts, names_in, f"{root}/")
-    return [LocalFile(f"{root}/{path}", _download(root, path, stamps[path])) for path in parts]
+    return [LocalFile(f"{root}/{path}", _download(root, path, stamps[path]), stamps[path]) for path in parts]
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from urllib.parse import unquote
 
 import polars as pl
@@ -54,15 +55,26 @@ class DateOrders:
         return column if day_first is None else year_first(column, day_first)
 
 
+class TextPosition(NamedTuple):
+    """A place in a text file, with a hash of all that is before it."""
+
+    offset: int
+    digest: str
+
+
 class TableFile:
     """One file of a table, or a data frame, in any format. Hive partitions in its path count as columns.
 
     Construction adds it to `date_orders.files`.
     """
 
-    def __init__(self, address: str, reader: FormatReader, date_orders: DateOrders) -> None:
-        self.address, self._format, self._date_orders = address, reader, date_orders
-        self._partitions = _hive_partitions(address, reader.names)
+    def __init__(self, source: LocalFile | None, reader: FormatReader, date_orders: DateOrders) -> None:
+        self._source, self._format, self._date_orders = source, reader, date_orders
+        # As `LocalFile` has them. The stamp is from before any row was read.
+        self.address, self.identity, self.stamp = (
+            (source.address, source.identity, source.stamp) if source else ("the frame", f"frame {id(self)}", "")
+        )
+        self._partitions = _hive_partitions(self.address, reader.names)
         self.names = NameIndex([*reader.names, *self._partitions])
         date_orders.files.append(self)
 
@@ -70,6 +82,26 @@ class TableFile:
     def skipped(self) -> Counter[str]:
         """The number of rows that the latest pass left out, by reason."""
         return self._format.skipped
+
+    def end_position(self) -> TextPosition | None:
+        """Return the end of a plain text file for `rows_after`. None for any other, or if it has changed while open."""
+        size = self._source.path.stat().st_size if self._source else 0
+        if not (self._source and self._format.from_offset(size)):
+            return None
+        position = TextPosition(size, self._source.digest(size))
+        return position if self._source.stamp == self.stamp else None
+
+    def rows_after(self, position: TextPosition) -> "TableFile | None":
+        """Return the rows that were appended after an earlier end, or None if the file has changed in another way.
+
+        Their numbers in messages count from there.
+        """
+        reader = self._format.from_offset(position.offset)
+        if not (reader and self._source and self._source.digest(position.offset) == position.digest):
+            return None
+        appended = copy(self)
+        appended._format = reader
+        return appended
 
     def find(self, name: str) -> str | None:
         """Return the file's spelling of a column's name, or None if it has no such column."""
@@ -151,13 +183,13 @@ def open_table(
     patterns = [source] if isinstance(source, str | Path) else source
     date_orders = DateOrders()
     if not isinstance(patterns, Sequence):
-        return [TableFile("the frame", FrameReader(source), date_orders)]
+        return [TableFile(None, FrameReader(source), date_orders)]
     located = locate(patterns)
     for file in located:
         with _as_input_errors(file.address):
             reader = _open_format(file, expected, columns, every_column)
             if reader.names:
-                TableFile(file.address, reader, date_orders)  # adds itself to `date_orders.files`
+                TableFile(file, reader, date_orders)  # adds itself to `date_orders.files`
     if not date_orders.files:
         raise InputError(f"{located[0].address} is empty")
     return date_orders.files

@@ -15,7 +15,7 @@ Indices = NDArray[np.integer[Any]]
 
 # Cells turned into Python objects at a time. Fewer mean more calls; more take much memory where cells are long lists.
 PYTHON_BATCH_ROWS = 4096
-_SLOTS_PER_ROW = 4  # at least, in `_first_occurrences`; more mean fewer collisions, and fewer fit the cache better
+_SLOTS_PER_ROW = 4  # at least, in `first_occurrences`; more mean fewer collisions, and fewer fit the cache better
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Chunk:
         indices = np.arange(len(self))
         if column.dtype.is_nested() or column.dtype == pl.Null:
             return self.select([name]), indices
-        first_seen = _first_occurrences(column)
+        first_seen = first_occurrences(column)
         firsts = np.flatnonzero(first_seen == indices)
         codes = np.empty(len(self), np.int32)
         codes[firsts] = indices[: len(firsts)]
@@ -87,7 +87,7 @@ class Chunk:
         return np.array(results, np.float64)[codes]
 
 
-def _first_occurrences(column: pl.Series) -> Indices:
+def first_occurrences(column: pl.Series) -> Indices:
     """For each row, find the index of the first row with the same value.
 
     A direct-mapped hash table settles most rows, at a third of Polars' cost. Polars settles the collisions.

@@ -43,7 +43,7 @@ def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indice
     distinct, codes = chunk.distinct(name)
     texts = distinct.columns[name]
     hashes, is_plain = np.empty(len(distinct), np.uint64), np.zeros(len(distinct), bool)
-    if texts.dtype == pl.String or texts.dtype.is_integer():  # most text is canonical already
+    if texts.dtype in (pl.String, pl.Categorical) or texts.dtype.is_integer():  # most text is canonical already
         texts = texts.cast(pl.String)
         plain = (~texts.str.contains(_MAY_CHANGE) & (texts.str.len_bytes() <= MAX_TEXT_LENGTH)).fill_null(False)
         is_plain = plain.to_numpy()
@@ -65,6 +65,10 @@ def hash_lists(
 
     Returns the distinct lists' members end to end, those lists' lengths, and each row's index into those lists.
     """
+    if (column := chunk.columns[name]).dtype == pl.List(pl.Categorical):  # only history has these, already parsed
+        flat = column.explode(empty_as_null=True)
+        distinct, codes = hash_column(Chunk({name: flat}, chunk.source, np.arange(len(flat))), name, canonical_text)
+        return distinct[codes], column.list.len().clip(1).to_numpy().astype(np.int64), np.arange(len(chunk))
     hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
 
     def add(value: object) -> int:

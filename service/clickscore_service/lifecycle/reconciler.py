@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from clickscore.errors import StoreDown
+from clickscore.history_schema import REFRESH_COMMAND, is_history_table
 from clickscore.registry.policy import Roles, VersionId, desired_roles, next_step
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
@@ -169,13 +170,15 @@ class ModelReconciler:
             if lacking[number] and version not in self._ready:
                 name = min(lacking[number])
                 reasons[version] = (
-                    f"the store has no records of '{name}' yet; run `clickscore features load {name} ...`"
+                    f"its history is not in this server's --redis or --history yet; run `{REFRESH_COMMAND}`"
+                    if is_history_table(name)
+                    else f"the store has no records of '{name}' yet; run `clickscore features load {name} ...`"
                 )
         return reasons
 
     def _new_entities(self, entities: list[str]) -> list[str]:
         """Those that the served version does not read. The lack of one that it reads too is no reason to prefer it."""
-        shared = self.routing.served.manifest.features.entities if self.routing.served else ()
+        shared = self.routing.served.stored_entities if self.routing.served else ()
         return [name for name in entities if name not in shared]
 
     async def _finds_absent(self, entities: list[str]) -> bool:

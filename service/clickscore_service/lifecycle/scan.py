@@ -9,6 +9,7 @@ from clickscore.errors import BundleError
 from clickscore.registry.policy import VersionId
 from clickscore.registry.repository import Repository
 from clickscore.registry.rollout import Rollout
+from clickscore_service.stores.base import stored_entities
 
 # For a state file, or a model's folder, to count as deleted. More unloads it later; less would act on one
 # that is only being replaced.
@@ -97,7 +98,7 @@ def _scan_version(repository: Repository, name: str, number: int, stamp: str, la
     except OSError as error:  # with no stamp, it is read again next time
         return ScannedVersion(stamp="", error=str(error))
     return ScannedVersion(
-        stamp=stamp, checksum=manifest.checksum, held=manifest.held, entities=list(manifest.features.entities)
+        stamp=stamp, checksum=manifest.checksum, held=manifest.held, entities=stored_entities(manifest.features)
     )
 
 

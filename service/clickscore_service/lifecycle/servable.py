@@ -22,7 +22,7 @@ from clickscore_service.leases import LeaseCounter
 from clickscore_service.lifecycle.idle import IdleWaiter
 from clickscore_service.lifecycle.local_cache import LocalBundle
 from clickscore_service.settings import CacheSettings
-from clickscore_service.stores.base import FeatureStore
+from clickscore_service.stores.base import FeatureStore, stored_entities
 
 _PREFILL_KEYS_PER_STEP = 64  # more fills the caches sooner, and holds a request that arrives meanwhile up for longer
 _TOWER_SHARE_OF_CACHE = 0.5  # more keeps more ads' towers, and fewer ads' records
@@ -57,6 +57,7 @@ class Servable:
             resources.store.prepare(bundle.schema)
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
             self.assembler = FeatureAssembler(bundle.encoder, resources.store, record_cache)
+            self.stored_entities = stored_entities(bundle.schema)
             self.drift = DriftCounter(name, version, bundle.encoder)
             self._release_files = loading.pop_all().close
 

@@ -19,6 +19,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from clickscore.history.layout import HistoryLayout
+from clickscore.history_schema import is_history_table
 from clickscore.schema import Schema
 
 KeysByEntity = Mapping[str, Collection[str]]  # each key as its canonical text
@@ -73,7 +75,11 @@ class FeatureStore:
 
     async def unloaded_entities(self, entities: Collection[str]) -> list[str]:
         """Return those of `entities` that the store shows as not loaded. Raises StoreDown if it cannot tell."""
-        return []
+        return [name for name in entities if is_history_table(name)]
+
+    async def read_markers(self, entities: Collection[str]) -> list[bytes | None]:
+        """Return what each entity's or history table's last load recorded, if anything. Raises StoreDown."""
+        return [None] * len(entities)
 
     async def watch(self, entity: str, watcher: Watcher) -> None:
         """Report an entity's changes to `watcher` until `unwatch`."""
@@ -84,6 +90,11 @@ class FeatureStore:
 
     async def close(self) -> None:
         """Release connections and background tasks."""
+
+
+def stored_entities(schema: Schema) -> list[str]:
+    """Name all that a model reads from a store: its entities, and its history tables, which a store treats alike."""
+    return [*schema.entities, *(table.name for table in (HistoryLayout(schema).tables if schema.history else ()))]
 
 
 def parse_record(stored: bytes) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from clickscore.registry.repository import Repository
 from clickscore.runtime.session import Device
 from clickscore.values.hashing import Hashes, read_hashes
 from clickscore.values.scalars import key_text
+from clickscore.work import digest, work_root
 from clickscore_training.compare.gbdt import fit_gbdt
 from clickscore_training.compare.latency import slate_ms
 from clickscore_training.compare.results import Comparison, SeedStats, VariantResult, paired_p_value
@@ -30,7 +31,7 @@ from clickscore_training.trainer.device import set_up_device
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.teacher import find_teacher, teacher_for_comparison, teacher_logits
 from clickscore_training.trainer.trainer import Trainer, WarmStartAndTeacher
-from clickscore_training.trainer.workdir import default_work_root, digest, open_workdir
+from clickscore_training.trainer.workdir import open_workdir
 
 
 class ComparisonRunner:
@@ -57,7 +58,7 @@ class ComparisonRunner:
             training.buckets,
         )
         if key not in self._prepared:
-            log = ClickLog(experiment, self._folder)
+            log = ClickLog(experiment, self._folder, self._scratch)
             if self._user and self._user not in experiment.features.column_sides:
                 known = experiment.features.column_sides
                 raise InputError(f"--user: '{self._user}' is not a feature or a key{did_you_mean(self._user, known)}")
@@ -151,7 +152,7 @@ def compare(
     first = next(iter(variants.values()))
     for experiment in variants.values():
         experiment.check_size()
-    with open_workdir(work or default_work_root(), f"compare-{first.name}") as workdir:
+    with open_workdir(work_root(work), f"compare-{first.name}") as workdir:
         runner = ComparisonRunner(folder, repository, DistributedContext(set_up_device(device)), workdir.scratch, user)
         dataset = runner.prepare(first)[1]
         results = [runner.run_variant(name, experiment, seeds) for name, experiment in variants.items()]

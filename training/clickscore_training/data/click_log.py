@@ -8,26 +8,22 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.errors import BadValue, InputError, quote
+from clickscore.errors import InputError
 from clickscore.experiment.settings import resolve_patterns
 from clickscore.schema import Schema
 from clickscore.tables.joins import JoinedChunk, Joiner, in_some_file
+from clickscore.tables.labels import read_clicks, read_weights
 from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
-from clickscore.values.scalars import canonical_text, number
 from clickscore.values.times import Times, read_times
 from clickscore_training.config import Experiment
+from clickscore_training.data.history import LogHistory
 from clickscore_training.data.learned_rows import HashedColumn
 from clickscore_training.data.shards import Labels
 from clickscore_training.data.split import Split, choose_split_rule
 from clickscore_training.data.splitmix import row_hash_uniform
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
-
-# The spellings of a label. -1 and 0 both mean no click, and are kept apart so that a log with both can be refused.
-_LABELS = {"-1": -1.0} | dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
-_LABELS |= dict.fromkeys(["0", "false", "f", "no", "n"], 0.0)
-_MAX_WEIGHT = 1e30  # weights are stored as float32, which ends at 3e38
 
 
 @dataclass(frozen=True)
@@ -44,26 +40,29 @@ class ClickLog:
     """An experiment's log files and entity tables, which can be read any number of times.
 
     Constructing it checks that every column is there, and loads the entity tables into memory. It also reads the
-    log's times, if the split depends on them.
+    log's times if the split depends on them, and computes any history features. `schema` is then the experiment's, with
+    the history's prior.
     """
 
-    def __init__(self, experiment: Experiment, folder: Path) -> None:
-        """`folder` is the experiment file's, from which relative paths start."""
+    def __init__(self, experiment: Experiment, folder: Path, work: Path | None = None) -> None:
+        """`folder` is the experiment file's, from which relative paths start. `work` takes temporary files."""
         self.data = experiment.data
         self.tables = experiment.tables(folder)
         self.time_format = experiment.features.time_format
-        self._folder = folder
-        self._schema = experiment.features
+        self._folder, self._work = folder, work
         self._label_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
         self._open(experiment.features, self.tables)
         self._check_no_overlap()
         self.split_rule = choose_split_rule(self.data, self.time_format, self.files)
+        self._history: LogHistory | None = None
+        self._set_schema(experiment.features, self.tables)
         # For a split that `narrow_split` has narrowed: which of the rows that the split rule gives it remain in it.
         self._held_out_masks: dict[Split, NDArray[np.bool_]] = {}
 
     def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
         """Set `files` and `joiner` for a schema's features."""
         expected = [*self._label_columns, *schema.column_sides]
+        features = [name for name in schema.features if name not in schema.history_features]
         self.files: dict[Split, list[TableFile]] = {
             split: open_table(resolve_patterns(patterns, self._folder), expected, self.data.columns)
             for split in SPLITS
@@ -72,8 +71,16 @@ class ClickLog:
         for file in self.all_files:
             for name in self._label_columns:
                 file.require(name)
-        optional = in_some_file(self.all_files, filter(schema.is_optional, schema.features))
-        self.joiner = Joiner(schema, self.all_files, tables, schema.features, optional)
+        optional = in_some_file(self.all_files, filter(schema.is_optional, features))
+        self.joiner = Joiner(schema, self.all_files, tables, features, optional)
+
+    def _set_schema(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
+        """Set `schema`, and compute its history unless that of the last schema will do."""
+        if not schema.history:
+            self._history = None
+        elif not (self._history and self._history.suits(schema)):
+            self._history = LogHistory(schema, self.data, self.files, tables, self.split_rule, self._work)
+        self.schema = self._history.with_prior(schema) if self._history else schema
 
     @property
     def held_out_splits(self) -> list[Split]:
@@ -87,9 +94,9 @@ class ClickLog:
 
         Joined columns are not among them, and nor is the label, which may arrive late.
         """
-        schema = self._schema
+        schema = self.schema
         columns: list[HashedColumn] = []
-        for name in sorted(schema.column_sides.keys() - schema.maps):
+        for name in sorted(schema.column_sides.keys() - schema.maps - schema.history_features.keys()):
             kind = schema.features[name].type if name in schema.features else "category"
             if kind in ("category", "number") and all(file.find(name) for file in self.all_files):
                 columns.append((name, kind, None))
@@ -109,10 +116,12 @@ class ClickLog:
     def with_schema(self, schema: Schema, tables: Mapping[str, TableSource]) -> "ClickLog":
         """A copy that has the same rows in the same splits, and reads another model's features."""
         other = copy(self)
-        timed = self._schema if self._schema.time else schema
-        other._open(schema.model_copy(update={"time": timed.time, "time_format": timed.time_format}), tables)
+        timed = self.schema if self.schema.time else schema
+        schema = schema.model_copy(update={"time": timed.time, "time_format": timed.time_format})
+        other._open(schema, tables)
         known = {file.address for file in self.all_files}  # a file that has arrived since is not part of this run
         other.files = {split: [file for file in files if file.address in known] for split, files in other.files.items()}
+        other._set_schema(schema, tables)
         return other
 
     def narrow_split(self, split: Split, mask: NDArray[np.bool_]) -> "ClickLog":
@@ -134,7 +143,7 @@ class ClickLog:
         seen_labels: set[float] = set()
         for split, chunk, times, draws in self._split_chunks(splits, [*self._label_columns, *extra_columns]):
             clicks = read_clicks(chunk, self.data.label, seen_labels)
-            weights = self._weights(chunk)
+            weights = read_weights(chunk, self.data.weight)
             yield LogChunk(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
 
     def read_unused(self, entities: Collection[str]) -> Iterator[tuple[dict[str, Indices], NDArray[np.bool_]]]:
@@ -153,6 +162,10 @@ class ClickLog:
     def _chunks(self, files: Iterable[TableFile], columns: list[str]) -> Iterator[Chunk]:
         return (chunk for file in files for chunk in self.joiner.chunks(file, columns))
 
+    def _chunks_with_history(self, file: TableFile, columns: list[str]) -> Iterator[Chunk]:
+        chunks = self.joiner.chunks(file, columns)
+        return self._history.add_to(chunks, file, self.schema) if self._history else chunks
+
     def _split_chunks(
         self, splits: Collection[Split], columns: list[str]
     ) -> Iterator[tuple[Split, Chunk, Times, NDArray[np.float64]]]:
@@ -162,7 +175,7 @@ class ClickLog:
             if source not in splits and not (source == "train" and self.split_rule.cuts_valid):
                 continue
             first_index = 0
-            for chunk in self._chunks(files, columns):
+            for chunk in (chunk for file in files for chunk in self._chunks_with_history(file, columns)):
                 draws = row_hash_uniform(np.arange(first_index, first_index + len(chunk)))
                 first_index += len(chunk)
                 time = self.data.time
@@ -181,32 +194,3 @@ class ClickLog:
                 for split, mask in assigned.items():
                     if split in splits and mask.any():
                         yield split, chunk.where(mask), times[mask], draws[mask]
-
-    def _weights(self, chunk: Chunk) -> NDArray[np.float64]:
-        return chunk.floats(self.data.weight, _parse_weight) if self.data.weight else np.ones(len(chunk))
-
-
-def _parse_weight(value: object) -> float:
-    weight = number(value)
-    if weight is None or not 0 <= weight < _MAX_WEIGHT:
-        raise BadValue(f"a weight is a number, 0 or more; got {quote(value)}")
-    return weight
-
-
-def read_clicks(chunk: Chunk, name: str, seen_labels: set[float]) -> NDArray[np.bool_]:
-    """Parse a label column into whether each row was clicked.
-
-    Pass the same `seen_labels` for every chunk of a log. It gathers the values, so that a mix of 0 and -1 is refused.
-    """
-
-    def parse_label(value: object) -> float:
-        label = _LABELS.get((canonical_text(value) or "").lower())
-        if label is None:
-            found = "it is empty" if canonical_text(value) is None else f"got {quote(value)}"
-            raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
-        seen_labels.add(label)
-        if {0.0, -1.0} <= seen_labels:
-            raise BadValue("the label holds both 0 and -1; use one of them for 'no click'")
-        return label
-
-    return chunk.floats(name, parse_label) > 0

@@ -62,7 +62,7 @@ def preprocess(
     refits = experiment.training.refit and log.split_rule.valid_from is not None
     final_splits: tuple[Split, ...] = ("train", "valid") if refits else ("train",)
     splits: list[Split] = ["train", *log.held_out_splits]
-    vocabulary = VocabularyBuilder(experiment.features, experiment.training)
+    vocabulary = VocabularyBuilder(log.schema, experiment.training)
     join_stats = JoinStats()
     click_stats = ClickStats(experiment.features, log.joiner, log.data.negative_rate)
     row_sampler = RowSampler(log.identifying_columns)

@@ -32,6 +32,7 @@ class InitOptions:
     columns: list[str] | None = None  # for a log with no header
     table_columns: Mapping[str, list[str]] = field(default_factory=dict)  # by entity, for tables with no header
     enabled: Sequence[str] = ()  # columns to use, whatever is inferred about them
+    history: bool = False  # whether to propose history features
 
 
 def write_draft(

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from clickscore.errors import InputError
 from clickscore.schema import Side
 from clickscore.storage import is_remote
+from clickscore.tables.labels import read_clicks
 from clickscore.tables.reader import TableFile
 from clickscore.values.hashing import text_hash
 from clickscore.values.names import NameIndex
 from clickscore.values.scalars import number
-from clickscore_training.data.click_log import read_clicks
 from clickscore_training.init import hints
 from clickscore_training.init.columns import ColumnProfile
 from clickscore_training.init.draft import Draft, DraftLine

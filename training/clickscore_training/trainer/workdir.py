@@ -1,25 +1,11 @@
 """A run's scratch folder: encoded shards, and checkpoints that outlive an interruption."""
 
 import fcntl
-import hashlib
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-
-
-def default_work_root() -> Path:
-    """Returns $CLICKSCORE_WORK, or else `clickscore` in the user's cache folder."""
-    if chosen := os.environ.get("CLICKSCORE_WORK"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "clickscore"
-
-
-def digest(*values: object) -> str:
-    """Returns a short hash of the values' `repr`, to name a folder by."""
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 class WorkDir:

@@ -24,6 +24,10 @@ class FormatReader(ABC):
     def frames(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
         """Yield the named columns and ROW, a chunk at a time. Each call reads the file from its start."""
 
+    def from_offset(self, offset: int) -> "FormatReader | None":
+        """Return a reader of the rows from a byte offset on, or None if they cannot be read without those before."""
+        return None
+
     def advice(self) -> str:
         """Return a clause to add to the error about a missing column, or ""."""
         return ""

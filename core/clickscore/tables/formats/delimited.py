@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 
 import polars as pl
 
@@ -39,6 +41,13 @@ class DelimitedReader(FormatReader):
         self.names, self._separator = self._header.names, self._header.separator
         self._schema = {str(position): pl.String for position in range(len(self.names))}
         self._unterminated_line = b""  # the file's last, if no line end follows it
+
+    def from_offset(self, offset: int) -> FormatReader | None:
+        if not (text := self._text.from_offset(offset)):
+            return None
+        rest = copy(self)
+        rest._text, rest._header = text, replace(self._header, lines=0, title_lines=0)
+        return rest
 
     def advice(self) -> str:
         if not self._header.is_written:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from itertools import repeat
 from typing import Any
 
@@ -43,6 +44,13 @@ class JsonLinesReader(FormatReader):
             for first_line, block, lines in self._blocks():
                 if expected is None or not self.names or self._may_hold(block, self._absent(expected)):
                     self.names = list(dict.fromkeys(self.names + self._names_in(lines, first_line)))
+
+    def from_offset(self, offset: int) -> FormatReader | None:
+        if not (text := self._text.from_offset(offset)):
+            return None
+        rest = copy(self)
+        rest._text = text
+        return rest
 
     def _absent(self, expected: Collection[str]) -> list[str]:
         found = set(NameIndex(self.names).folded)

@@ -8,8 +8,9 @@ import sys
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
+from copy import copy
 from io import BytesIO
-from typing import Any
+from typing import Any, Self
 
 from clickscore.errors import InputError, TooLarge
 from clickscore.tables.files import LocalFile
@@ -60,6 +61,17 @@ class TextFile:
             if re.match(signature, self.head, re.DOTALL):
                 raise InputError(f"{self.address} {cause}")
         self._ends_lines_with_cr = bool(re.match(rb"[^\r\n]*\r++[^\n]", self.head))
+        self._offset = 0
+
+    def from_offset(self, offset: int) -> Self | None:
+        """Return the file's text from a byte offset on. None unless it is uncompressed, and a line starts there."""
+        with self._path.open("rb") as raw:
+            raw.seek(max(offset - 1, 0))
+            if self._open is not open or raw.read(1) != b"\n":
+                return None
+        rest = copy(self)
+        rest._offset = offset
+        return rest
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield blocks of about `size` bytes. Each ends with a line feed, except the last of a file that does not.
@@ -67,6 +79,7 @@ class TextFile:
         Given the path, Polars would map the whole file, and all of it would count as this process's memory.
         """
         with self._open(self._path, "rb") as content:
+            content.seek(self._offset)
             block = content.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
             while True:
                 block += content.read(size)

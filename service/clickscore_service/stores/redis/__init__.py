@@ -15,7 +15,8 @@ Beside the reads:
 
 - `address`: parses the URL, makes connections and names the keys.
 - `invalidation`: hears of changed records in the background, and tells the caches.
-- `loader`: `clickscore features load`, which is all that writes. `capacity` checks that a load fits.
+- `loader`: `clickscore features load`. `capacity` checks that a load fits.
+- `history_writer`: what `clickscore features refresh` writes through.
 
-A load uses redis-py's blocking client. Everything else runs on the event loop, and is not thread-safe.
+Those two use redis-py's blocking client, from `client`. Everything else runs on the event loop, and is not thread-safe.
 """

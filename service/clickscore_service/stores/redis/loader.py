@@ -8,11 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from redis import Redis, RedisCluster, RedisError, Sentinel
-from redis.cluster import ClusterNode
-from redis.exceptions import RedisClusterException
 
-from clickscore.errors import BadValue, InputError, StoreDown, quote
+from clickscore.errors import BadValue, InputError, quote
 from clickscore.progress import progress, say
 from clickscore.schema import ENTITY_NAME, check_time_options
 from clickscore.tables.reader import TableFile, describe_skipped, open_table
@@ -21,12 +18,9 @@ from clickscore.values.names import NameIndex
 from clickscore.values.times import NO_TIME, read_times, time_of
 from clickscore_service.stores.base import MAX_RECORD_BYTES, parse_record
 from clickscore_service.stores.redis.address import RedisAddress
-from clickscore_service.stores.redis.capacity import CapacityCheck, command_batches
+from clickscore_service.stores.redis.capacity import CapacityCheck
+from clickscore_service.stores.redis.client import blocking_client, get_all, set_all
 from clickscore_service.stores.table_records import TableRecords
-
-# Longer bears with a slow or busy Redis; shorter fails sooner on one that is gone.
-_REPLY_TIMEOUT_SECONDS = 60
-_CONNECT_TIMEOUT_SECONDS = 5
 
 _MAX_BYTES_PER_CHARACTER = 4  # in UTF-8
 
@@ -53,23 +47,20 @@ def load_table(address: RedisAddress, entity: str, options: TableOptions, ttl: i
     check_time_options(options.time, options.time_format)
     files = open_table(options.path, [options.key], options.columns, every_column=True)
     prefix = address.key_prefix(entity)
-    try:
-        with _connect(address) as redis:
-            last_marker = _parse_or_empty(redis.get(address.marker(entity)))
-            last_load = {} if replace else last_marker
-            _refuse_dropped_columns(last_load, files[0].names, entity)
-            table = _open_records(files, options, last_load)
-            capacity = CapacityCheck(redis, prefix)
-            # A row that cannot be read, and a lack of room, must show before anything is written.
-            capacity.check_room(_check_record_sizes(table.records(chunk)) for chunk in table.chunks())
-            num_written = _write(redis, prefix, table, ttl, keep_newer=not replace)
-            capacity.check_no_evictions(map(table.keys, table.chunks()))
-            marker = {"columns": table.columns, "records": table.num_records, "loaded": datetime.now(UTC).isoformat()}
-            marker |= {"time": table.time, "time_format": table.time_format} if table.time else {}
-            marker |= {"may_be_empty": True} if last_marker.get("may_be_empty") is True else {}
-            redis.set(address.marker(entity), json.dumps(marker))
-    except (RedisError, RedisClusterException) as error:
-        raise StoreDown(f"Redis: {address.describe(error)}") from None
+    with blocking_client(address) as redis:
+        last_marker = _parse_or_empty(redis.get(address.marker(entity)))
+        last_load = {} if replace else last_marker
+        _refuse_dropped_columns(last_load, files[0].names, entity)
+        table = _open_records(files, options, last_load)
+        capacity = CapacityCheck(redis, prefix)
+        # A row that cannot be read, and a lack of room, must show before anything is written.
+        capacity.check_room(_check_record_sizes(table.records(chunk)) for chunk in table.chunks())
+        num_written = _write(redis, prefix, table, ttl, keep_newer=not replace)
+        capacity.check_no_evictions(map(table.keys, table.chunks()))
+        marker = {"columns": table.columns, "records": table.num_records, "loaded": datetime.now(UTC).isoformat()}
+        marker |= {"time": table.time, "time_format": table.time_format} if table.time else {}
+        marker |= {"may_be_empty": True} if last_marker.get("may_be_empty") is True else {}
+        redis.set(address.marker(entity), json.dumps(marker))
     for line in describe_skipped(files):
         say(line)
     summary = f"loaded {num_written:,} {entity} records of {len(table.columns)} columns"
@@ -109,22 +100,6 @@ def _check_record_sizes(records: dict[str, str]) -> dict[str, str]:
     return records
 
 
-def _connect(address: RedisAddress) -> Any:
-    """Return redis-py's blocking client for this kind of Redis."""
-    timeouts: dict[str, Any] = {
-        "socket_timeout": _REPLY_TIMEOUT_SECONDS,
-        "socket_connect_timeout": _CONNECT_TIMEOUT_SECONDS,
-    }
-    if address.kind == "cluster":
-        return RedisCluster(
-            startup_nodes=[ClusterNode(*node) for node in address.nodes], **address.client_options | timeouts
-        )
-    if address.kind == "sentinel":
-        sentinels = Sentinel(address.nodes, sentinel_kwargs=address.sentinel_options)
-        return sentinels.master_for(address.service, **address.client_options | timeouts)
-    return Redis.from_url(address.url, protocol=2, **timeouts)
-
-
 def _refuse_dropped_columns(last_load: dict[str, Any], names: NameIndex, entity: str) -> None:
     last_columns = list(map(str, last_load["columns"])) if isinstance(last_load.get("columns"), list) else []
     if dropped := [name for name in last_columns if names.find(name) is None]:
@@ -140,14 +115,7 @@ def _write(redis: Any, prefix: str, table: TableRecords, ttl: int | None, keep_n
     with progress("loading", table.num_records) as advance:
         for full_chunk in table.chunks():
             chunk = _drop_outdated_rows(redis, prefix, table, full_chunk) if keep_newer else full_chunk
-            for part in command_batches(table.records(chunk).items()):
-                if ttl is None and not isinstance(redis, RedisCluster):
-                    redis.mset({prefix + key: record for key, record in part})
-                else:  # MSET sets no TTL, and cannot span a cluster's slots
-                    pipeline = redis.pipeline(transaction=False)
-                    for key, record in part:
-                        pipeline.set(prefix + key, record, ex=ttl)
-                    pipeline.execute()
+            set_all(redis, prefix, table.records(chunk), ttl)
             num_written += len(chunk)
             advance(len(full_chunk))
     return num_written
@@ -157,8 +125,7 @@ def _drop_outdated_rows(redis: Any, prefix: str, table: TableRecords, chunk: Chu
     """Return the rows that are at least as new as what Redis holds for their keys."""
     if not table.time or not len(chunk):
         return chunk
-    mget = redis.mget_nonatomic if isinstance(redis, RedisCluster) else redis.mget
-    stored = (record for keys in command_batches(prefix + key for key in table.keys(chunk)) for record in mget(keys))
+    stored = get_all(redis, (prefix + key for key in table.keys(chunk)))
     stored_times = map(partial(_stored_time, table.time, table.time_format), stored)
     return chunk.where(read_times(chunk, table.time, table.time_format) >= np.fromiter(stored_times, np.int64))
 

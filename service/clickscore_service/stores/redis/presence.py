@@ -16,6 +16,7 @@ from time import monotonic
 from redis.crc import key_slot
 
 from clickscore.errors import StoreDown
+from clickscore.history_schema import REFRESH_COMMAND, is_history_table
 from clickscore_service.observability import metrics
 from clickscore_service.stores.base import parse_record
 from clickscore_service.stores.redis.address import Node
@@ -199,6 +200,8 @@ class EntityPresence:
         """Count a missing marker, make the next read check everything again, and return the error to raise."""
         self.marker_due, self._is_scan_outdated = 0.0, True
         metrics.store_errors.labels("no_marker").inc()
+        if is_history_table(self._entity):
+            return NotLoaded(f"Redis lacks this model's history ({self.marker}); run `{REFRESH_COMMAND} --redis URL`")
         return NotLoaded(
             f"Redis has no marker {self.marker}, so it may have been emptied; "
             f"run `clickscore features load {self._entity} ...`, "
@@ -208,6 +211,8 @@ class EntityPresence:
     def _no_records_error(self, cause: str, other_remedy: str = "") -> NotLoaded:
         """Count a read that met lost records, and return the error to raise."""
         metrics.store_errors.labels("no_records").inc()
+        if is_history_table(self._entity):
+            return NotLoaded(f"{cause}; run `{REFRESH_COMMAND} --redis URL --full`")
         return NotLoaded(f"{cause}; run `clickscore features load {self._entity} ...`{other_remedy}")
 
     def close(self) -> None:

@@ -105,9 +105,12 @@ class RedisStore(FeatureStore):
                 stored[index] = _NOT_A_RECORD
         return min(map(_cache_seconds, replies[len(may_exist) :]), default=math.inf)
 
+    async def read_markers(self, entities: Collection[str]) -> list[bytes | None]:
+        return (await self._reader.read([self._presence(entity).marker for entity in entities], []))[0]
+
     async def unloaded_entities(self, entities: Collection[str]) -> list[str]:
         """Return those of `entities` that have no marker."""
-        markers, _ = await self._reader.read([self._presence(entity).marker for entity in entities], [])
+        markers = await self.read_markers(entities)
         unmarked = []
         for entity, marker in zip(entities, markers, strict=True):
             try:

@@ -1,0 +1,116 @@
+"""The one computation of history: a key's counts and clicked lists, as of any time.
+
+Events are sorted by key and then by time, with running sums. A count is then the difference between two sums, and a
+list a slice of the clicks, at places that a binary search finds.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from clickscore.errors import InputError
+from clickscore.history.events import MAX_WEIGHT_SUM, WEIGHT_UNIT
+from clickscore.history.layout import combine_keys
+from clickscore.history_schema import HistoryTable
+from clickscore.values.chunks import Indices, first_occurrences
+from clickscore.values.times import Times
+
+_INDEX_BITS = 32
+
+
+class _Timelines:
+    """Each key's counted events in time order, end to end. An event is known by its index in time order."""
+
+    def __init__(self, keys: pl.Series, counted: Indices) -> None:
+        self._codes = first_occurrences(keys)
+        self._sorted = _pack(self._codes[counted], counted)
+        self._sorted.sort()
+
+    @property
+    def order(self) -> Indices:
+        """The index of the event at each place."""
+        return self._sorted.astype(np.uint32)
+
+    def event_at(self, places: Indices) -> Indices:
+        return self._sorted.take(places, mode="clip").astype(np.uint32)
+
+    def places(self, events: Indices, *limits: Indices | int) -> list[Indices]:
+        """For each limit: the place, in each event's key's timeline, of the first event whose index reaches it."""
+        codes = self._codes[events]
+        by_key = np.sort(_pack(codes, np.arange(len(events)))).astype(np.uint32)  # sorted searches stay in the cache
+        found: list[Indices] = [np.empty(len(events), np.intp) for _ in limits]
+        for places, limit in zip(found, limits, strict=True):
+            places[by_key] = np.searchsorted(self._sorted, _pack(codes, limit)[by_key])
+        return found
+
+
+def _pack(codes: Indices, indices: Indices | int) -> NDArray[np.int64]:
+    """One integer for each pair, which sorts by code and then by index."""
+    packed = codes.astype(np.int64)
+    packed <<= _INDEX_BITS
+    packed |= indices
+    return packed
+
+
+def _running_sums(values: NDArray[Any], dtype: type[np.integer[Any]]) -> NDArray[Any]:
+    """The sum of the values before each place, and then of all."""
+    sums = np.zeros(len(values) + 1, dtype)
+    np.cumsum(values, dtype=dtype, out=sums[1:])
+    return sums
+
+
+class AsOfIndex:
+    """One table's history, for the keys of some `keyed_events`. Those must include all of these keys' events.
+
+    `events` has them in time order, which for equal times is the log's. `clicks` has, for each column that is listed,
+    its value in every click, by key and then by time.
+    """
+
+    def __init__(self, table: HistoryTable, events: pl.DataFrame) -> None:
+        self._table = table
+        self.events = events = events if events["time"].is_sorted() else events.sort("time", maintain_order=True)
+        self._times, weights = events["time"].to_numpy(), events["weight"].to_numpy()
+        if weights.sum(dtype=np.float64) >= MAX_WEIGHT_SUM:
+            raise InputError(
+                f"history counts up to {MAX_WEIGHT_SUM / WEIGHT_UNIT:.0e} impressions; scale the weights down"
+            )
+        counted = np.flatnonzero(weights).astype(np.uint32)
+        self._by_record = self._by_key = _Timelines(events["key"], counted)
+        if table.map_keys:
+            pairs = combine_keys([events[name].to_numpy().view(np.uint64) for name in ("key", "map_key")])
+            self._by_key = _Timelines(pl.Series(pairs), counted)
+        order = self._by_key.order
+        clicks = events["click"].to_numpy()[order]
+        self._sums: list[NDArray[np.int64]] = []  # of impressions, and of clicks
+        if table.windows_us:
+            weights = weights[order]
+            self._sums.append(_running_sums(weights, np.int64))
+            weights *= clicks
+            self._sums.append(_running_sums(weights, np.int64))
+        self.clicks = {listed.of: events[f"of {listed.of}"].gather(order[clicks]) for listed in table.lists}
+        self._num_clicks = _running_sums(clicks if table.lists else clicks[:0], np.uint32)
+
+    def values(self, events: Indices, cutoffs: Times) -> dict[str, NDArray[Any]]:
+        """Return the history of these events' keys, each from the events that are strictly before its cutoff.
+
+        That is the table's `count_fields`, and for each of its `list_fields` a `start` and an `end` in `clicks`.
+        """
+        table, windows = self._table, self._table.all_windows_us
+        end_index = np.searchsorted(self._times, cutoffs)
+        start_indices = [np.searchsorted(self._times, cutoffs - window) if window else 0 for window in windows]
+        ends, *starts = self._by_key.places(events, end_index, *start_indices)
+        if table.map_keys and len(self._sums[0]) > 1:  # a key that has left its record's map counts as never seen
+            last_seen, now = self._by_record.places(events, self._by_key.event_at(ends - 1), end_index)
+            starts = [np.where(now - last_seen <= table.map_impressions, start, ends) for start in starts]
+        start_of = dict(zip(windows, starts, strict=True))
+        counts = [sums[ends] - sums[start_of[window]] for window in table.windows_us for sums in self._sums]
+        values: dict[str, NDArray[Any]] = {
+            name: (count / WEIGHT_UNIT).astype(np.float32)
+            for name, count in zip(table.count_fields, counts, strict=True)
+        }
+        for name, listed in zip(table.list_fields, table.lists, strict=True):
+            values[f"{name} end"] = end = self._num_clicks[ends].astype(np.int64)
+            values[f"{name} start"] = np.maximum(self._num_clicks[start_of[listed.window_us]], end - listed.max_length)
+        return values

@@ -1,0 +1,137 @@
+"""Read a log as events: frames with only what history is computed from.
+
+An event has `time`, `weight` and `click`; a column `key NAME` for each column of any `by`, with its values' hashes; and
+a column `of NAME` for each column that is listed, with its text where the row was clicked. An event of weight 0 counts
+for nothing, and is there to be given values.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from clickscore.errors import InputError
+from clickscore.experiment.settings import DataConfig
+from clickscore.history.layout import HistoryLayout, bucket_keys, combine_keys
+from clickscore.history_schema import HistoryTable, KeyColumn
+from clickscore.tables.joins import Joiner, in_some_file
+from clickscore.tables.labels import read_clicks, read_weights
+from clickscore.tables.reader import TableFile, TableSource
+from clickscore.values.chunks import Chunk, Indices
+from clickscore.values.grammar import CURRENT
+from clickscore.values.hashing import NO_HASH, hash_lists, read_hashes
+from clickscore.values.scalars import canonical_text, read_numbers
+from clickscore.values.times import NO_TIME, SECOND, Times, read_times, to_datetime
+
+# Weights are whole numbers of millionths, so that a sum is exact in any order, and the same in training and serving.
+WEIGHT_UNIT = 1_000_000
+MAX_WEIGHT_SUM = 2**62
+
+# Rows are taken for a wrong clock's if they are this far in the future, and under this share of the log.
+_FUTURE_SECONDS, _MAX_FUTURE_SHARE = 86_400, 0.01
+
+
+class EventReader:
+    """Reads files as events. Construction loads the columns that it needs from the entity `tables`."""
+
+    def __init__(
+        self, layout: HistoryLayout, files: Sequence[TableFile], tables: Mapping[str, TableSource], is_log: bool = True
+    ) -> None:
+        schema = layout.schema
+        assert schema.time
+        self._layout, self._time, self._time_format = layout, schema.time, schema.time_format
+        columns = [*layout.key_columns, *(layout.listed_columns if is_log else ())]
+        optional = list(filter(schema.is_optional, columns))
+        self._joiner = Joiner(schema, files, tables, columns, in_some_file(files, optional) if is_log else optional)
+        self._seen_labels: set[float] = set()
+
+    def impressions(self, file: TableFile, data: DataConfig) -> Iterator[pl.DataFrame]:
+        """Read a file of the log. Non-clicks that were sampled down weigh as much as all that they stand for."""
+        for chunk in self._joiner.chunks(file, filter(None, [data.label, self._time, data.weight])):
+            clicks = read_clicks(chunk, data.label, self._seen_labels)
+            weights = read_weights(chunk, data.weight) * np.where(clicks, WEIGHT_UNIT, WEIGHT_UNIT / data.negative_rate)
+            times = read_times(chunk, self._time, self._time_format)
+            yield self._events(chunk, times, np.minimum(weights.round(), MAX_WEIGHT_SUM).astype(np.int64), clicks)
+
+    def queries(self, file: TableFile, default_time: int) -> Iterator[pl.DataFrame]:
+        """Read rows to score, as events of no weight. A row with no time gets `default_time`."""
+        has_time = file.find(self._time) is not None
+        for chunk in self._joiner.chunks(file, [self._time] if has_time else []):
+            times = np.full(len(chunk), NO_TIME)
+            if has_time:
+                times = read_times(chunk, self._time, self._time_format, required=False)
+            weights = np.zeros(len(chunk), np.int64)
+            yield self._events(chunk, np.where(times == NO_TIME, default_time, times), weights, weights.astype(bool))
+
+    def _events(
+        self, chunk: Chunk, times: Times, weights: NDArray[np.int64], clicks: NDArray[np.bool_]
+    ) -> pl.DataFrame:
+        chunk = self._joiner.join(chunk)
+        columns = {"time": pl.Series(times), "weight": pl.Series(weights), "click": pl.Series(clicks)}
+        for name, key in self._layout.key_columns.items():
+            columns[f"key {name}"] = self._hashes(chunk, key)
+        for name in self._layout.listed_columns:
+            texts, indices = list[str | None](), np.full(len(chunk), -1)
+            if clicks.any():
+                texts, indices[clicks] = chunk.select([name]).where(clicks).apply_distinct(name, canonical_text)
+            columns[f"of {name}"] = pl.Series([*texts, None], dtype=pl.Categorical).gather(indices)
+        return pl.DataFrame(columns)
+
+    def _hashes(self, chunk: Chunk, key: KeyColumn) -> pl.Series:
+        """Hash a column of `by`. A list gives a list of its distinct members' hashes."""
+        if key.is_list:
+            members, lengths, codes = hash_lists(chunk, key.name, CURRENT.rule(self._layout.schema.features[key.name]))
+            ends = lengths.cumsum()
+            return slices(pl.Series(members), ends - lengths, ends).list.unique(maintain_order=True).gather(codes)
+        if key.edges is not None:
+            return pl.Series(bucket_keys(read_numbers(chunk, key.name), key.edges))
+        return pl.Series(read_hashes(chunk, key.name, canonical_text))
+
+
+def slices(values: pl.Series, starts: Indices, ends: Indices) -> pl.Series:
+    """Make a column of lists, each `values[start:end]`."""
+    bounds = pl.DataFrame({"start": starts, "end": ends})
+    return bounds.select(pl.lit(values.implode()).list.gather(pl.int_ranges("start", "end"))).to_series()
+
+
+def keyed_events(events: pl.DataFrame, table: HistoryTable) -> pl.DataFrame:
+    """Return the events that have a key in a table, with only the columns that it needs, and `row` if they have one.
+
+    The keys are `key`, and `map_key` if the table has maps. An event with a list comes once for each member.
+    """
+    key_columns = {"key": table.record_keys} | ({"map_key": table.map_keys} if table.map_keys else {})
+    hashed = {f"key {key.name}": key for keys in key_columns.values() for key in keys}
+    kept = [name for name in ("row", "time", "weight", "click") if name in events]
+    kept += sorted({f"of {listed.of}" for listed in table.lists})
+    events = events.select(*kept, *hashed)
+    for name, key in hashed.items():
+        if key.is_list:
+            events = events.explode(name, empty_as_null=False)
+    keys = {
+        name: combine_keys([events[f"key {key.name}"].to_numpy() for key in columns])
+        for name, columns in key_columns.items()
+    }
+    return events.select(*kept, **keys).filter(pl.col(name) != NO_HASH for name in keys)
+
+
+def end_of_log(batches: Iterable[pl.DataFrame]) -> int:
+    """Return the time just after the last event, as of which a refresh counts.
+
+    Windows count back from there, so a few rows from a wrong clock would empty them all. Those are refused.
+    """
+    limit = round((time.time() + _FUTURE_SECONDS) * SECOND)
+    last, num_rows, num_future = NO_TIME, 0, 0
+    for times in (batch["time"].to_numpy() for batch in batches):
+        last = int(times.max(initial=last))
+        num_rows += len(times)
+        num_future += int((times > limit).sum())
+    if not num_rows:
+        raise InputError("the log has no rows to compute history from")
+    if 0 < num_future < _MAX_FUTURE_SHARE * num_rows:
+        raise InputError(
+            f"{num_future:,} of the log's rows are in the future, up to {to_datetime(last):%Y-%m-%d %H:%M} UTC, "
+            "and history counts back from the last; correct their times, or delete them"
+        )
+    return last + 1
