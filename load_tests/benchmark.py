@@ -8,7 +8,7 @@ import platform
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from load_tests import peer_speed, serving_speed, timeliness
+from load_tests import history_speed, peer_speed, serving_speed, timeliness
 from load_tests.bench import CORES, LOAD_CORE, Bench
 from tests.support.processes import Redis
 
@@ -36,6 +36,7 @@ TABLES = {
         timeliness.commands,
         peer_speed.sparse,
         peer_speed.long_log,
+        history_speed.history,
     ],
 }
 NAMES = [part.__name__ for parts in TABLES.values() for part in parts]

@@ -170,3 +170,25 @@ tests:
         exp_alerts:
           - exp_labels: {model: m, severity: ticket}
             exp_annotations: {summary: "What is loaded of m is not what its repository asks for"}
+  - interval: 1m
+    input_series:
+      - series: 'clickscore_history_stale{model="m"}'
+        values: '0x10 1 0x17 1x30'
+    alert_rule_test:
+      - {alertname: ClickscoreHistoryStale, eval_time: 12m, exp_alerts: []}
+      - alertname: ClickscoreHistoryStale
+        eval_time: 59m
+        exp_alerts:
+          - exp_labels: {model: m, severity: ticket}
+            exp_annotations: {summary: "The history of m is no longer refreshed"}
+  - interval: 1m
+    input_series:
+      - series: 'clickscore_history_last_impression_timestamp_seconds{model="m"}'
+        values: '0+60x400 24000x400'
+    alert_rule_test:
+      - {alertname: ClickscoreHistoryLogStalled, eval_time: 750m, exp_alerts: []}
+      - alertname: ClickscoreHistoryLogStalled
+        eval_time: 790m
+        exp_alerts:
+          - exp_labels: {model: m, severity: ticket}
+            exp_annotations: {summary: "The history of m has no impression from the last six hours"}

@@ -82,6 +82,18 @@ groups:
         labels: {severity: ticket}
         annotations: {summary: "{{ $labels.model }} has learned nothing from the last three days"}
 
+      - alert: ClickscoreHistoryStale
+        expr: max by (model) (clickscore_history_stale) == 1
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: "The history of {{ $labels.model }} is no longer refreshed"}
+
+      - alert: ClickscoreHistoryLogStalled
+        expr: time() - min by (model) (clickscore_history_last_impression_timestamp_seconds) > 6 * 3600
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "The history of {{ $labels.model }} has no impression from the last six hours"}
+
       - alert: ClickscoreRepositoryUnreadable
         expr: min by (model) (clickscore_repository_readable) == 0
         for: 5m

@@ -42,6 +42,7 @@ class PredictReply(Struct, omit_defaults=True, gc=False):
     incomplete: Annotated[dict[str, list[str]] | None, Meta(description="Columns that a record lacks.")] = None
     ignored: Annotated[list[str] | None, Meta(description="Names that this version does not use.")] = None
     degraded: Annotated[bool, Meta(description="The store was down, so its values count as missing.")] = False
+    stale_history: Annotated[float | None, Meta(description="Seconds since the last refresh, if too many.")] = None
 
 
 _decode = msgspec.json.Decoder(PredictRequest).decode

@@ -10,9 +10,11 @@ from typing import Any
 
 from clickscore.config import seconds
 from clickscore.errors import StoreDown
+from clickscore.history.layout import HistoryLayout
 from clickscore.schema import Schema
 from clickscore.values.grammar import Grammar
 from clickscore.values.scalars import unicode_forms
+from clickscore_service.features.history_records import HistoryRecordEncoder
 from clickscore_service.features.record_cache import Key, RecordCache
 from clickscore_service.features.record_encoder import EncodedRecord, RecordEncoder
 from clickscore_service.observability import metrics
@@ -28,11 +30,15 @@ def _cache_modes(schema: Schema) -> dict[str, str]:
     """The mode of each entity that is cached: `tracked`, where the store reports changes, or else a duration.
 
     By default, candidates' records are tracked and the context's are not cached. A record that holds a map never is.
+    A history table is tracked if its keys are all the candidate's.
     """
     modes = {
         name: entity.cache or ("tracked" if schema.entity_sides[name] == "candidate" else "off")
         for name, entity in schema.entities.items()
     }
+    for table in HistoryLayout(schema).tables if schema.history else ():
+        if all(schema.column_sides[key.name] == "candidate" for key in table.record_keys):
+            modes[table.name] = "tracked"
     return {
         name: mode for name, mode in modes.items() if mode != "off" and schema.maps.isdisjoint(schema.columns_of(name))
     }
@@ -42,7 +48,11 @@ class RecordFetcher:
     """A read-through cache in front of the feature store. The cached entities share the cache's bytes equally."""
 
     def __init__(
-        self, schema: Schema, encoders: Mapping[str, RecordEncoder], store: FeatureStore, settings: CacheSettings
+        self,
+        schema: Schema,
+        encoders: Mapping[str, RecordEncoder | HistoryRecordEncoder],
+        store: FeatureStore,
+        settings: CacheSettings,
     ) -> None:
         self._encoders, self._store, self._grammar = encoders, store, Grammar.of(schema)
         self._modes = {

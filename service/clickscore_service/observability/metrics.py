@@ -3,7 +3,7 @@
 These are one process's values; `aggregation` adds up those of several workers.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -84,6 +84,11 @@ store_errors = counter("store_errors", "Failed reads of the store.", "kind")
 record_problems = counter(
     "record_problems", "Records used that were missing, invalid or incomplete.", "entity", "problem"
 )
+history_stale = gauge("history_stale", "1 while the served version's history is older than its max_age.", "model")
+history_refreshed = gauge("history_refreshed_timestamp_seconds", "When that history was last refreshed.", "model")
+history_last_impression = gauge(
+    "history_last_impression_timestamp_seconds", "The time of the last row that it has counted.", "model"
+)
 
 scores = counter("scores", "Scores at or below `le`; use it as a histogram's buckets.", "model", "version", "le")
 score_sum = counter("score_sum", "The sum of all scores.", "model", "version")
@@ -117,6 +122,14 @@ def keep_models(names: Collection[str]) -> None:
     for metric in _by_model:
         _keep_series(metric, ("model",), {("",), *zip(names)})
     request_series.cache_clear()
+
+
+def set_history_ages(ages: Mapping[str, tuple[bool, float, float]]) -> None:
+    """Set whether each model's history is stale, when it was refreshed and its last row's time. Drops all others."""
+    for index, metric in enumerate([history_stale, history_refreshed, history_last_impression]):
+        _keep_series(metric, ("model",), set(zip(ages)))
+        for model, values in ages.items():
+            metric.labels(model).set(values[index])
 
 
 def keep_versions(versions: Collection[tuple[str, str]], features: Collection[tuple[str, str]]) -> None:
