@@ -4,6 +4,8 @@ The rest of this package is what training and serving share. Its layers, from th
 
 cli/         the `clickscore` command
 scoring.py   offline scoring of a file or a data frame
+history/     counts and lists of a log's earlier rows
+experiment/  the experiment file's sections on the log and the features
 registry/    stored versions, and which of them take traffic (registry/policy.py)
 bundle/      one version's files, and loading them
 runtime/     ONNX Runtime sessions, and the limit on a batch's size
@@ -12,11 +14,13 @@ tables/      reading, joining and writing users' tables
 values/      what a raw value means as a category, a key, a number, a list or a time
 storage/     a folder or an S3 bucket, behind one interface
 schema.py    a model's features and entities
+history_schema.py  its history features, and their tables
 sources.py   where a column's value comes from
 config.py    the base class of settings
 errors.py    the exception tree
 
-Any layer may use cpus.py (thread pools), memory.py (glibc's allocator) and progress.py (console output).
+Any layer may use cpus.py (thread pools), memory.py (glibc's allocator), progress.py (console output) and work.py (the
+folder for large temporary files).
 """
 
 import os
