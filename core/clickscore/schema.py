@@ -24,6 +24,7 @@ Side = Literal["context", "candidate", "bias"]
 SIDES: tuple[Side, ...] = ("context", "candidate", "bias")
 ENTITY_NAME = r"[a-z][a-z0-9_]*"
 MAX_LIST_LENGTH = 1000  # members; more allows longer histories, and less bounds the cost of one row
+MAX_VECTOR_SIZE = 8192  # floats; more allows wider embeddings, and less bounds the cost of one row
 FORMAT_VERSION = 2  # of the bundles that this release writes
 
 # The names of time formats; any other is a pattern for `strptime`.
@@ -38,6 +39,7 @@ _TYPES_BY_SETTING = {
     "max_length": ["list"],
     "shares": ["list"],
     "keep_nulls": ["list"],
+    "size": ["vector"],
     **{setting: ["category", "list"] for setting in ("min_count", "max_values", "hash_buckets")},
 }
 
@@ -76,7 +78,7 @@ class Feature(BaseConfig):
     A new feature type starts at `type`. The docstring of `clickscore.encoding` lists the other steps.
     """
 
-    type: Literal["category", "number", "list", "timestamp"] = "category"
+    type: Literal["category", "number", "list", "timestamp", "vector"] = "category"
     optional: bool = False
     min_count: PositiveInt | None = None  # a rarer value is encoded as unseen
     max_values: PositiveInt | None = None  # the vocabulary keeps this many of the commonest
@@ -88,6 +90,7 @@ class Feature(BaseConfig):
     separator: Annotated[str, StringConstraints(min_length=1)] = ","
     max_length: ListLength | None = None
     keep_nulls: bool | None = None  # a missing member keeps its place, so that parallel lists stay aligned
+    size: Annotated[int, Field(ge=1, le=MAX_VECTOR_SIZE)] | None = None  # a vector's number of floats
     from_: str | None = Field(default=None, alias="from")  # for a user x ad feature: the column of maps
     at: str | None = None  # the column whose value is looked up in that map
     default: bool | int | float | str | None = None  # for a key that the map lacks, or a bias's value in serving
@@ -104,6 +107,8 @@ class Feature(BaseConfig):
         for setting, types in _TYPES_BY_SETTING.items():
             if getattr(self, setting) is not None and self.type not in types:
                 raise ValueError(f"'{setting}' needs type: {' or '.join(types)}")
+        if self.type == "vector" and not self.size:
+            raise ValueError("a vector needs its number of floats, as in {type: vector, size: 384}")
         if self.shares and (self.min_count or self.max_values or self.hash_buckets):
             raise ValueError("a list that shares a vocabulary takes its limits from the field that owns it")
         if self.zone:
@@ -118,7 +123,7 @@ class Feature(BaseConfig):
     @property
     def is_single(self) -> bool:
         """Whether a value encodes to exactly one embedding id. Otherwise its ids' embeddings are summed."""
-        return self.type in ("category", "number")
+        return self.type in ("category", "number", "vector")
 
 
 class Attention(BaseConfig):
@@ -126,6 +131,12 @@ class Attention(BaseConfig):
 
     over: Names
     query: Names  # one for each list
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.over) != len(self.query):
+            raise ValueError(f"'over' has {len(self.over)} and 'query' {len(self.query)}; give a query for each list")
+        return self
 
 
 class Entity(BaseConfig):
@@ -176,6 +187,8 @@ class Schema(BaseConfig):
         for side in SIDES:
             for name, feature in self.on(side).items():
                 self._check_feature(side, name, feature)
+        for name, attention in self.attention.items():
+            self._check_attention(name, attention)
         if unused := [name for name in self.entities if name not in self.entity_sides]:
             hint = did_you_mean(unused[0], [name.partition(".")[0] for name in self.features])
             raise ValueError(f"no feature uses entity '{unused[0]}'{hint}; name one as {unused[0]}.COLUMN")
@@ -185,12 +198,31 @@ class Schema(BaseConfig):
         owner = (self.context | self.candidate).get(feature.shares or "")
         if feature.shares and (owner is None or owner.type not in ("category", "list") or owner.shares):
             raise ValueError(f"'{name}' can share only with a category or list that has a vocabulary of its own")
-        if feature.from_ and (side != "candidate" or not feature.is_single or self.entity_of(name)):
+        is_own_scalar = feature.type in ("category", "number") and not self.entity_of(name)
+        if feature.type == "vector" and name in self.keys | self.maps:
+            raise ValueError(f"'{name}' is a vector, so it cannot also be a key or a map")
+        if feature.from_ and (side != "candidate" or not is_own_scalar):
             raise ValueError(f"'{name}': 'from' needs a candidate category or number with a name of its own")
-        if side == "bias" and (feature.default is None or not feature.is_single or self.entity_of(name)):
+        if side == "bias" and (feature.default is None or not is_own_scalar):
             raise ValueError(f"bias '{name}' must be a category or number in the log, with a 'default'")
         if feature.default is not None and side != "bias" and not feature.from_:
             raise ValueError(f"'{name}': 'default' is for a bias or a feature with 'from'")
+
+    def _check_attention(self, name: str, attention: Attention) -> None:
+        served = self.context | self.candidate
+        if name in self.column_sides or self.entity_of(name):
+            raise ValueError(f"'{name}' is attention, which reads no column, so it needs a name of its own")
+        for setting, types in (("over", ["list"]), ("query", ["category", "number", "vector"])):
+            allowed = [other for other, feature in served.items() if feature.type in types]
+            for given in getattr(attention, setting):
+                if given not in allowed:
+                    found = f"a {served[given].type}" if given in served else "not a feature of context or candidate"
+                    raise ValueError(
+                        f"'{name}': '{setting}' takes a {' or '.join(types)}, "
+                        f"and '{given}' is {found}{did_you_mean(given, allowed)}"
+                    )
+        if self.candidate.keys().isdisjoint([*attention.over, *attention.query]):
+            raise ValueError(f"'{name}' would be the same for all ads; let 'query' name a feature of the candidate")
 
     def _check_history(self) -> None:
         for name, counted in self.history.features.items() if self.history else ():
@@ -316,6 +348,11 @@ class Schema(BaseConfig):
     def id_columns(self) -> frozenset[str]:
         """Columns that hold identifiers (keys, categories and lists), so that every digit counts."""
         return self.keys | {name for name, feature in self.features.items() if feature.type in ("category", "list")}
+
+    @cached_property
+    def vectors(self) -> dict[str, Feature]:
+        """The features that are vectors, by name."""
+        return {name: feature for name, feature in self.features.items() if feature.type == "vector"}
 
     def entity_of(self, column: str) -> str | None:
         """Return the entity that a column such as user.age belongs to, or None."""

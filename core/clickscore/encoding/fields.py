@@ -15,12 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.encoding.parsing import ParsedColumn
-from clickscore.encoding.ragged import IdArray, Ragged
+from clickscore.encoding.ragged import PADDING, IdArray, Ragged
+from clickscore.encoding.vectors import Scaling, Vectors
 from clickscore.schema import Feature
 from clickscore.values.grammar import CURRENT, Grammar
 from clickscore.values.hashing import NO_HASH, Hashes, find_sorted, hash_members, value_hash
 from clickscore.values.scalars import number
 from clickscore.values.times import NO_TIME, time_of, to_datetime
+from clickscore.values.vectors import is_given, vector
 
 _MAX_EDGES_FOR_LINEAR_SCAN = 200  # up to here, comparing a column with each edge beats a binary search
 
@@ -41,6 +43,10 @@ class Field(ABC):
     def ids(self) -> IdArray:
         """Every id of this field, including those that it shares with another."""
         return np.concatenate([[self.missing], np.arange(self.unseen, self.end)], dtype=np.int32)
+
+    def is_missing(self, ids: IdArray) -> NDArray[np.bool_]:
+        """Whether each value is missing, given its ids along the last axis. A list is, if all its members are."""
+        return np.asarray(((ids == self.missing) | (ids == PADDING)).all(axis=-1))
 
     @abstractmethod
     def encode(self, value: object) -> list[int]:
@@ -95,6 +101,35 @@ class TimestampField(Field):
     def encode_column(self, parsed: ParsedColumn) -> Ragged:
         id_lists = [[self.missing] if moment == NO_TIME else self._ids_at(moment) for moment in parsed.values.tolist()]
         return Ragged.of(np.concatenate(id_lists, dtype=np.int32), np.array(list(map(len, id_lists))), parsed.codes)
+
+
+class VectorField(Field):
+    """A vector, encoded as an id that says whether it is missing, and as its standardised floats.
+
+    A missing vector's floats are zeros.
+    """
+
+    def __init__(self, name: str, feature: Feature, start: int, scaling: Scaling) -> None:
+        super().__init__(name, feature, start, 1)
+        self.scaling, self.size = scaling, len(scaling.center)
+        self.packed_missing = bytes(np.zeros(self.size, np.float32))
+
+    def encode(self, value: object) -> list[int]:
+        return [self.missing if vector(value, self.feature) is None else self.first_known]
+
+    def encode_column(self, parsed: ParsedColumn) -> IdArray:
+        return np.where(is_given(parsed.values), self.first_known, self.missing).astype(np.int32)[parsed.codes, None]
+
+    def packed_floats(self, value: object) -> bytes:
+        """Return the bytes of one raw value's floats. A missing one gives the very object `packed_missing`."""
+        floats = vector(value, self.feature)
+        return self.packed_missing if floats is None else self.scaling.apply(floats).tobytes()
+
+    def column_floats(self, parsed: ParsedColumn) -> Vectors:
+        """Return the floats of a whole column."""
+        floats = self.scaling.apply(parsed.values)
+        floats[~is_given(parsed.values)] = 0
+        return Vectors(floats, parsed.codes)
 
 
 def to_hash_buckets(hashes: Hashes, buckets: int | None) -> Hashes:

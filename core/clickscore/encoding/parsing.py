@@ -1,4 +1,4 @@
-"""The first step of bulk encoding, which needs no vocabulary: parse raw columns into hashes, numbers or times.
+"""Bulk encoding's first step, which needs no vocabulary: parse raw columns into hashes, numbers, times or vectors.
 
 Training keeps the parsed columns on disk between counting and encoding, so that it parses the log only once.
 """
@@ -16,6 +16,7 @@ from clickscore.values.grammar import Grammar
 from clickscore.values.hashing import hash_column, hash_lists
 from clickscore.values.scalars import read_numbers
 from clickscore.values.times import NO_TIME, SECOND, read_times
+from clickscore.values.vectors import read_vectors
 
 _QUARTER_HOUR = 900 * SECOND  # every zone's offset is a multiple of it
 _EMPTY = np.empty(0, np.int64)
@@ -27,7 +28,7 @@ class ParsedColumn(NamedTuple):
     Every type but a number is stored as its distinct values, with a code for each row.
     """
 
-    values: NDArray[Any]  # a number for each row; or the distinct hashes, times, or lists' members end to end
+    values: NDArray[Any]  # a number for each row; or the distinct hashes, times, vectors, or lists' members end to end
     codes: Indices = _EMPTY  # each row's index into the distinct values or lists
     lengths: NDArray[np.int64] = _EMPTY  # of the distinct lists
 
@@ -48,6 +49,8 @@ def _parse_column(chunk: Chunk, name: str, feature: Feature, grammar: Grammar) -
     if feature.type == "list":
         members, lengths, codes = hash_lists(chunk, name, grammar.rule(feature))
         return ParsedColumn(members, codes, lengths)
+    if feature.type == "vector":
+        return ParsedColumn(*read_vectors(chunk, name, feature))
     times = read_times(chunk, name, feature.format, required=False)
     return ParsedColumn(
         *np.unique(np.where(times == NO_TIME, times, times - times % _QUARTER_HOUR), return_inverse=True)

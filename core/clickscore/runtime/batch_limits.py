@@ -1,7 +1,8 @@
 """How many rows one run of a graph may take, given how long their lists are.
 
-A run pads each list to its longest row, and a cross of lists holds every combination of their members. So a run's
-memory and time follow its *cells*: the 4-byte values that the graph works out for the lists, padding included.
+A run pads each list to its longest row, attention matches each member with each row, and a cross of lists holds every
+combination of their members. So a run's memory and time follow its *cells*: the 4-byte values that the graph works out
+for the lists, padding included.
 """
 
 from collections import Counter
@@ -28,6 +29,8 @@ MAX_COMBINATIONS = 2**23
 
 _CELLS_BESIDE_EMBEDDING = 4  # for a member: its id as int32 and as int64, and its first-order weight
 _CELLS_PER_COMBINATION = 6  # its product, and its id, as int64; and its weight
+_CELLS_PER_ATTENDED_ID = 12  # a member's column once its list is reversed, as int64; its ids; and its masks
+_CELLS_PER_MATCH = 6  # of a member with a query: its similarity, its score before and after masking, and its weight
 
 
 class BatchLimits:
@@ -45,8 +48,17 @@ class BatchLimits:
         self._features = {spec.name: name for name, spec in lists.items()}
         # The list inputs whose lengths multiply, and whether only the context is involved -> cells for each product.
         terms: Counter[tuple[tuple[str, ...], bool]] = Counter()
+        attention = encoder.schema.attention.values()
+        width = _embedding_width(model, len(specs) + len(attention))
         for spec in lists.values():
-            terms[_term_key([spec])] += _embedding_width(model, len(specs)) + _CELLS_BESIDE_EMBEDDING
+            terms[_term_key([spec])] += width + _CELLS_BESIDE_EMBEDDING
+        for each in attention if width else ():
+            # Parallel lists are padded to the longest of them, which the sum of their lengths bounds.
+            for name in each.over:
+                attended = [lists[other] for other in each.over]
+                is_context_only = _term_key(attended)[1]
+                terms[(lists[name].name,), is_context_only] += len(attended) * (3 * width + _CELLS_PER_ATTENDED_ID)
+                terms[(lists[name].name,), False] += len(attended) * _CELLS_PER_MATCH
         for cross in _crosses(model, list(specs)) if lists else ():
             terms[_term_key([specs[name] for name in cross])] += _CELLS_PER_COMBINATION
         self._terms = [(names, is_context_only, cells) for (names, is_context_only), cells in terms.items() if names]

@@ -28,6 +28,13 @@ def plain_column(column: pl.Series) -> pl.Series:
         raise BadValue(f"it holds {kind}; write it as text or numbers, or leave it out") from None
 
 
+def vector_column(column: pl.Series) -> pl.Series:
+    """Convert a column as `plain_column` does, but keep lists of float32, which a vector would only convert back."""
+    if isinstance(column.dtype, pl.List | pl.Array) and column.dtype.inner in (pl.Float32, pl.Float64):
+        return column.arr.to_list() if isinstance(column.dtype, pl.Array) else column
+    return plain_column(column)
+
+
 def _plain(column: pl.Expr, dtype: Any) -> pl.Expr:
     if isinstance(dtype, pl.Array):
         return _plain(column.arr.to_list(), pl.List(dtype.inner))

@@ -20,6 +20,7 @@ from clickscore.values.grammar import Grammar
 from clickscore.values.hashing import NOT_FOUND, read_hashes
 from clickscore.values.scalars import read_numbers
 from clickscore.values.times import read_times
+from clickscore.values.vectors import pack_vectors
 
 
 def open_entity_table(schema: Schema, entity: str, source: TableSource, every_column: bool = False) -> list[TableFile]:
@@ -61,18 +62,22 @@ class EntityTable:
         self.index = KeyIndex(files, schema.table_key(entity), settings.time, settings.time_format, grammar)
         ids = [name for column, name in stored.items() if column in schema.id_columns and grammar.is_strict]
         absent_ok = in_some_file(files, [name for column, name in stored.items() if schema.is_optional(column)])
+        vectors = [name for column, name in stored.items() if column in schema.vectors]
         chunks = [
             chunk
             for file in files
             for chunk in file.chunks(
-                [name for name in stored.values() if name not in absent_ok or file.find(name)], ids=ids
+                [name for name in stored.values() if name not in absent_ok or file.find(name)], ids=ids, vectors=vectors
             )
         ]
         self.columns: dict[str, pl.Series] = {}
         for column, name in stored.items():
             for chunk in chunks:  # a bad cell is reported here, where its file and row are known
                 chunk.columns.setdefault(name, _nulls(len(chunk)))
-                _check_cells(chunk, name, column, schema)
+                if column in schema.vectors:
+                    chunk.columns[name] = pack_vectors(chunk, name, schema.vectors[column])
+                else:
+                    _check_cells(chunk, name, column, schema)
             # As text, a list or a map is shared by the log's rows that join it, and is parsed once for them.
             parts = [chunk.columns[name] for chunk in chunks]
             self.columns[column] = concat_series([as_text(part) if part.dtype.is_nested() else part for part in parts])
@@ -128,6 +133,7 @@ class Joiner:
             dates,
             schema.id_columns if self._grammar.is_strict else (),
             verbatim,
+            schema.vectors,
         )
 
     def _log_columns(self, file: TableFile, column: str) -> list[str]:

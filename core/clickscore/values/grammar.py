@@ -9,6 +9,7 @@ from clickscore.schema import Feature, Schema
 from clickscore.values import format1, lists
 from clickscore.values.scalars import TextRule, canonical_text, key_text, mapping, number, plain_text
 from clickscore.values.times import time_of
+from clickscore.values.vectors import vector
 
 Rule = Callable[[Any], Any]
 
@@ -28,7 +29,7 @@ class Grammar:
         return _FORMAT_1 if schema.format_version == 1 else CURRENT
 
     def rule(self, feature: Feature) -> Rule:
-        """Return the function that parses a feature's raw value into a text, a number, a list of texts or a time.
+        """Return the function that parses a feature's raw value into a text, number, list of texts, time or vector.
 
         It gives None, or an empty list, for a missing value.
         """
@@ -37,6 +38,8 @@ class Grammar:
             return partial(rule, keep_nulls=True) if feature.keep_nulls else rule
         if feature.type == "timestamp":
             return partial(time_of, time_format=feature.format)
+        if feature.type == "vector":
+            return partial(vector, feature=feature)
         return number if feature.type == "number" else self.category
 
     @property

@@ -28,7 +28,7 @@ def members(value: object, separator: str, max_length: int | None, keep_nulls: b
 
     Missing ones are dropped, or with `keep_nulls` are empty text. `max_length` keeps the last of the rest.
     """
-    items = _items(value.strip(), separator) if isinstance(value, str) else value
+    items = split_list(value.strip(), separator) if isinstance(value, str) else value
     items = items if isinstance(items, list) else [items]
     check_length(len(items), max_length)
     if keep_nulls:
@@ -47,7 +47,7 @@ def check_length(length: int, max_length: int | None) -> None:
         )
 
 
-def _items(text: str, separator: str) -> list[Any]:
+def split_list(text: str, separator: str) -> list[Any]:
     """Split a list that is written as text into its raw members."""
     if text in NULL_WORDS or text in _EMPTY_IN_R:
         return []
@@ -60,7 +60,7 @@ def _items(text: str, separator: str) -> list[Any]:
     if inside is None or (text[0] == "(" and inside and "," not in inside):  # as in [new]|sale, or (not set)
         return text.split(separator)
     if opening[1] and inside[:1] in _CLOSING:  # as in array([1, 2], dtype=int32)
-        return _items(_DTYPE_SUFFIX.sub("", inside), separator)
+        return split_list(_DTYPE_SUFFIX.sub("", inside), separator)
     items = _printed_items(inside, separator)
     if items is None or (text[0] == "{" and re.search(r"""['"]:|: |=""", re.sub(_QUOTED, "''", inside))):
         raise _bad_list_error(text)

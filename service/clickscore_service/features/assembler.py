@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from clickscore.encoding.encoder import Encoder, Inputs, concat_batches
+from clickscore.encoding.vectors import stack_vectors
 from clickscore.errors import InputError
 from clickscore.schema import Side
 from clickscore_service.features.encoded import (
@@ -209,13 +210,18 @@ class FeatureAssembler:
         indices = np.fromiter(chain.from_iterable(group.indices for group in groups), int) if groups[1:] else None
         lists = concat_lists(list_parts)
         context_inputs, context_lists = context.encode(context, on_bad_map)
+        vectors: PackedLists = {}
+        for spec, _ in self._layout.vectors["candidate"]:
+            vectors[spec.name] = lists.pop(spec.name)
+        for spec, _ in self._layout.vectors["context"]:
+            context_inputs[spec.name] = stack_vectors(context_lists.pop(spec.name))
         widths = {}
         for name, packed in lists.items():
             widths[name] = max_list_length(packed)
         for name, packed in context_lists.items():  # one row, so there is nothing to pad
             context_inputs[name] = stack_packed(packed)
             widths[name] = context_inputs[name].shape[1]
-        return EncodedRequest(context_inputs, concat_batches(field_parts), lists, widths, num_rows, indices)
+        return EncodedRequest(context_inputs, concat_batches(field_parts), lists, widths, num_rows, indices, vectors)
 
 
 def _split_lookups(lookups: list[_Lookup], entities_with_lists: set[str]) -> Iterator[list[_Lookup]]:

@@ -10,7 +10,7 @@ import numpy as np
 from clickscore.encoding.encoder import Encoder, InputSpec
 from clickscore.encoding.ragged import PADDING, IdArray
 from clickscore.runtime.session import Scores
-from clickscore_service.features.encoded import EncodedRequest, concat_lists
+from clickscore_service.features.encoded import ID_BYTES, EncodedRequest, concat_lists
 from clickscore_service.observability import metrics
 
 # The upper bounds of the score histogram's buckets. More show a smaller shift, and each is a series for each version.
@@ -20,7 +20,7 @@ _BOUND_LABELS = [f"{bound:g}" for bound in _SCORE_BOUNDS[:-1]] + ["+Inf"]
 # The buffer is counted once it is this full. More costs less for each row; less holds the event loop more briefly.
 _MAX_BUFFERED_ROWS = 8000
 _ROWS_PER_REQUEST = 20  # a request fills the buffer like this many more rows; more counts small requests sooner
-_MEMBERS_PER_ROW = 64  # list members that fill it like one row; more counts less often, fewer frees long lists sooner
+_MEMBERS_PER_ROW = 64  # list members or floats that fill it like a row; more counts less often, fewer frees them sooner
 _LISTS_PER_COUNT = 1024  # more needs fewer NumPy calls, and fewer needs less memory
 
 
@@ -82,6 +82,8 @@ class DriftCounter:
             self._requests.append(request)
             for name in request.candidate_lists:
                 self._buffered_rows += request.num_rows * request.list_widths[name] // _MEMBERS_PER_ROW
+            for packed in request.candidate_vectors.values():
+                self._buffered_rows += request.num_rows * len(packed[0]) // (ID_BYTES * _MEMBERS_PER_ROW)
         self._scores.append(scores)
         self._buffered_rows += len(scores) + _ROWS_PER_REQUEST
         if self._buffered_rows > _MAX_BUFFERED_ROWS:

@@ -1,17 +1,18 @@
 """A request as embedding ids, and the helpers that turn packed ids into arrays.
 
 A packed row or list is the `bytes` of its int32 ids. The candidates' lists stay packed until a run takes them, so one
-long list pads only the rows that run with it.
+long list pads only the rows that run with it. So do their vectors, as the `bytes` of float32s.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 
 import numpy as np
 
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.ragged import IdArray
+from clickscore.encoding.vectors import stack_vectors
 from clickscore.runtime.batch_limits import Lengths
 from clickscore.values.chunks import Indices
 
@@ -28,26 +29,28 @@ class EncodedRequest:
     The rows are in the order of their groups, which may not be the request's. The arrays may be read-only.
     """
 
-    context: Inputs  # (1, fields), and (1, length) for each list
+    context: Inputs  # (1, fields), (1, length) for each list, and (1, size) for each vector
     candidate_fields: Inputs  # the candidates' single-valued fields: (rows, fields)
     candidate_lists: PackedLists  # the candidates' lists
     list_widths: dict[str, int]  # for each list input of either side, the length of its longest list
     num_rows: int
     request_indices: Indices | None  # each row's index among the candidates; None if they made one group
+    candidate_vectors: PackedLists = field(default_factory=dict)
 
     def candidate_inputs(self, indices: RowIndex | None = None) -> Inputs:
         """The candidate inputs of some rows, or of all, padded to the longest lists among them."""
         if indices is None:
-            if not self.candidate_lists:
+            if not (self.candidate_lists or self.candidate_vectors):
                 return self.candidate_fields
-            return self.candidate_fields | {
-                name: pad_lists(packed, self.list_widths[name]) for name, packed in self.candidate_lists.items()
-            }
-        inputs = {name: ids[indices] for name, ids in self.candidate_fields.items()}
-        for name, packed in self.candidate_lists.items():
-            inputs[name] = pad_lists(
-                packed[indices] if isinstance(indices, slice) else list(map(packed.__getitem__, indices.tolist()))
-            )
+            inputs = dict(self.candidate_fields)
+            for name, packed in self.candidate_lists.items():
+                inputs[name] = pad_lists(packed, self.list_widths[name])
+        else:
+            inputs = {name: ids[indices] for name, ids in self.candidate_fields.items()}
+            for name, packed in self.candidate_lists.items():
+                inputs[name] = pad_lists(_take(packed, indices))
+        for name, packed in self.candidate_vectors.items():
+            inputs[name] = stack_vectors(packed if indices is None else _take(packed, indices))
         return inputs
 
     def list_lengths(self) -> Lengths:
@@ -56,6 +59,10 @@ class EncodedRequest:
             name: np.fromiter(map(len, packed), np.int64) // ID_BYTES for name, packed in self.candidate_lists.items()
         }
         return {**self.list_widths, **by_row}
+
+
+def _take(packed: Sequence[bytes], indices: RowIndex) -> Sequence[bytes]:
+    return packed[indices] if isinstance(indices, slice) else list(map(packed.__getitem__, indices.tolist()))
 
 
 def concat_lists(parts: Sequence[PackedLists]) -> PackedLists:

@@ -24,6 +24,7 @@ from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore, KeysByEntity, StoredByEntity, parse_record
 
 _ROWS_PER_RUN = 128  # more needs fewer runs, and fewer needs less memory
+_SHOWN_FLOATS = 4  # of a vector, in a terminal; more tell vectors apart better, and fewer keep to one line
 
 
 class _RecordingStore(FeatureStore):
@@ -135,7 +136,14 @@ def _origins(
 
 def _state(field: Field, ids: Any) -> str:
     """The state of one value, from its ids. A list is unseen if any member is."""
-    return "missing" if ids[0] == field.missing else "unseen" if np.isin(field.unseen, ids) else "known"
+    return "missing" if field.is_missing(np.asarray(ids)) else "unseen" if np.isin(field.unseen, ids) else "known"
+
+
+def _value_text(value: object) -> str:
+    """A value as JSON, with a long vector cut short."""
+    if isinstance(value, list) and len(value) > _SHOWN_FLOATS and any(type(item) is float for item in value):
+        return f"{json.dumps(value[:_SHOWN_FLOATS])[:-1]}, ...] ({len(value):,} numbers)"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def as_text(explanation: dict[str, Any]) -> str:
@@ -149,8 +157,7 @@ def as_text(explanation: dict[str, Any]) -> str:
     for title, entries in sections.items():
         lines += ["", title]
         lines += [
-            f"  {entry['feature']:{width}}  {entry['source']:7}  {entry['state']:7}  "
-            f"{json.dumps(entry['value'], ensure_ascii=False)}"
+            f"  {entry['feature']:{width}}  {entry['source']:7}  {entry['state']:7}  {_value_text(entry['value'])}"
             for entry in entries
         ]
     warnings = [

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.encoder import SERVED_SIDES, Encoder
 from clickscore.errors import InputError, did_you_mean
 from clickscore.schema import Side
 from clickscore.sources import FromMap, FromRecord
@@ -29,7 +29,7 @@ class InputLayout:
     """One version's encoders of values and records, and where their ids go in the model's inputs.
 
     Each side has one input, named after it, with a column for each single-valued feature. Each list or timestamp
-    feature is an input of its own.
+    feature is an input of its own, and so are a vector's floats.
     """
 
     def __init__(self, encoder: Encoder) -> None:
@@ -40,6 +40,8 @@ class InputLayout:
         specs = encoder.input_specs()
         self.num_fields = {spec.side: len(spec.fields) for spec in specs if not spec.is_list}
         self.list_inputs = {spec.fields[0].name: spec.name for spec in specs if spec.is_list}  # feature -> input
+        self.list_inputs |= {vector.name: spec.name for spec, vector in encoder.vector_specs()}  # packed like lists
+        self.vectors = {side: encoder.vector_specs([side]) for side in SERVED_SIDES}
         self.entities_with_candidate_lists = {
             entity
             for entity, record_encoder in self.record_encoders.items()

@@ -9,7 +9,7 @@ from struct import Struct
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import CategoryField, Field, NumberField
+from clickscore.encoding.fields import CategoryField, Field, NumberField, VectorField
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.values.names import NameIndex
@@ -22,7 +22,7 @@ _MAX_MEMOIZED_VALUES = 8192
 _MAX_SHORT_TEXT_LENGTH = 64  # a longer text counts toward the next limit
 _MAX_LONG_TEXT_CHARACTERS = 1 << 18  # once it has taken in this many, a memo is emptied
 
-# (a RecordProblem or None, the single-valued features' packed ids, *each list's packed ids, *each parsed key or map).
+# (a RecordProblem or None, the single-valued features' packed ids, *each packed list or vector, *each key or map).
 # It is a flat tuple so that one `zip` turns many records into columns.
 EncodedRecord = tuple[Any, ...]
 
@@ -30,8 +30,9 @@ EncodedRecord = tuple[Any, ...]
 class ValueEncoders:
     """One version's functions for single raw values, by column.
 
-    Those in `features` return an id, or the packed ids of a list or a timestamp. Those in `parsers` return a key's
-    canonical text, or a map. A bad value raises BadValue, or TypeError if it is a list or an object that meets a memo.
+    Those in `features` return an id, the packed ids of a list or a timestamp, or a vector's packed floats. Those in
+    `parsers` return a key's canonical text, or a map. A bad value raises BadValue, or TypeError if it is a list or an
+    object that meets a memo.
     """
 
     def __init__(self, encoder: Encoder) -> None:
@@ -50,6 +51,8 @@ def _value_encoder(field: Field, is_from_map: bool) -> Callable[[Any], Any]:
     """
     if isinstance(field, NumberField):
         return _memoize(field.encode_one) if is_from_map else field.encode_one
+    if isinstance(field, VectorField):
+        return field.packed_floats
     if isinstance(field, CategoryField) and field.feature.is_single:
         return _memoize(field.encode_one) if len(field.hashes) <= _MAX_MEMOIZED_VALUES else field.encode_one
     return _list_encoder(field)
@@ -100,15 +103,15 @@ _INVALID = RecordProblem("invalid")
 class RecordEncoder:
     """Encodes one entity's records. A bad record raises nothing: its problem is part of the result.
 
-    `single_features`, `list_features` and `parsed_columns` name the parts of an `EncodedRecord`, in order.
+    `single_features`, `list_features` and `parsed_columns` name the parts of an `EncodedRecord`, in order. Vectors
+    are packed as lists are, so they count among those.
     """
 
     def __init__(self, schema: Schema, entity: str, encoders: ValueEncoders) -> None:
         columns = schema.columns_of(entity)
-        self.single_features = [name for name in columns if name in schema.features and schema.features[name].is_single]
-        self.list_features = [
-            name for name in columns if name in schema.features and not schema.features[name].is_single
-        ]
+        features = {name: schema.features[name] for name in columns if name in schema.features}
+        self.single_features = [name for name in features if features[name].is_single and name not in schema.vectors]
+        self.list_features = [name for name in features if name not in self.single_features]
         self.parsed_columns = [name for name in columns if name in encoders.parsers]
         self._converters: list[Callable[[Any], Any]] = [
             encoders.features[name] for name in self.single_features + self.list_features

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class RowGroup:
         return map(context.parsed_values(source.map)[0].get, self.parsed_values(source.key), repeat(source.default))
 
     def encode(self, context: "RowGroup", on_bad_map: Callable[[str], None]) -> tuple[Inputs, PackedLists]:
-        """Return the side's (rows, fields) input, unless it has no single-valued field, and its packed lists.
+        """Return the side's (rows, fields) input, if it has single-valued fields, and its packed lists and vectors.
 
         `on_bad_map` is called with the map's column for each bad value that a row takes from a map.
         """
@@ -122,6 +122,9 @@ class RowGroup:
         if encoded:  # all columns at once, since a NumPy call for each would cost more than a small group's values
             flat = np.fromiter(chain.from_iterable(encoded.values()), np.int32, len(encoded) * num_rows)
             ids.T[[layout.feature_columns[name] for name in encoded]] = flat.reshape(-1, num_rows)
+        for _, vector in layout.vectors[self.plan.side]:
+            is_missing = np.fromiter(map(is_, lists[vector.name], repeat(vector.packed_missing)), bool, num_rows)
+            ids[:, layout.feature_columns[vector.name]] = np.where(is_missing, vector.missing, vector.first_known)
         fields: Inputs = {self.plan.side: ids} if ids.size else {}
         return fields, {layout.list_inputs[name]: packed for name, packed in lists.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from clickscore.bundle.bundle import Bundle, repeat_context
 from clickscore.encoding.encoder import Inputs, concat_batches
+from clickscore.encoding.vectors import stack_vectors
 from clickscore.runtime.padded import BATCH_SIZES, RUNS_TO_CAPTURE
 from clickscore.runtime.session import RuntimeOptions, Tensors
 from clickscore.schema import MAX_LIST_LENGTH
@@ -111,6 +112,9 @@ class InferenceEngine:
                 name: pad_lists(lists)
                 for name, lists in concat_lists([request.candidate_lists for request in requests]).items()
             }
+        if requests[0].candidate_vectors:
+            vectors = concat_lists([request.candidate_vectors for request in requests])
+            inputs |= {name: stack_vectors(packed) for name, packed in vectors.items()}
         self._batch_sizes["rows"].observe(sum(row_counts))
         return self._rows_session.outputs(inputs)
 

@@ -101,8 +101,11 @@ class TowerCache:
             self._compute(candidates, hashes, np.arange(len(hashes)))
 
     def _hashes(self, candidates: Inputs) -> Int64s:
-        """Each candidate's hash: its ids times random factors, summed with wrap-around. Padding adds nothing."""
+        """Each candidate's hash: its ids times random factors, summed with wrap-around.
+
+        Padding adds nothing, and a vector's floats count as the integers that have their bits.
+        """
         hashes: Int64s = reduce(
-            np.add, [ids.dot(self._factors[name][: ids.shape[1]]) for name, ids in candidates.items()]
+            np.add, [ids.view(np.int32).dot(self._factors[name][: ids.shape[1]]) for name, ids in candidates.items()]
         )
         return hashes

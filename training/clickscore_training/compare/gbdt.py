@@ -30,7 +30,8 @@ _PATIENCE = 30  # trees without a gain before stopping; more get past a plateau,
 def _feature_matrix(train_set: TrainSet) -> tuple[NDArray[np.float32], list[int]]:
     """Returns the rows as a (rows, columns) matrix, and the indices of its categorical columns.
 
-    A number's buckets are ordered, so its column is not categorical. Missing values and padding are NaN.
+    A number's buckets are ordered, so its column is not categorical. Missing values and padding are NaN. A vector adds
+    a column for each of its floats.
     """
     widths = {spec.name: _LIST_COLUMNS for spec in train_set.encoder.input_specs() if spec.is_list}
     batches = [
@@ -47,6 +48,7 @@ def _feature_matrix(train_set: TrainSet) -> tuple[NDArray[np.float32], list[int]
             columns.append(
                 np.where(ids[:, column] >= field.unseen, ids[:, column] - field.unseen, np.nan).astype(np.float32)
             )
+    columns += [inputs[spec.name] for spec, _ in train_set.encoder.vector_specs()]
     return np.column_stack(columns), categorical_columns
 
 

@@ -42,7 +42,7 @@ def slate_ms(model: ClickModel, dataset: Dataset) -> float:
     rows = valid.inputs(np.arange(SLATE_SIZE) % len(valid))
     inputs = {
         spec.name: rows[spec.name][: 1 if spec.side == "context" else SLATE_SIZE]
-        for spec in dataset.encoder.input_specs()
+        for spec in dataset.encoder.graph_specs()
     }
     with TemporaryDirectory() as folder, constant_folds(model.cpu()):
         save_graphs({"slate.onnx": trace(ServingModule(model), dataset.encoder, one_context=True)}, Path(folder))

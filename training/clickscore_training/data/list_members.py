@@ -55,17 +55,26 @@ class ListCheck:
 
     def _check(self, name: str) -> None:
         if why := why_not_categorical([self._members.pop(name)]):
-            raise InputError(f"'{name}' cannot be a list: {why}; leave it out, or write only names in it")
+            raise InputError(f"'{name}' cannot be a list: {why}")
 
 
 def why_not_categorical(lists: Iterable[list[str]]) -> str | None:
-    """The reason why these lists' members cannot be categories, for a message; None if they can."""
+    """The reason why these lists' members cannot be categories, and the remedy; None if they can."""
     counts = Counter(islice(chain.from_iterable(lists), _SAMPLED_MEMBERS))
     if example := _example_of_amounts(counts, _NUMBERS, _MIN_NUMBERS_SHARE):
-        return f"it holds measurements such as {example}, as an embedding does, and not names"
+        return (
+            f"it holds measurements such as {example}, as an embedding does, and not names; "
+            "if every row has as many, make it {type: vector, size: N}"
+        )
     if example := _example_of_amounts(counts, _WEIGHTED, _MIN_WEIGHTED_SHARE):
-        return f"its members carry weights, as in {example}, so hardly any two are the same"
+        return f"its members carry weights, as in {example}, so hardly any two are the same; write only the names in it"
     return None
+
+
+def holds_measurements(lists: Iterable[list[str]]) -> bool:
+    """Whether these lists' members are continuous amounts, as an embedding's are."""
+    counts = Counter(islice(chain.from_iterable(lists), _SAMPLED_MEMBERS))
+    return _example_of_amounts(counts, _NUMBERS, _MIN_NUMBERS_SHARE) is not None
 
 
 def _example_of_amounts(counts: Counter[str], pattern: re.Pattern[str], min_share: float) -> str | None:

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_128
 
-from clickscore.encoding.encoder import Columns, Encoder, Inputs, take_batch
-from clickscore.encoding.ragged import IdArray, Ragged
+from clickscore.encoding.encoder import Column, Columns, Encoder, Inputs, take_batch
+from clickscore.encoding.ragged import Ragged
+from clickscore.encoding.vectors import Vectors
 from clickscore.schema import SIDES
 from clickscore.values.chunks import Indices
 from clickscore.values.times import Times
+from clickscore_training.data.vector_file import VectorFile
 
 
 class Labels(NamedTuple):
@@ -47,13 +49,17 @@ class Shard:
     """One split's encoded rows, in a folder of their own.
 
     Append all rows before reading any, since a memory map does not grow. A list input's members lie end to end, with
-    each row's start and length in a second file, so one long list costs only its own length.
+    each row's start and length in a second file, so one long list costs only its own length. Rows with
+    the same vector share it likewise.
     """
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
         folder.mkdir(parents=True)
         self._folder = folder
-        self._input_specs = encoder.input_specs(SIDES)
+        self._input_specs = encoder.graph_specs(SIDES)
+        self._vectors = {
+            spec.name: VectorFile(folder / spec.name, field.size) for spec, field in encoder.vector_specs()
+        }
         self._member_counts = {spec.name: 0 for spec in self._input_specs if spec.is_list}  # written so far
         self._num_rows = 0
         self._file_hashes: dict[str, xxh3_128] = {}
@@ -65,6 +71,9 @@ class Shard:
 
     def append(self, columns: Columns, labels: Labels) -> None:
         for name, column in columns.items():
+            if isinstance(column, Vectors):
+                self._write(f"{name}.codes", self._vectors[name].append(column.distinct)[column.codes])
+                continue
             if isinstance(column, Ragged):
                 spans = np.column_stack([self._member_counts[name] + column.starts, column.lengths])
                 self._write(f"{name}.spans", spans.astype(np.int64))
@@ -94,7 +103,9 @@ class Shard:
 
     @cached_property
     def _columns(self) -> Columns:
-        def map_column(name: str) -> IdArray | Ragged:
+        def map_column(name: str) -> Column:
+            if name in self._vectors:
+                return Vectors(self._vectors[name].map(), self._map(f"{name}.codes", np.int64))
             if name not in self._member_counts:
                 return self._map(name, np.int32).reshape(self._num_rows, -1)
             return Ragged(self._map(name, np.int32), *self._map(f"{name}.spans", np.int64).reshape(-1, 2).T)
@@ -112,4 +123,5 @@ class Shard:
 
     def digest(self) -> str:
         """A hash of all that was appended, to tell whether two processes or runs have the same data."""
-        return xxh3_128(b"".join(file_hash.digest() for file_hash in self._file_hashes.values())).hexdigest()
+        hashes = [*self._file_hashes.values(), *(vectors.content_hash for vectors in self._vectors.values())]
+        return xxh3_128(b"".join(file_hash.digest() for file_hash in hashes)).hexdigest()

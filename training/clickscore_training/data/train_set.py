@@ -6,7 +6,7 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.encoding.encoder import Encoder, Inputs, concat_batches
+from clickscore.encoding.encoder import Encoder, Inputs, concat_batches, holds_ids
 from clickscore.values.chunks import Indices
 from clickscore_training.config import TrainingConfig
 from clickscore_training.data.shards import Shard
@@ -104,7 +104,7 @@ class TrainSet:
     def inputs(self, indices: Indices) -> Inputs:
         """The model's inputs for these rows, whose indices must ascend."""
         inputs = concat_batches([shard.inputs(part) for shard, part in self._by_shard(indices)])
-        return {name: self.id_map[ids] for name, ids in inputs.items()}
+        return {name: self.id_map[values] if holds_ids(values) else values for name, values in inputs.items()}
 
     def labels(self, indices: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         """The clicks and the weights of these rows, whose indices must ascend."""

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from clickscore.encoding.encoder import Inputs
+from clickscore.encoding.encoder import Inputs, holds_ids
 from clickscore.encoding.ragged import PADDING
 from clickscore.values.chunks import Indices
 from clickscore_training.layers.folding import constant_folds
@@ -45,8 +45,8 @@ def split_batch(inputs: Inputs, fits: Callable[[Inputs], bool]) -> Iterator[Inpu
         yield inputs
         return
     for half in slice(num_rows // 2), slice(num_rows // 2, None):
-        widths = {name: (ids[half] != PADDING).any(axis=0).sum() for name, ids in inputs.items()}
-        yield from split_batch({name: ids[half, : widths[name]].copy() for name, ids in inputs.items()}, fits)
+        widths = {name: (ids[half] != PADDING).any(axis=0).sum() for name, ids in inputs.items() if holds_ids(ids)}
+        yield from split_batch({name: ids[half, : widths.get(name)].copy() for name, ids in inputs.items()}, fits)
 
 
 def micro_batches(model: ClickModel, inputs: Inputs) -> Iterator[Inputs]:

@@ -39,7 +39,7 @@ def cold_start_slices(split_rows: TrainSet) -> ColdStartSlices:
         for spec in split_rows.encoder.input_specs():
             for field, columns in spec.columns():
                 ids = inputs[spec.name][:, columns]
-                missing[field.name] = ids[:, 0] == field.missing
+                missing[field.name] = field.is_missing(ids)
                 if field.name in keys:
                     masks["new_keys"][indices] |= (ids == field.unseen).any(axis=1)
         for names in filter(None, features_by_entity):

@@ -10,7 +10,7 @@ import torch
 
 from clickscore.bundle.bundle import GoldenRequest
 from clickscore.encoding.encoder import Encoder
-from clickscore.encoding.fields import Field, NumberField
+from clickscore.encoding.fields import Field, NumberField, VectorField
 from clickscore.runtime.batch_limits import BatchLimits
 from clickscore.tables.dtypes import series_of
 from clickscore.values.chunks import Chunk
@@ -37,13 +37,16 @@ def verification_requests(
 ) -> list[GoldenRequest]:
     """Returns requests drawn from real training rows. They hold users' data, so they are never stored."""
     random = np.random.default_rng(0)
+    schema = encoder.schema
 
     def draw_rows(names: Sequence[str], count: int) -> list[Row]:
         chosen = sample.take(random.integers(len(sample), size=count))
         columns = {name: chosen.columns[name].to_list() for name in names}
+        for name in columns.keys() & schema.vectors.keys():  # a table's are packed, and a request's are not
+            vectors = chosen.apply(name, CURRENT.rule(schema.vectors[name]))
+            columns[name] = [None if vector is None else vector.tolist() for vector in vectors]
         return [{name: column[index] for name, column in columns.items()} for index in range(count)]
 
-    schema = encoder.schema
     return [
         _score_request(
             served, limits, encoder, draw_rows([*schema.context], 1)[0], draw_rows([*schema.candidate], size)
@@ -88,9 +91,11 @@ def _is_category(encoder: Encoder, name: str) -> bool:
 
 
 def _frequent_values(sample: Chunk, name: str, field: Field | None, min_share: float) -> list[Any]:
-    """Returns values of a column that are safe to store: bucket edges, made-up times or common categories."""
+    """Returns a column's values that are safe to store: bucket edges, made-up times or vectors, or common ones."""
     if isinstance(field, NumberField):
         return [float(f"{edge:.3g}") for edge in field.edges] or [0]
+    if isinstance(field, VectorField):
+        return _made_up_vectors(field)
     if field and field.feature.type == "timestamp":
         return [f"2024-03-0{day}T{3 * day:02}:30:00Z" for day in range(1, 8)]
     is_list = field is not None and field.feature.type == "list"
@@ -103,6 +108,14 @@ def _frequent_values(sample: Chunk, name: str, field: Field | None, min_share: f
     min_count = max(_MIN_COUNT, min_share * len(sample))
     frequent = [value for value, count in counts.most_common(_MAX_VALUES) if count >= min_count] or ["example"]
     return [frequent[start : start + 2] for start in range(len(frequent))] if is_list else frequent
+
+
+def _made_up_vectors(field: VectorField) -> list[list[float]]:
+    """Returns random vectors on the scale of a field's real ones. They tell no more than its scaling does."""
+    center, spread = field.scaling
+    vectors = center + spread * np.random.default_rng(0).uniform(-1, 1, (_MAX_VALUES, field.size))
+    largest = np.finfo(np.float32).max
+    return list(vectors.clip(-largest, largest).astype(np.float32).astype(str).astype(float).tolist())
 
 
 def _score_request(

@@ -65,9 +65,9 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
     """Traces a module to a graph for any number of rows. With `one_context`, the context inputs have one row."""
     # An example size of 0 or 1 would be fixed in the graph, whatever is declared free.
     example, dynamic_axes = {}, {}
-    for spec in encoder.input_specs():
+    for spec in encoder.graph_specs():
         is_one_row = one_context and spec.side == "context"
-        shape = 1 if is_one_row else 5, 3 if spec.is_list else len(spec.fields)
+        shape = 1 if is_one_row else 5, 3 if spec.is_list else spec.fixed_width
         example[spec.name] = torch.from_numpy(np.ones(shape, spec.dtype))
         dynamic_axes[spec.name] = ({} if is_one_row else {0: "rows"}) | (
             {1: f"{spec.name}_length"} if spec.is_list else {}

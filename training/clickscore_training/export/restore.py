@@ -11,6 +11,7 @@ from clickscore.bundle.manifest import PARAMETERS_FILE, Manifest
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.parsing import parse_features
 from clickscore.encoding.ragged import IdArray, remap_ids
+from clickscore.encoding.vectors import Vectors
 from clickscore.errors import BundleError
 from clickscore.registry.repository import Repository
 from clickscore.schema import SIDES
@@ -58,7 +59,10 @@ class RestoredModel:
             parsed = parse_features(rows.chunk, schema, schema.features)
             columns = self.encoder.encode_parsed(parsed, SIDES)
             if self.id_map is not None:
-                columns = {name: remap_ids(column, self.id_map) for name, column in columns.items()}
+                columns = {
+                    name: column if isinstance(column, Vectors) else remap_ids(column, self.id_map)
+                    for name, column in columns.items()
+                }
             shards[rows.split].append(columns, rows.labels)
         return shards
 

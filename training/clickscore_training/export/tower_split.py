@@ -12,7 +12,7 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     A marked value that depends on the context stays in the head. If the others save too little, the result is empty.
     """
     graph = model.graph
-    candidate_names = {spec.name for spec in encoder.input_specs(["candidate"])}
+    candidate_names = {spec.name for spec in encoder.graph_specs(["candidate"])}
     candidate_inputs = [value for value in graph.inputs if value.name in candidate_names]
     context_dependent = set(graph.inputs) - set(candidate_inputs)
     tower_outputs: list[ir.Value] = []

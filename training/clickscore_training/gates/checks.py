@@ -81,7 +81,8 @@ def _requirements(schema: Schema) -> list[str]:
     for column, side in schema.column_sides.items():
         is_stored = isinstance(schema.sources[column], FromRecord)
         if is_stored or (column in supplied and not schema.is_optional(column)):
-            kind = schema.features[column].type if column in schema.features else "category"
+            kind: str = schema.features[column].type if column in schema.features else "category"
+            kind += f" of {schema.vectors[column].size}" if column in schema.vectors else ""
             place = "stored" if is_stored else side
             needs.append(f"{place} '{column}'" + ("" if kind == "category" else f" as a {kind}"))
     return needs

@@ -150,13 +150,16 @@ def _flags_of_numbers(values: Floats) -> list[Mask]:
 def _as_numbers(column: pl.Series, feature: Feature, click_rates: Floats) -> Floats:
     """A table's column as one number for each key, for the tests.
 
-    Numbers, times and numeric categories stay as they are, with NaN for missing, and a list becomes its length. Other
-    categories are target-encoded: each becomes the mean of its keys' `click_rates`, or of all keys' if it has few.
+    Numbers, times and numeric categories stay as they are, with NaN for missing, a list becomes its length, and a
+    vector 1. Other categories are target-encoded: each becomes the mean of its keys' `click_rates`, or of all keys' if
+    it has few.
     """
+    if feature.type == "vector":
+        return np.where(column.is_null().to_numpy(), np.nan, 1.0)
     chunk = Chunk({"": column}, "", np.arange(len(column)))
     parse = CURRENT.rule(feature)
     if not feature.is_single:
-        return chunk.floats("", (lambda value: len(parse(value))) if feature.type == "list" else parse)
+        return chunk.floats("", (lambda value: sum(map(bool, parse(value)))) if feature.type == "list" else parse)
     try:
         return chunk.floats("", number)
     except InputError:

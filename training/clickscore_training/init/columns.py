@@ -8,19 +8,21 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from operator import methodcaller
+from itertools import chain
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clickscore.errors import BadValue, InputError
-from clickscore.schema import Feature
+from clickscore.schema import MAX_VECTOR_SIZE, Feature
 from clickscore.values.grammar import CURRENT
 from clickscore.values.hashing import read_hashes
 from clickscore.values.scalars import NULL_WORDS, PLAIN_NUMBER, cell_text, key_text, mapping, number, read_numbers
 from clickscore.values.times import NO_TIME, SECOND, Times, packed_formats, read_times, time_of
-from clickscore_training.data.list_members import why_not_categorical
+from clickscore.values.vectors import vector_items
+from clickscore_training.data.list_members import holds_measurements, why_not_categorical
 from clickscore_training.init import hints
 from clickscore_training.init.samples import TableSample, count_invalid, is_negligible, or_none
 
@@ -28,6 +30,7 @@ from clickscore_training.init.samples import TableSample, count_invalid, is_negl
 _FIRST_TIMES = 20  # parsed before the whole column is
 _SAMPLED_PACKED_TIMES = 50
 _SAMPLED_MAPS = 200
+_SAMPLED_VECTORS = 200
 
 # Whole numbers are either codes (a category) or a quantity (a number). These draw the line, where the name does not.
 _MAX_CODE_VALUES = 16  # this few distinct values are codes; more takes small counts for codes, and fewer the reverse
@@ -68,7 +71,8 @@ class ColumnProfile:
         distinct, inverse = np.unique(np.array(texts, object), return_inverse=True)
         self.codes = inverse[codes]  # each row's index into the distinct texts
         self.num_distinct = len(distinct)  # missing values count too
-        self._texts: list[str] = [text for text in distinct if text and text not in NULL_WORDS]  # distinct, not missing
+        self._is_filled = np.array([text != "" and text not in NULL_WORDS for text in distinct], bool)
+        self._texts: list[str] = distinct[self._is_filled].tolist()  # distinct, not missing
         self._counts: dict[str, int] = dict(zip(distinct, np.bincount(self.codes).tolist(), strict=True))
 
     def _is_common(self, test: Callable[[str], object]) -> bool:
@@ -153,11 +157,31 @@ class ColumnProfile:
 
     @cached_property
     def feature(self) -> dict[str, Any]:
-        """Its settings as a list, a number or a category in an experiment file. Times and maps are the caller's."""
+        """Its settings as a vector, list, number or category in an experiment file. Times and maps are the caller's."""
         optional = {"optional": True} if self._is_partial else {}
+        if size := self._vector_size():
+            return {"type": "vector", "size": size} | optional
         if separator := self._list_separator():
             return {"type": "list", "separator": separator} | optional
         return {"type": "number" if self._is_quantity() else "category"} | optional
+
+    def _vector_size(self) -> int | None:
+        """The size of its vectors, or None unless nearly all cells hold equally many measurements.
+
+        Whole numbers count as those only if some are negative, as a quantized embedding's are and ids are not.
+        """
+        if self._is_numeric:
+            return None
+        texts = self._texts[:: max(1, len(self._texts) // _SAMPLED_VECTORS)]
+        cells = [items for items in map(or_none(vector_items), texts) if items != []]
+        lists = [[str(item).strip() for item in items or ()] for items in cells]
+        size, count = max(Counter(map(len, lists)).items(), key=itemgetter(1), default=(0, 0))
+        if not (1 < size <= MAX_VECTOR_SIZE and is_negligible(len(lists) - count, len(lists))):
+            return None
+        members = set(chain.from_iterable(lists))
+        negative = [member for member in members if member.startswith("-")]
+        is_quantized = 4 * len(negative) > len(members) and all(map(PLAIN_NUMBER.fullmatch, members))
+        return size if is_quantized or holds_measurements(lists) else None
 
     def _list_separator(self) -> str | None:
         """The separator of its members, or None if it does not hold lists."""
@@ -209,7 +233,7 @@ class ColumnProfile:
         max_distinct = _MAX_DISTINCT_SHARE * len(self.codes)
         if self.feature["type"] == "category" and self.num_distinct > max_distinct > _MIN_ROW_ID_VALUES:
             return "different in (nearly) every row, like a row id"
-        if self.feature["type"] == "number":
+        if self.feature["type"] in ("number", "vector"):
             return None
         parse = CURRENT.rule(Feature(**self.feature))
         values = list(map(or_none(parse), self._texts))
@@ -227,9 +251,11 @@ class ColumnProfile:
         return str(self._chunk.columns[self.name].drop_nulls().mode().sort()[0])
 
     def bins(self) -> NDArray[np.intp]:
-        """Each row's bin, to count clicks by: a number's quantile, whether a time is there, or the value's code."""
+        """Each row's bin, to count clicks by: a number's quantile, whether a time or a vector is there, or its code."""
         if self.is_time:
             return np.where(self.times == NO_TIME, 0, 1)
+        if self.feature["type"] == "vector":
+            return np.where(self._is_filled[self.codes], 1, 0)
         if self.feature["type"] != "number":
             return self.codes
         ordered = np.sort(self.numbers)

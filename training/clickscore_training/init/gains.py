@@ -34,7 +34,9 @@ class GainEstimator:
         self._schema = schema
         self._sampled_share = _SAMPLED_ROWS / num_log_rows
         # Each list has an array for each chunk.
-        self._values: dict[str, list[NDArray[Any]]] = {name: [] for name in schema.features}
+        self._values: dict[str, list[NDArray[Any]]] = {
+            name: [] for name in schema.features if name not in schema.vectors
+        }
         self._clicks: list[NDArray[np.bool_]] = []
         self._sort_keys: list[Floats] = []  # times, or else draws; the rows with the highest are held out
 
@@ -43,7 +45,8 @@ class GainEstimator:
         kept = rows.draws < self._sampled_share
         self._clicks.append(rows.labels.clicks[kept])
         self._sort_keys.append((rows.labels.times if self._schema.time else rows.draws)[kept].astype(np.float64))
-        for name, column in parsed.items():
+        for name in self._values:
+            column = parsed[name]
             kind, values = self._schema.features[name].type, column.values
             if kind == "list":
                 values = values[column.lengths.cumsum() - 1]
@@ -53,7 +56,7 @@ class GainEstimator:
 
     @property
     def names(self) -> list[str]:
-        """The features that were sampled."""
+        """The features that were sampled. Vectors are not, since this model has no weights for them."""
         return list(self._values)
 
     def estimate(self, undecided: Collection[str], without: Collection[str]) -> dict[str, float]:

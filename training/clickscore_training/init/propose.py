@@ -99,7 +99,7 @@ def _propose_log_column(name: str, column: ColumnProfile, clicks: NDArray[np.boo
     if (
         hints.suggests(name, hints.POSITION)
         and column.num_distinct <= _MAX_POSITIONS
-        and column.feature["type"] != "list"
+        and column.feature["type"] in ("category", "number")
     ):
         why = "looks like the ad's position, which is not known when it is scored"
         return DraftLine(name, "bias", {"type": "category", "default": column.first_position()}, why)

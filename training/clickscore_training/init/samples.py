@@ -20,6 +20,7 @@ from clickscore_training.data.splitmix import row_hash_uniform
 
 # The most rows in a sample, and the most rows times columns. More infers types more surely, and takes more memory.
 _SAMPLED_ROWS, _SAMPLED_CELLS = 200_000, 20_000_000
+_SAMPLED_BYTES = 2**28  # the same trade, for rows that are large, as vectors make them
 # Cells that are parsed before a whole column is, since refusing cells is slow. More is less often misled by a bad
 # start, and fewer gives up sooner on a column of another type.
 _FIRST_CELLS = 100
@@ -98,6 +99,9 @@ def _sample_columns(files: Sequence[TableFile], names: list[str], unreadable: di
     num_filled, num_non_numbers = Counter[str](), Counter[str]()
     with progress("reading") as advance:
         for chunk in _read_chunks(files, names):
+            if not num_rows:
+                chunk_bytes = sum(column.estimated_size() for column in chunk.columns.values())
+                size = min(size, 1 + int(_SAMPLED_BYTES * len(chunk) / (1 + chunk_bytes)))
             for name in names:
                 num_filled[name] += chunk.columns[name].count()
                 num_non_numbers[name] += _count_non_numbers(chunk, name)

@@ -23,7 +23,7 @@ class FieldShape:
 
     @classmethod
     def of_schema(cls, schema: Schema, dim: int) -> "FieldShape":
-        return cls(len(schema.context), len(schema.candidate), dim)
+        return cls(len(schema.context), len(schema.candidate) + len(schema.attention), dim)
 
     @property
     def num_fields(self) -> int:

@@ -58,6 +58,9 @@ class FNNConfig(DeepConfig):
     def init_from_pretrained(self, body: Any, pretrained: Any) -> None:
         vectors = torch.cat([pretrained["first_order"].weight, pretrained["deep"].fields.weight], dim=1)
         body["deep"].fields.weight.data.copy_(vectors)
+        sources = pretrained["first_order"].projections, pretrained["deep"].fields.projections
+        for projection, *parts in zip(body["deep"].fields.projections, *sources, strict=True):
+            projection.weight.data.copy_(torch.cat([part.weight for part in parts], dim=1))
 
 
 class ResidualBlocks(InteractionNetwork):

@@ -36,6 +36,7 @@ class FeatureDropout:
         encoder = train_set.encoder
         self._rate = rate
         self._specs = encoder.input_specs()
+        self._vector_specs = encoder.vector_specs()
         self._schema = encoder.schema
         # A new ad is more like a little-shown ad than like the average impression's, so rare values drop more.
         self._unseen_rate = np.zeros(encoder.num_embeddings, np.float32)
@@ -106,7 +107,10 @@ class FeatureDropout:
             for field, new_id in overrides:
                 self._set_id(copies, field, slice(start, start + len(indices)), new_id)
             start += len(indices)
-        return concat_batches([inputs, copies]), originals
+        batch = concat_batches([inputs, copies])
+        for spec, vector in self._vector_specs:  # a vector whose id became `missing` loses its floats too
+            batch[spec.name][vector.is_missing(self._field_ids(batch, vector))] = 0
+        return batch, originals
 
     def _drop_values(self, inputs: Inputs, random: np.random.Generator) -> None:
         """Sets random ids to `unseen` or `missing`, in place. A list goes missing whole, by its first member's draw."""

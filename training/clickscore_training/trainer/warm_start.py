@@ -42,14 +42,24 @@ def choose_warm_start(
 
 
 def _same_fields(one: Schema, other: Schema) -> bool:
-    """Returns whether two schemas have the same features, in the same order and encoded the same way."""
+    """Returns whether two schemas have the same fields, in the same order, and computed and encoded the same way."""
 
     def fields(schema: Schema) -> list[object]:
-        return [
-            (side, name, feature.type, feature.buckets, feature.hash_buckets, feature.shares, feature.zone)
+        features = [
+            (
+                side,
+                name,
+                feature.type,
+                feature.buckets,
+                feature.hash_buckets,
+                feature.shares,
+                feature.zone,
+                feature.size,
+            )
             for side in SIDES
             for name, feature in schema.on(side).items()
         ]
+        return [features, list(schema.attention.items()), schema.history.features if schema.history else {}]
 
     return fields(one) == fields(other)
 

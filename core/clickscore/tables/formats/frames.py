@@ -33,9 +33,18 @@ class FrameReader(FormatReader):
             return pl.Series(column.to_numpy("datetime64[us]" if column.dtype.kind == "M" else None))
         if str(column.dtype).lower().startswith("float32"):  # a nullable one
             return pl.Series(column.to_numpy("float32", na_value=np.nan))
+        if _holds_float_arrays(column.dropna()):
+            arrays = [pl.Series(value) if isinstance(value, np.ndarray) else None for value in column]
+            return pl.Series(arrays, dtype=pl.List(pl.Series(column.dropna().iloc[0]).dtype))
         return series_of(
             [None if is_missing else _to_python(value) for value, is_missing in zip(column, column.isna(), strict=True)]
         )
+
+
+def _holds_float_arrays(cells: Any) -> bool:
+    """Whether pandas cells are all flat arrays of float32, or all of float64, which Polars takes as they are."""
+    kinds = {(cell.ndim, cell.dtype.name) if isinstance(cell, np.ndarray) else None for cell in cells}
+    return kinds in ({(1, "float32")}, {(1, "float64")})
 
 
 def _to_python(value: Any) -> Any:

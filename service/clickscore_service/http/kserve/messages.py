@@ -23,6 +23,7 @@ from clickscore_service.http.kserve.tensors import (
     RequestedOutput,
     TensorReader,
     as_rows,
+    as_vectors,
     check_exact_ids,
 )
 from clickscore_service.messages import PredictReply, PredictRequest, check_candidate_count, decode_body, encode_json
@@ -99,10 +100,14 @@ class InferRequest:
             flat_list = feature if feature and feature.type == "list" and len(tensor.shape) == 1 else None
             if not flat_list:
                 check_candidate_count(tensor.rows)
-            values = self._reader.values(tensor)
+            values = self._reader.values(tensor, column in schema.vectors)
             if is_strict and column in schema.id_columns:
                 check_exact_ids(tensor, values)
-            if sides.get(name) == "candidate":
+            if column in schema.vectors and feature:
+                context[name] = _only_value(name, as_vectors(tensor, values, is_context=True))
+            elif column in schema.vectors:
+                candidates[name] = as_vectors(tensor, values, is_context=False)
+            elif sides.get(name) == "candidate":
                 candidates[name] = as_rows(tensor, values)
             elif flat_list and _are_members(name, values, flat_list, count, is_strict):
                 context[name] = values

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from clickscore.schema import Feature
 from clickscore_service.http.kserve.messages import OUTPUT
 from clickscore_service.lifecycle.routing import loaded_version
 from clickscore_service.lifecycle.servable import Servable
@@ -46,9 +47,8 @@ def build_kserve_routes(worker: Worker) -> APIRouter:
     async def model(name: str, version: str | None = None) -> dict[str, Any]:
         found = find(name, version)
         schema, example = found.manifest.features, found.example()
-        numbers = {column for column, feature in schema.features.items() if feature.type == "number"}
         inputs = [
-            {"name": column, "datatype": "FP64" if column in numbers else "BYTES", "shape": [rows]}
+            _describe_input(column, schema.features.get(column), rows)
             for columns, rows in ((example["context"], 1), (example["candidates"][0], -1))
             for column in columns
         ]
@@ -69,6 +69,13 @@ def build_kserve_routes(worker: Worker) -> APIRouter:
         return {"name": name, "platform": metadata["platform"], "max_batch_size": 0, **tensors}
 
     return router
+
+
+def _describe_input(name: str, feature: Feature | None, rows: int) -> dict[str, Any]:
+    """An input's metadata. `feature` is None for a key or a map that is no feature."""
+    if feature and feature.type == "vector":
+        return {"name": name, "datatype": "FP32", "shape": [rows, feature.size]}
+    return {"name": name, "datatype": "FP64" if feature and feature.type == "number" else "BYTES", "shape": [rows]}
 
 
 def _config_entry(tensor: dict[str, Any]) -> dict[str, Any]:

@@ -46,10 +46,10 @@ class TensorReader:
     def __init__(self, binary: memoryview) -> None:
         self._binary = binary
 
-    def values(self, tensor: InputTensor) -> list[Any]:
+    def values(self, tensor: InputTensor, is_vector: bool = False) -> list[Any]:
         """The next input's values: flat, row after row."""
         try:
-            flat = self._from_binary(tensor) if tensor.data is None else _flatten(tensor, tensor.data)
+            flat = self._from_binary(tensor, is_vector) if tensor.data is None else _flatten(tensor, tensor.data)
         except (ValueError, KeyError, TypeError, struct.error):
             raise InputError(
                 f"input {quote(tensor.name)} needs 'data', or a binary_data_size that fits its datatype"
@@ -58,17 +58,16 @@ class TensorReader:
             raise InputError(f"input {quote(tensor.name)} has {len(flat):,} values for the shape {tensor.shape}")
         return flat
 
-    def _from_binary(self, tensor: InputTensor) -> list[Any]:
+    def _from_binary(self, tensor: InputTensor, is_vector: bool) -> list[Any]:
         size = (tensor.parameters or {})["binary_data_size"]
         content, self._binary = self._binary[:size], self._binary[size:]
         if len(content) != size or (size > 8 * math.prod(tensor.shape) and tensor.datatype != "BYTES"):
             raise ValueError
         if tensor.datatype != "BYTES":
             numbers = np.frombuffer(content, _NUMBERS[tensor.datatype])
-            # A narrow float means what its shortest text does, as it does in a Parquet file.
-            return list(
-                (numbers.astype(str).astype(float) if tensor.datatype in ("FP16", "FP32") else numbers).tolist()
-            )
+            # A narrow float means what its shortest text does, as in a Parquet file. A vector stays float32 either way.
+            is_narrow = tensor.datatype == "FP16" or (tensor.datatype == "FP32" and not is_vector)
+            return list((numbers.astype(str).astype(float) if is_narrow else numbers).tolist())
         texts, start = [], 0
         for _ in range(math.prod(tensor.shape)):
             (length,) = struct.unpack_from("<I", content, start)
@@ -95,6 +94,15 @@ def as_rows(tensor: InputTensor, values: list[Any]) -> list[Any]:
     """A value for each row, which is a list unless the tensor is one value wide."""
     width = tensor.width
     return values if width == 1 else [values[row * width : (row + 1) * width] for row in range(tensor.rows)]
+
+
+def as_vectors(tensor: InputTensor, values: list[Any], is_context: bool) -> list[Any]:
+    """A vector for each row. Numbers of shape [size] are one context's, and a row of only null or NaN is missing."""
+    is_flat = is_context and len(tensor.shape) == 1 and tensor.datatype != "BYTES"
+    return [
+        None if isinstance(row, list) and all(item is None or item != item for item in row) else row
+        for row in ([values] if is_flat else as_rows(tensor, values))
+    ]
 
 
 def check_exact_ids(tensor: InputTensor, values: list[Any]) -> None:

@@ -17,6 +17,7 @@ from clickscore.tables.joins import JoinedChunk
 from clickscore.values.chunks import Indices
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore.values.times import NO_TIME
+from clickscore.values.vectors import is_given
 from clickscore_training.data.click_log import LogChunk
 from clickscore_training.data.splitmix import hash_pairs, mix_bits
 
@@ -34,9 +35,11 @@ def _magnitudes(column: ParsedColumn, feature: Feature, indices: Indices) -> NDA
     """
     if feature.type == "number":
         return column.values[indices]
-    if feature.type == "list":
-        is_empty = column.values[column.lengths.cumsum() - 1] == NO_HASH  # an empty list has one member, a missing one
-        return np.where(is_empty, 0.0, column.lengths)[column.codes[indices]]
+    if feature.type == "list":  # missing members do not count, and an empty list has one of those
+        lengths = np.add.reduceat(column.values != NO_HASH, column.lengths.cumsum() - column.lengths, dtype=np.float64)
+        return np.asarray(lengths[column.codes[indices]])
+    if feature.type == "vector":
+        return is_given(column.values)[column.codes[indices]].astype(np.float64)
     is_missing = column.values == (NO_TIME if feature.type == "timestamp" else NO_HASH)
     return np.where(is_missing, 0.0, 1.0)[column.codes[indices]]
 

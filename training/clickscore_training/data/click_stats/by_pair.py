@@ -133,6 +133,8 @@ class ClicksByPair:
 
         chosen = []
         for name, feature in features.items():
+            if name in self._schema.history_features:
+                continue
             if source := map_features.get(name):
                 probes = [source.key] if source.map in chunk.columns and source.key in chunk.columns else []
             elif feature.type == "list":

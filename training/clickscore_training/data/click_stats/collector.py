@@ -15,16 +15,18 @@ from clickscore_training.data.click_stats.by_pair import ClicksByPair
 
 
 class ClickStats:
-    """A log's click counts by key, by pair and by log column. They cover every split, and ignore row weights."""
+    """A log's click counts by key, by pair and by log column. They cover every split, and ignore row weights.
+
+    History features are left out: they are computed from earlier rows alone, so they cannot leak.
+    """
 
     def __init__(self, schema: Schema, joiner: Joiner, negative_rate: float) -> None:
         self._schema = schema
         self.by_key = ClicksByKey(schema, joiner, negative_rate)
         self.by_pair = ClicksByPair(schema, [name for table in self.by_key.tables.values() for name in table.columns])
         joined = {name for table in joiner.tables.values() for name in table.columns}
-        log_features = [
-            name for name in schema.context | schema.candidate if name not in joined and name not in schema.map_features
-        ]
+        derived = joined | schema.map_features.keys() | schema.history_features.keys()
+        log_features = [name for name in schema.context | schema.candidate if name not in derived]
         self.by_column = ClicksByColumn(schema, log_features)
 
     def add(self, rows: LogChunk, parsed: Mapping[str, ParsedColumn]) -> None:
