@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import polars as pl
 
 from clickscore.errors import BadColumn, BadValue, InputError, did_you_mean
-from clickscore.tables.dtypes import inexact_id_indices, plain_column
+from clickscore.tables.dtypes import inexact_id_indices, plain_column, vector_column
 from clickscore.tables.files import LocalFile, locate
 from clickscore.tables.formats.base import ROW, FormatReader
 from clickscore.tables.formats.delimited import DelimitedReader
@@ -130,13 +130,18 @@ class TableFile:
                     )
 
     def chunks(
-        self, names: Iterable[str], dates: Collection[str] = (), ids: Collection[str] = (), verbatim: Iterable[str] = ()
+        self,
+        names: Iterable[str],
+        dates: Collection[str] = (),
+        ids: Collection[str] = (),
+        verbatim: Iterable[str] = (),
+        vectors: Collection[str] = (),
     ) -> Iterator[Chunk]:
         """Read the named columns in chunks, under the caller's spelling of their names.
 
         In `dates`, a date such as 01/03/2024 is rewritten year first if the table shows its order. In `ids`, a narrow
         float that may have lost digits is an error. Each of `verbatim` comes as it is stored, under the key VERBATIM +
-        its name.
+        its name. In `vectors`, lists of float32 stay so.
         """
         spellings = {name: self.require(name) for name in names}
         spellings |= {VERBATIM + name: self.require(name) for name in verbatim}
@@ -154,7 +159,7 @@ class TableFile:
                     is_writable = column.dtype not in (pl.Binary, pl.Duration) and not column.dtype.is_nested()
                     if not (name.startswith(VERBATIM) and is_writable):
                         try:
-                            column = plain_column(column)
+                            column = vector_column(column) if name in vectors else plain_column(column)
                         except BadValue as error:
                             raise BadColumn(self.address, name.removeprefix(VERBATIM), error) from None
                     chunk.columns[name] = self._date_orders.resolve(spelling, column) if name in dates else column

@@ -12,6 +12,7 @@ from clickscore.encoding.parsing import ParsedColumn
 from clickscore.schema import Schema
 from clickscore.values.hashing import NO_HASH, Hashes
 from clickscore_training.config import TrainingConfig
+from clickscore_training.data.vector_samples import VectorSamples
 
 # Rows whose numbers set the bucket edges. More gives truer quantiles, at 8 bytes a row for each number feature.
 _SAMPLED_ROWS = 200_000
@@ -68,6 +69,7 @@ class VocabularyBuilder:
         self._value_counts = {owner: ValueCounts() for owner in self._owners.values()}
         self._samples = {name: np.empty(0) for name, feature in schema.features.items() if feature.type == "number"}
         self._draws = np.empty(0)  # of the sampled rows
+        self._vectors = VectorSamples(schema)
 
     def count_values(self, parsed: Mapping[str, ParsedColumn]) -> None:
         """Count a chunk's categories and list members. Vocabularies are counted in parallel, each on one thread."""
@@ -82,6 +84,7 @@ class VocabularyBuilder:
 
     def sample_numbers(self, parsed: Mapping[str, ParsedColumn], draws: NDArray[np.float64]) -> None:
         """Offer a chunk's numbers to the sample. It keeps the rows with the highest draws, however the log is cut."""
+        self._vectors.add(parsed, draws)
         may_enter = draws > (self._draws.min() if len(self._draws) == _SAMPLED_ROWS else -1)
         draws = np.concatenate([self._draws, draws[may_enter]])
         kept = np.argpartition(draws, max(0, len(draws) - _SAMPLED_ROWS))[-_SAMPLED_ROWS:]
@@ -106,7 +109,7 @@ class VocabularyBuilder:
                     feature.max_values or self._training.max_values,
                     earlier.hashes if isinstance(earlier, CategoryField) else np.empty(0, np.uint64),
                 )
-        return Encoder(self._schema, vocabularies, edges)
+        return Encoder(self._schema, vocabularies, edges, self._vectors.scalings(inherited))
 
 
 def quantile_edges(sample: NDArray[np.float64], buckets: int) -> list[float]:
