@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -105,7 +106,7 @@ class HistoryTable:
     windows_us: tuple[int, ...]  # impressions and clicks are counted in each; 0 is no window
     lists: tuple[ClickedList, ...]
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The table's name in the store. It is a digest of the definition, so a name never changes its meaning."""
         groups = (self.record_keys, self.map_keys, self.lists)

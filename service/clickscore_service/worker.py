@@ -104,12 +104,20 @@ class Worker:
             towers.publish_counts()
         metrics.cache_bytes.set(sum(cache.bytes for cache in caches) + sum(towers.bytes for towers in tower_caches))
         metrics.in_flight.set(self._admission.in_flight)
+        metrics.set_history_ages(
+            {
+                name: (age.stale_seconds() is not None, age.refreshed, age.last_impression)
+                for name, model in self.manager.models.items()
+                if model.routing.served and (age := model.routing.served.assembler.history_age) and age.refreshed
+            }
+        )
 
     async def _keep_up(self) -> None:
         last_failure = None
         while True:
             try:
                 self.update_metrics()
+                await asyncio.gather(*(servable.update_history_age() for servable in self.manager.servables()))
                 last_failure = None
             except Exception as error:  # one failure must not end the caches' expiry and the metrics
                 if repr(error) != last_failure:

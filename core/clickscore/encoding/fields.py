@@ -8,16 +8,17 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from math import isfinite
-from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.encoding.parsing import ParsedColumn
 from clickscore.encoding.ragged import PADDING, IdArray, Ragged
 from clickscore.encoding.vectors import Scaling, Vectors
 from clickscore.schema import Feature
+from clickscore.values.chunks import first_occurrences
 from clickscore.values.grammar import CURRENT, Grammar
 from clickscore.values.hashing import NO_HASH, Hashes, find_sorted, hash_members, value_hash
 from clickscore.values.scalars import number
@@ -63,6 +64,9 @@ class NumberField(Field):
     def __init__(self, name: str, feature: Feature, start: int, edges: Sequence[float]) -> None:
         super().__init__(name, feature, start, len(edges) + 1)
         self.edges = list(edges)
+        # NaN sorts after infinity, so a search finds it one place past the last bucket.
+        self._sorted_edges = np.array([*edges, np.inf])
+        self._ids_by_place = np.array([*range(self.first_known, self.end), self.missing], np.int32)
 
     def encode_one(self, value: object) -> int:
         """Return the id of one raw value."""
@@ -72,14 +76,17 @@ class NumberField(Field):
     def encode(self, value: object) -> list[int]:
         return [self.encode_one(value)]
 
+    def encode_numbers(self, numbers: NDArray[np.float64]) -> IdArray:
+        """Return the id of each finite number, and `missing` for NaN."""
+        return self._ids_by_place.take(self._sorted_edges.searchsorted(numbers, "right"))
+
     def encode_column(self, parsed: ParsedColumn) -> IdArray:
         numbers = parsed.values
-        if len(self.edges) <= _MAX_EDGES_FOR_LINEAR_SCAN:
-            buckets: NDArray[Any] = np.zeros(len(numbers), np.uint8)
-            for edge in self.edges:
-                buckets += (numbers >= edge).view(np.uint8)
-        else:
-            buckets = np.searchsorted(self.edges, numbers, side="right")
+        if len(self.edges) > _MAX_EDGES_FOR_LINEAR_SCAN:
+            return self.encode_numbers(numbers)[:, None]
+        buckets = np.zeros(len(numbers), np.uint8)
+        for edge in self.edges:
+            buckets += (numbers >= edge).view(np.uint8)
         return np.where(np.isnan(numbers), np.int32(self.missing), self.first_known + buckets.astype(np.int32))[:, None]
 
 
@@ -185,4 +192,8 @@ class ListField(CategoryField):
         return list(map(self._id_of, hash_members(value, self._rule)))
 
     def encode_column(self, parsed: ParsedColumn) -> Ragged:
-        return Ragged.of(self.ids_of_hashes(parsed.values), parsed.lengths, parsed.codes)
+        firsts = first_occurrences(pl.Series(parsed.values))  # members repeat from list to list, and a search is dear
+        is_first = firsts == np.arange(len(firsts))
+        ids = np.empty(len(firsts), np.int32)
+        ids[is_first] = self.ids_of_hashes(parsed.values[is_first])
+        return Ragged.of(ids[firsts], parsed.lengths, parsed.codes)

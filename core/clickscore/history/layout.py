@@ -1,6 +1,6 @@
 """How a model's history features map to tables: their keys, and their values from the tables' counts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -31,20 +31,36 @@ class HistoryLayout:
         self.features_by_table = {self._table(names, *keys): names for keys, names in names_by_keys.items()}
         self.tables = list(self.features_by_table)
         self.table_of = {name: table for table, names in self.features_by_table.items() for name in names}
+        # By number feature, the place of its impressions among its table's counts. Its clicks follow them.
+        self._places = {
+            name: 2 * self.table_of[name].windows_us.index(feature.window_us)
+            for name, feature in self.history.features.items()
+            if not feature.of
+        }
         self.key_columns = {key.name: key for table in self.tables for key in table.record_keys + table.map_keys}
         self.listed_columns = sorted({listed.of for table in self.tables for listed in table.lists})
 
     def _split_keys(self, feature: HistoryFeature) -> tuple[tuple[KeyColumn, ...], tuple[KeyColumn, ...]]:
         """Split `by` into a record's keys and its map's.
 
-        Counts by columns of both sides go in a map, so that a request reads one record. Lists would make a map too
-        large, and a list in the context would need several, so those have a record for each combination instead.
+        Counts by a user and an ad go in a map, so that a request reads one record. Lists would make a map too large,
+        and a list in the context would need several, so those have a record for each combination instead.
         """
         keys = tuple(map(self._key_column, sorted(feature.by)))
         context = tuple(key for key in keys if self.schema.column_sides[key.name] == "context")
-        if not context or feature.of or any(key.is_list for key in context):
+        if not self.is_by_user(context) or feature.of or any(key.is_list for key in context):
             return keys, ()
         return context, tuple(key for key in keys if key not in context)
+
+    def is_by_user(self, keys: Iterable[KeyColumn]) -> bool:
+        """Whether these columns may tell one user from another.
+
+        The key of a context's entity does. If there is no such entity, any column of the context may.
+        """
+        schema = self.schema
+        context = {name for name, side in schema.column_sides.items() if side == "context"}
+        users = context.intersection(entity.key for entity in schema.entities.values()) or context
+        return any(key.name in users for key in keys)
 
     def _key_column(self, name: str) -> KeyColumn:
         feature = self.schema.features.get(name, Feature())
@@ -76,8 +92,7 @@ class HistoryLayout:
 
     def number(self, name: str, counts: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[np.float64]:
         """Compute `impressions` or `click_rate` from its table's float64 counts, in the order of `count_fields`."""
-        feature = self.history.features[name]
-        first = 2 * self.table_of[name].windows_us.index(feature.window_us)
+        feature, first = self.history.features[name], self._places[name]
         impressions: NDArray[np.float64] = counts[first]
         if feature.type == "impressions":
             return impressions

@@ -43,7 +43,7 @@ def hash_column(chunk: Chunk, name: str, rule: TextRule) -> tuple[Hashes, Indice
     distinct, codes = chunk.distinct(name)
     texts = distinct.columns[name]
     hashes, is_plain = np.empty(len(distinct), np.uint64), np.zeros(len(distinct), bool)
-    if texts.dtype in (pl.String, pl.Categorical) or texts.dtype.is_integer():  # most text is canonical already
+    if texts.dtype == pl.String or texts.dtype.is_integer():  # most text is canonical already
         texts = texts.cast(pl.String)
         plain = (~texts.str.contains(_MAY_CHANGE) & (texts.str.len_bytes() <= MAX_TEXT_LENGTH)).fill_null(False)
         is_plain = plain.to_numpy()
@@ -66,9 +66,11 @@ def hash_lists(
     Returns the distinct lists' members end to end, those lists' lengths, and each row's index into those lists.
     """
     if (column := chunk.columns[name]).dtype == pl.List(pl.Categorical):  # only history has these, already parsed
-        flat = column.explode(empty_as_null=True)
-        distinct, codes = hash_column(Chunk({name: flat}, chunk.source, np.arange(len(flat))), name, canonical_text)
-        return distinct[codes], column.list.len().clip(1).to_numpy().astype(np.int64), np.arange(len(chunk))
+        return (
+            _hash_categories(column.explode(empty_as_null=True)),
+            column.list.len().clip(1).to_numpy().astype(np.int64),
+            np.arange(len(chunk)),
+        )
     hashes = array("Q")  # 8 bytes a member, where Python's integers would take 40
 
     def add(value: object) -> int:
@@ -78,6 +80,17 @@ def hash_lists(
 
     lengths, codes = chunk.apply_distinct(name, add)
     return np.array(hashes, np.uint64), np.array(lengths, np.int64), codes
+
+
+def _hash_categories(column: pl.Series) -> Hashes:
+    """Hash a categorical column of canonical text. Its codes are small numbers, so an array finds the distinct ones."""
+    codes = (column.to_physical() + 1).fill_null(0).to_numpy()
+    row_of_code = np.full(int(codes.max(initial=0)) + 1, NOT_FOUND)
+    row_of_code[codes] = np.arange(len(codes))
+    used = 1 + np.flatnonzero(row_of_code[1:] != NOT_FOUND)
+    hashes = np.full(len(row_of_code), NO_HASH, np.uint64)
+    hashes[used] = np.fromiter(map(text_hash, column.gather(row_of_code[used]).to_list()), np.uint64)
+    return hashes.take(codes)
 
 
 def find_sorted(sorted_hashes: Hashes, queries: Hashes) -> NDArray[np.int64]:

@@ -8,6 +8,8 @@ The files, in the order that a request meets them:
 - `fetcher`: gets records from the caches, and the rest from the feature store.
 - `record_cache`: one entity's encoded records.
 - `record_encoder`: turns raw values and stored JSON records into embedding ids.
+- `history_lookup`: a group's history features, with `history_keys` and `history_records`. `history_age` says
+  whether they are stale.
 - `warnings`: what the reply says about missing or bad records, and ignored names.
 - `encoded`: the result, which is what the batcher and the inference engine take.
 - `drift`: counts scores and feature states for the metrics, after scoring.

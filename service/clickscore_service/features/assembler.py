@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from clickscore.encoding.encoder import Encoder, Inputs, concat_batches
 from clickscore.encoding.vectors import stack_vectors
 from clickscore.errors import InputError
 from clickscore.schema import Side
+from clickscore.sources import FromRecord
 from clickscore_service.features.encoded import (
     EncodedRequest,
     PackedLists,
@@ -21,14 +23,17 @@ from clickscore_service.features.encoded import (
     stack_packed,
 )
 from clickscore_service.features.fetcher import RecordFetcher
+from clickscore_service.features.history_age import HistoryAge
+from clickscore_service.features.history_keys import MAX_KEYS, too_many_keys
+from clickscore_service.features.history_lookup import HistoryLookup
 from clickscore_service.features.plan import FeaturePlan, FeaturePlanner, InputLayout
-from clickscore_service.features.record_encoder import RecordProblem
+from clickscore_service.features.record_encoder import EncodedRecord, RecordProblem
 from clickscore_service.features.row_group import RowGroup
 from clickscore_service.features.warnings import FeatureWarnings
 from clickscore_service.settings import CacheSettings
 from clickscore_service.stores.base import FeatureStore
 
-_Lookup = tuple[str, RowGroup]  # an entity, and the rows that need its records
+_Lookup = tuple[str, RowGroup]  # an entity or a history table, and the rows that need its records
 
 # The work done before yielding the event loop. More finishes a large request sooner; less delays the others less.
 _ROWS_PER_YIELD = 256
@@ -46,6 +51,7 @@ class FetchedFeatures:
     context: RowGroup  # of one row
     candidates: list[RowGroup]
     warnings: FeatureWarnings
+    num_history_keys: int = 0
 
 
 class FeatureAssembler:
@@ -54,13 +60,24 @@ class FeatureAssembler:
     def __init__(self, encoder: Encoder, store: FeatureStore, cache: CacheSettings) -> None:
         self._layout, self._schema = InputLayout(encoder), encoder.schema
         self._planner = FeaturePlanner(self._layout, store.has)
-        self.fetcher = RecordFetcher(self._schema, self._layout.record_encoders, store, cache)
+        history_encoders = self._layout.history_encoders
+        self.fetcher = RecordFetcher(self._schema, self._layout.record_encoders | history_encoders, store, cache)
+        self.history_age = HistoryAge(self._layout.history, store) if self._layout.history else None
         self._key_columns = {name: entity.key for name, entity in self._schema.entities.items()}
-        # A chained entity's key is a column of another entity's record, as an ad's record names its advertiser.
-        self._chained_entities = {name for name, key in self._key_columns.items() if self._schema.entity_of(key)}
+        # By entity or history table, the round of reads that has it. A key may be in a record of the round before, as
+        # an ad's record names its advertiser.
+        self._rounds = {name: self._rounds_before(key) for name, key in self._key_columns.items()} | {
+            name: max(self._rounds_before(key.name) for key in encoder.table.record_keys)
+            for name, encoder in history_encoders.items()
+        }
         # The entities whose key can be sent alone as a candidate: 17 for {"ad_id": 17}.
         self.bare_key_entities = [name for name, key in self._key_columns.items() if (key,) == self._planner.bare_keys]
         self._large_fetches_in_flight = 0
+
+    def _rounds_before(self, column: str) -> int:
+        """The number of rounds of reads after which a column's value is known."""
+        source = self._schema.sources[column]
+        return 1 + self._rounds_before(source.key) if isinstance(source, FromRecord) else 0
 
     async def fetch(
         self,
@@ -83,31 +100,34 @@ class FeatureAssembler:
                 await asyncio.sleep(0)
             groups += self._group_candidates(candidates[start : start + _ROWS_PER_YIELD], start)
         warnings = FeatureWarnings()
-        needed_maps = frozenset[str]()
+        needed = frozenset[str]()
         for group in groups:
-            if group.plan.from_maps:
-                needed_maps |= {source.map for source in group.plan.from_maps.values()}
-        context_group = RowGroup(self._layout, self._plan("context", tuple(context), 0, needed_maps), [context], [0])
-        # The first round has the keys that the request gives, and the second those that the first round's records give.
-        rounds: tuple[list[_Lookup], list[_Lookup]] = [], []
+            if group.plan.context_needs:
+                needed |= group.plan.context_needs
+        context_group = RowGroup(self._layout, self._plan("context", tuple(context), 0, needed), [context], [0])
+        rounds: tuple[list[_Lookup], ...] = [], [], []
         for group in (context_group, *groups):
             if group.plan.ignored:
                 warnings.add_ignored(group.plan.ignored)
             for entity in group.plan.entities:
-                rounds[entity in self._chained_entities].append((entity, group))
+                rounds[self._rounds[entity]].append((entity, group))
+            if self.history_age and group.plan.history:
+                warnings.stale_history = self.history_age.stale_seconds()
+                for table in group.plan.history:
+                    rounds[self._rounds[table]].append((table, group))
         fetched = FetchedFeatures(context_group, groups, warnings)
         if on_list_bytes and len(candidates) > _LIST_RECORDS_PER_READ and self._layout.entities_with_candidate_lists:
-            await self._fetch_large(rounds, warnings, degrade_at, on_list_bytes)
+            await self._fetch_large(rounds, fetched, degrade_at, on_list_bytes)
             return fetched
         for lookups in rounds if groups else ():
             if lookups:
-                await self._fetch_records(lookups, warnings, degrade_at)
+                await self._fetch_records(lookups, fetched, degrade_at)
         return fetched
 
     async def _fetch_large(
         self,
         rounds: Sequence[list[_Lookup]],
-        warnings: FeatureWarnings,
+        fetched: FetchedFeatures,
         degrade_at: float | None,
         on_list_bytes: Callable[[int], None],
     ) -> None:
@@ -123,8 +143,13 @@ class FeatureAssembler:
         try:
             for lookups in filter(None, rounds):
                 for part in [lookups] if is_alone else _split_lookups(lookups, with_lists):
-                    await self._fetch_records(part, warnings, degrade_at)
-                    list_bytes += bytes_held(lists for entity, group in part for lists in group.stored_lists(entity))
+                    await self._fetch_records(part, fetched, degrade_at)
+                    list_bytes += bytes_held(
+                        lists
+                        for entity, group in part
+                        if entity in self._key_columns
+                        for lists in group.stored_lists(entity)
+                    )
                     on_list_bytes(list_bytes)
         finally:
             self._large_fetches_in_flight -= 1
@@ -153,23 +178,28 @@ class FeatureAssembler:
         return RowGroup(self._layout, plan, rows, indices, bare_key_types if names is None else None)
 
     def _plan(
-        self, side: Side, names: tuple[str, ...], index: int, needed_maps: frozenset[str] = frozenset()
+        self, side: Side, names: tuple[str, ...], index: int, needed: frozenset[str] = frozenset()
     ) -> FeaturePlan:
         """The plan for `names`. An error is prefixed with the row that caused it."""
         try:
-            return self._planner.plan(side, names, needed_maps)
+            return self._planner.plan(side, names, needed)
         except InputError as error:
             raise InputError(f"{'context' if side == 'context' else f'candidates[{index}]'} {error}") from None
 
-    async def _fetch_records(self, lookups: list[_Lookup], warnings: FeatureWarnings, degrade_at: float | None) -> None:
+    async def _fetch_records(self, lookups: list[_Lookup], fetched: FetchedFeatures, degrade_at: float | None) -> None:
         """Fetch the records of all `lookups` together, and attach them to their groups."""
-        keys = [(entity, group.lookup_keys(self._key_columns[entity])) for entity, group in lookups]
+        warnings, key_columns = fetched.warnings, self._key_columns
+        keys = [
+            (name, group.lookup_keys(key_columns[name]) if name in key_columns else _history_keys(name, group, fetched))
+            for name, group in lookups
+        ]
         results, degraded = await self.fetcher.fetch(keys, degrade_at)
         warnings.degraded |= degraded
-        for done, ((entity, group), records) in enumerate(zip(lookups, results, strict=True), 1):
-            problems = group.attach_records(entity, records)
-            if any(problems):
-                self._warn(warnings, entity, group, problems)
+        for done, ((name, group), records) in enumerate(zip(lookups, results, strict=True), 1):
+            if name not in key_columns:
+                _attach_history(name, group.history[name], records, warnings)
+            elif any(problems := group.attach_records(name, records)):
+                self._warn(warnings, name, group, problems)
             if done % _LOOKUPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
@@ -222,6 +252,22 @@ class FeatureAssembler:
             context_inputs[name] = stack_packed(packed)
             widths[name] = context_inputs[name].shape[1]
         return EncodedRequest(context_inputs, concat_batches(field_parts), lists, widths, num_rows, indices, vectors)
+
+
+def _history_keys(table: str, group: RowGroup, fetched: FetchedFeatures) -> list[int]:
+    """Start a group's look-up in a history table, and count its keys toward the request's limit."""
+    keys = group.start_history_lookup(table, fetched.context).record_keys
+    fetched.num_history_keys += len(keys)
+    if fetched.num_history_keys > MAX_KEYS:
+        raise too_many_keys()
+    return keys
+
+
+def _attach_history(table: str, lookup: HistoryLookup, records: list[EncodedRecord], warnings: FeatureWarnings) -> None:
+    lookup.records = records
+    if any(problems := list(map(itemgetter(0), records))):
+        keys = list(map(str, lookup.record_keys))
+        warnings.add_problems(table, problems, keys, keys)
 
 
 def _split_lookups(lookups: list[_Lookup], entities_with_lists: set[str]) -> Iterator[list[_Lookup]]:

@@ -1,10 +1,11 @@
 """`clickscore explain`: each feature's value, source and state, beside the score.
 
-The source is the request, the store or a default. The state is known, missing or unseen.
+The source is the request, the store, the history or a default. The state is known, missing or unseen.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
 from clickscore.runtime.session import Scores, probabilities
 from clickscore.schema import Side
-from clickscore.sources import FromMap, FromRecord
+from clickscore.sources import FromHistory, FromMap, FromRecord
 from clickscore.values.names import NameIndex
 from clickscore_service.features.assembler import FeatureAssembler
 from clickscore_service.features.encoded import EncodedRequest
@@ -37,6 +38,9 @@ class _RecordingStore(FeatureStore):
     def has(self, entity: str) -> bool:
         return self._store.has(entity)
 
+    async def read_markers(self, entities: Collection[str]) -> list[bytes | None]:
+        return await self._store.read_markers(entities)
+
     async def read(self, wanted: KeysByEntity) -> StoredByEntity:
         found = await self._store.read(wanted)
         for entity, keys in wanted.items():
@@ -53,6 +57,8 @@ async def explain(
     recorder = _RecordingStore(store)
     assembler = FeatureAssembler(bundle.encoder, recorder, CacheSettings(bytes=0))
     try:
+        if assembler.history_age:
+            await assembler.history_age.update()
         fetched = await assembler.fetch(context, candidates)
     finally:
         await store.close()
@@ -123,6 +129,8 @@ def _origins(
         origin = "request" if source.map in context.plan.inline else "store"
         for key, value in zip(group.parsed_values(source.key), group.map_values(name, context), strict=True):
             yield {"value": value, "source": origin if key in context.parsed_values(source.map)[0] else "default"}
+    elif isinstance(source, FromHistory):
+        yield from ({"value": value, "source": "history"} for value in _history_values(name, group, context, recorder))
     elif isinstance(source, FromRecord):
         for key in group.parsed_values(source.key):
             values = recorder.records.get((source.entity, key), {})
@@ -132,6 +140,16 @@ def _origins(
                 if spelling is None
                 else {"value": values[spelling], "source": "store"}
             )
+
+
+def _history_values(name: str, group: RowGroup, context: RowGroup, recorder: _RecordingStore) -> list[Any]:
+    """Each row's value of a history feature: a number or None, or the list as it is stored."""
+    table = next(table for table, names in group.plan.history.items() if name in names)
+    lookup = group.history[table]
+    if name in lookup.encoder.number_features:
+        return [None if math.isnan(value) else value for value in group.history_values(table, context)[name].tolist()]
+    field = lookup.encoder.table.list_fields[lookup.encoder.layout.list_index(name)]
+    return lookup.by_row([recorder.records[table, str(key)].get(field, []) for key in lookup.record_keys], [])
 
 
 def _state(field: Field, ids: Any) -> str:
@@ -162,7 +180,7 @@ def as_text(explanation: dict[str, Any]) -> str:
         ]
     warnings = [
         f"{kind}: {json.dumps(explanation[kind])}"
-        for kind in ("missing", "invalid", "incomplete", "ignored")
+        for kind in ("missing", "invalid", "incomplete", "ignored", "stale_history")
         if kind in explanation
     ]
     return "\n".join(lines + (["", *warnings] if warnings else []))

@@ -30,15 +30,15 @@ def _cache_modes(schema: Schema) -> dict[str, str]:
     """The mode of each entity that is cached: `tracked`, where the store reports changes, or else a duration.
 
     By default, candidates' records are tracked and the context's are not cached. A record that holds a map never is.
-    A history table is tracked if its keys are all the candidate's.
+    A history table is tracked unless it is by user.
     """
     modes = {
         name: entity.cache or ("tracked" if schema.entity_sides[name] == "candidate" else "off")
         for name, entity in schema.entities.items()
     }
-    for table in HistoryLayout(schema).tables if schema.history else ():
-        if all(schema.column_sides[key.name] == "candidate" for key in table.record_keys):
-            modes[table.name] = "tracked"
+    if schema.history:
+        layout = HistoryLayout(schema)
+        modes |= {table.name: "tracked" for table in layout.tables if not layout.is_by_user(table.record_keys)}
     return {
         name: mode for name, mode in modes.items() if mode != "off" and schema.maps.isdisjoint(schema.columns_of(name))
     }
@@ -116,7 +116,7 @@ class RecordFetcher:
         Keys are first looked up as they were sent. Only those that miss pay for being made canonical.
         """
         cache = self.caches.get(entity)
-        if cache is None:
+        if cache is None or not keys:
             return [None] * len(keys), dict(enumerate(map(self._grammar.key, keys)))
         records = cache.get(keys)
         misses = {}

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from clickscore.encoding.encoder import SERVED_SIDES, Encoder
-from clickscore.errors import InputError, did_you_mean
+from clickscore.errors import InputError, StoreDown, did_you_mean
+from clickscore.history.layout import HistoryLayout
+from clickscore.history_schema import REFRESH_COMMAND
 from clickscore.schema import Side
-from clickscore.sources import FromMap, FromRecord
+from clickscore.sources import FromHistory, FromMap, FromRecord
 from clickscore.values.names import NameIndex
+from clickscore_service.features.history_records import HistoryRecordEncoder
 from clickscore_service.features.record_encoder import RecordEncoder, ValueEncoders
 
 # Callers choose the names, so the cache of plans is bounded. Higher limits replan less often, and hold more memory.
@@ -36,6 +39,13 @@ class InputLayout:
         self.schema, self.value_encoders = encoder.schema, ValueEncoders(encoder)
         self.record_encoders = {
             entity: RecordEncoder(self.schema, entity, self.value_encoders) for entity in self.schema.entities
+        }
+        self.fields = encoder.fields
+        self.history = HistoryLayout(self.schema) if self.schema.history else None
+        self.history_encoders = {
+            table.name: HistoryRecordEncoder(self.history, table, self.value_encoders.features)
+            for table in (self.history.tables if self.history else ())
+            if self.history
         }
         specs = encoder.input_specs()
         self.num_fields = {spec.side: len(spec.fields) for spec in specs if not spec.is_list}
@@ -72,6 +82,8 @@ class FeaturePlan:
     inline: dict[str, str | None] = field(default_factory=dict)  # column -> its name as sent; None if it was left out
     entities: dict[str, None] = field(default_factory=dict)  # those to look up, as an ordered set
     from_maps: dict[str, FromMap] = field(default_factory=dict)  # the features to take from the context's maps
+    history: dict[str, list[str]] = field(default_factory=dict)  # by history table, the features to take from it
+    context_needs: frozenset[str] = frozenset()  # for candidates, the context's maps and history keys that they need
     ignored: list[str] = field(default_factory=list)  # the names that the model does not use on this side
     to_encode: list[str] = field(default_factory=list)  # the inline features, but for keys that their records encode
     sole_entity: str | None = None  # the entity, if any, whose packed rows are the side's only input as they stand
@@ -92,30 +104,30 @@ class FeaturePlanner:
         keys = [name for name in supplied if name in {entity.key for entity in schema.entities.values()}]
         self.bare_keys = tuple(keys or [name for name in supplied if not schema.is_optional(name)])
 
-    def plan(self, side: Side, names: tuple[str, ...], needed_maps: frozenset[str] = frozenset()) -> FeaturePlan:
+    def plan(self, side: Side, names: tuple[str, ...], needed: frozenset[str] = frozenset()) -> FeaturePlan:
         """The plan for rows with these `names`. Raises InputError if a required column has no source.
 
-        `needed_maps` are, for a context, the maps that its candidates take features from.
+        `needed` are, for a context, its candidates' `context_needs`.
         """
-        plan = self._cache.get((side, names, needed_maps))
+        plan = self._cache.get((side, names, needed))
         if plan is None:
-            plan = self._make_plan(side, names, needed_maps)
+            plan = self._make_plan(side, names, needed)
             if len(self._cache) == _MAX_CACHED_PLANS:
                 self._cache.clear()
             if sum(map(len, names)) + _STR_OVERHEAD_BYTES * len(names) < _MAX_CACHED_NAME_BYTES:
-                self._cache[side, names, needed_maps] = plan
+                self._cache[side, names, needed] = plan
         return plan
 
-    def _make_plan(self, side: Side, names: tuple[str, ...], needed_maps: frozenset[str]) -> FeaturePlan:
+    def _make_plan(self, side: Side, names: tuple[str, ...], needed: frozenset[str]) -> FeaturePlan:
         plan, sent = FeaturePlan(side), NameIndex(names)
-        for column in [*self._schema.on(side), *sorted(needed_maps)]:
+        for column in [*self._schema.on(side), *sorted(needed)]:
             self._add_column(plan, column, sent)
         known = {sent.find(column) for column, column_side in self._schema.column_sides.items() if column_side == side}
         plan.ignored = [name for name in names if name not in known]
         encoders = {entity: self._layout.record_encoders[entity] for entity in plan.entities}
         encoded_keys = {encoder.key_feature for encoder in encoders.values()}
         plan.to_encode = [name for name in plan.inline if name in self._schema.features and name not in encoded_keys]
-        if not plan.to_encode and not plan.from_maps:
+        if not (plan.to_encode or plan.from_maps or plan.history):
             features = list(self._schema.on(side))
             plan.sole_entity = next(
                 (entity for entity, encoder in encoders.items() if encoder.single_features == features), None
@@ -130,6 +142,9 @@ class FeaturePlanner:
         elif isinstance(source, FromMap):
             self._add_column(plan, source.key, sent)
             plan.from_maps[column] = source
+            plan.context_needs |= {source.map}
+        elif isinstance(source, FromHistory):
+            self._add_history(plan, column, source, sent)
         elif isinstance(source, FromRecord) and self._store_has(source.entity):
             self._add_column(plan, source.key, sent)
             plan.entities[source.entity] = None
@@ -141,3 +156,18 @@ class FeaturePlanner:
             entity = source.entity if isinstance(source, FromRecord) else None
             remedy = f"; or start the server with --redis or --table {entity}=FILE" if entity else ""
             raise InputError(f"lacks '{column}'{hint}; send a value, or null if it is unknown{remedy}")
+
+    def _add_history(self, plan: FeaturePlan, name: str, source: FromHistory, sent: NameIndex) -> None:
+        assert self._layout.history
+        table = self._layout.history.table_of[name].name
+        if not self._store_has(table):
+            raise StoreDown(
+                f"'{name}' needs history, which this server lacks; run `{REFRESH_COMMAND} --out FOLDER`, "
+                "and start the server with --history FOLDER; or use --redis for both"
+            )
+        plan.history.setdefault(table, []).append(name)
+        for column in source.by:
+            if self._schema.column_sides[column] == plan.side:
+                self._add_column(plan, column, sent)
+            else:
+                plan.context_needs |= {column}

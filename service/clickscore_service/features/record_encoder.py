@@ -13,6 +13,7 @@ from clickscore.encoding.fields import CategoryField, Field, NumberField, Vector
 from clickscore.errors import InputError
 from clickscore.schema import Schema
 from clickscore.values.names import NameIndex
+from clickscore_service.features.history_keys import key_parsers
 from clickscore_service.stores.base import parse_record
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class ValueEncoders:
             name: _value_encoder(field, name in schema.map_features) for name, field in encoder.fields.items()
         }
         self.parsers: dict[str, Callable[[Any], Any]] = dict.fromkeys(schema.keys, encoder.grammar.key)
-        self.parsers |= dict.fromkeys(schema.maps, encoder.grammar.map)
+        self.parsers |= dict.fromkeys(schema.maps, encoder.grammar.map) | key_parsers(schema)
 
 
 def _value_encoder(field: Field, is_from_map: bool) -> Callable[[Any], Any]:

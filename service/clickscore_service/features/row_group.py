@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from clickscore.encoding.encoder import Inputs
+from clickscore.encoding.fields import NumberField
 from clickscore.errors import BadValue, InputError
 from clickscore.values.scalars import MAX_TEXT_LENGTH
 from clickscore_service.features.encoded import PackedLists, stack_packed
+from clickscore_service.features.history_keys import ValuesOf
+from clickscore_service.features.history_lookup import HistoryLookup
 from clickscore_service.features.plan import FeaturePlan, InputLayout
 from clickscore_service.features.record_encoder import EncodedRecord
 
@@ -26,7 +29,7 @@ class RowGroup:
     `indices` are the rows' places among the request's candidates. Attach each planned entity's records, then `encode`.
     """
 
-    __slots__ = ("_bare_key_types", "_layout", "_parsed", "_record_parts", "_rows", "indices", "plan")
+    __slots__ = ("_bare_key_types", "_layout", "_parsed", "_record_parts", "_rows", "history", "indices", "plan")
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class RowGroup:
         self._parsed: dict[str, Sequence[Any]] = {}  # by column, each row's canonical key or its map
         # By entity, the records transposed and without their problems: the packed rows, each list, each key or map.
         self._record_parts: dict[str, list[tuple[Any, ...]]] = {}
+        self.history: dict[str, HistoryLookup] = {}  # by table
 
     def inline_values(self, column: str) -> Iterable[Any]:
         """Each row's value as it was sent, or None for an optional column that was left out."""
@@ -54,7 +58,7 @@ class RowGroup:
         """Each row's canonical key text, or its map, whether the column is inline or in an attached record."""
         if column not in self._parsed:
             parse = self._layout.value_encoders.parsers[column]
-            if self._bare_key_types == _ALL_INTEGERS and column not in self._layout.schema.maps:
+            if self._bare_key_types == _ALL_INTEGERS and column in self._layout.schema.keys:
                 parse = repr  # gives an integer's canonical text, and is quicker
             self._parsed[column] = self._convert_inline(column, parse)
         return self._parsed[column]
@@ -95,6 +99,20 @@ class RowGroup:
         """For each list feature of the entity's records, each row's packed list."""
         return self._record_parts[entity][1 : 1 + len(self._layout.record_encoders[entity].list_features)]
 
+    def start_history_lookup(self, table: str, context: "RowGroup") -> HistoryLookup:
+        """Find the rows' keys in a history table. The records that they come from must be attached."""
+        lookup = HistoryLookup(self._layout.history_encoders[table], self._key_values(context), len(self._rows))
+        self.history[table] = lookup
+        return lookup
+
+    def _key_values(self, context: "RowGroup") -> ValuesOf:
+        sides = self._layout.schema.column_sides
+        return lambda column: (context if sides[column] == "context" else self).parsed_values(column)
+
+    def history_values(self, table: str, context: "RowGroup") -> dict[str, Any]:
+        """A history table's features for the rows, as `HistoryLookup.features` gives them."""
+        return self.history[table].features(self._key_values(context))
+
     def map_values(self, name: str, context: "RowGroup") -> Iterable[Any]:
         """Each row's raw value of a user x ad feature: its entry in the context's map, or else the default."""
         source = self.plan.from_maps[name]
@@ -113,6 +131,13 @@ class RowGroup:
         for entity, (packed_rows, *other_parts) in self._record_parts.items():
             ids[:, layout.record_columns[entity]] = stack_packed(packed_rows)
             lists.update(zip(layout.record_encoders[entity].list_features, other_parts, strict=False))
+        for table, names in self.plan.history.items():
+            values = self.history_values(table, context)
+            for name in names:
+                if isinstance(field := layout.fields[name], NumberField):
+                    ids[:, layout.feature_columns[name]] = field.encode_numbers(values[name])
+                else:
+                    lists[name] = values[name]
         # Inline values come after the records, so that they overwrite the stored ones.
         encoded = {name: self._convert_inline(name, encoders[name]) for name in self.plan.to_encode}
         for name in self.plan.from_maps:

@@ -13,13 +13,14 @@ _MAX_IGNORED_NAME_LENGTH = 200
 
 
 class FeatureWarnings:
-    """Collects one request's warnings: records with problems, ignored names, and whether the store failed to answer."""
+    """Collects one request's warnings: records with problems, ignored names, a failed store and stale history."""
 
     def __init__(self) -> None:
         # kind -> entity -> canonical key -> the key as sent. For `incomplete`, the absent columns take the keys' place.
         self._problems: dict[str, dict[str, dict[str, object]]] = {}
         self._ignored: dict[str, None] = {}  # an ordered set
         self.degraded = False
+        self.stale_history: float | None = None  # the seconds since its refresh
 
     def add_ignored(self, names: Sequence[str]) -> None:
         """List names that the caller sent and the model does not use."""
@@ -51,7 +52,7 @@ class FeatureWarnings:
         return self._problems.setdefault(kind, {}).setdefault(entity, {})
 
     def reply_fields(self) -> dict[str, Any]:
-        """The reply's `missing`, `invalid`, `incomplete`, `ignored` and `degraded`, without those that are empty."""
+        """The reply's fields for these warnings, without those that are empty."""
         fields: dict[str, Any] = {}
         for kind, by_entity in self._problems.items():
             fields[kind] = {entity: list(entries.values()) for entity, entries in by_entity.items()}
@@ -59,4 +60,6 @@ class FeatureWarnings:
             fields["ignored"] = list(self._ignored)
         if self.degraded:
             fields["degraded"] = True
+        if self.stale_history:
+            fields["stale_history"] = self.stale_history
         return fields

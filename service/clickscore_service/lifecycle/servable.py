@@ -64,10 +64,17 @@ class Servable:
     async def warm_caches(self, served: "Servable | None", max_seconds: float) -> None:
         """Start tracking the store, and fill the caches with what `served` is asked for most, between requests."""
         await self.assembler.fetcher.watch()
+        await self.update_history_age()
         if served:
             with served.leases, suppress(StoreDown, TimeoutError):
                 async with asyncio.timeout(max_seconds):
                     await self._prefill(served)
+
+    async def update_history_age(self) -> None:
+        """Read when its history was refreshed, if it has any. A store that is down leaves that as it was."""
+        if age := self.assembler.history_age:
+            with self.leases, suppress(StoreDown):
+                await age.update()
 
     async def _prefill(self, served: "Servable") -> None:
         assembler, idle = self.assembler, self._resources.idle

@@ -36,7 +36,9 @@ class ListCheck:
 
     def __init__(self, schema: Schema) -> None:
         self._parsers = {
-            name: CURRENT.rule(feature) for name, feature in schema.features.items() if feature.type == "list"
+            name: CURRENT.rule(feature)
+            for name, feature in schema.features.items()
+            if feature.type == "list" and name not in schema.history_features
         }
         self._members: dict[str, list[str]] = {name: [] for name in self._parsers}  # of the features still unchecked
 

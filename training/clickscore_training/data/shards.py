@@ -61,6 +61,12 @@ class Shard:
             spec.name: VectorFile(folder / spec.name, field.size) for spec, field in encoder.vector_specs()
         }
         self._member_counts = {spec.name: 0 for spec in self._input_specs if spec.is_list}  # written so far
+        # Of a `clicked` list, only `missing` is counted: an ad's count would give its clicks away, as how rare it is.
+        self._counted_only = {
+            spec.name: spec.fields[0].missing
+            for spec in self._input_specs
+            if spec.is_list and spec.fields[0].name in encoder.schema.history_features
+        }
         self._num_rows = 0
         self._file_hashes: dict[str, xxh3_128] = {}
         self.id_counts = np.zeros(encoder.num_embeddings, np.int64)  # how often the rows use each embedding id
@@ -80,7 +86,10 @@ class Shard:
                 self._member_counts[name] += len(column.members)
             ids, uses = (column.members, column.member_counts()) if isinstance(column, Ragged) else (column.ravel(), 1)
             self._write(name, ids)
-            np.add.at(self.id_counts, ids.astype(np.intp), uses)
+            if name in self._counted_only:
+                self.id_counts[self._counted_only[name]] += ((ids == self._counted_only[name]) * uses).sum()
+            else:
+                np.add.at(self.id_counts, ids.astype(np.intp), uses)
         self._write("clicks", labels.clicks)
         self._write("weights", labels.weights)
         self._write("times", labels.times)

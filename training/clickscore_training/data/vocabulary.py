@@ -61,10 +61,11 @@ class VocabularyBuilder:
         self._schema = schema
         self._training = training
         # For each category or list, the feature whose vocabulary it uses: itself, unless it `shares` another's.
+        # A `clicked` list is not counted: an ad that was shown once would be known if clicked, and else unseen.
         self._owners = {
             name: feature.shares or name
             for name, feature in schema.features.items()
-            if feature.type in ("category", "list")
+            if feature.type in ("category", "list") and name not in schema.history_features
         }
         self._value_counts = {owner: ValueCounts() for owner in self._owners.values()}
         self._samples = {name: np.empty(0) for name, feature in schema.features.items() if feature.type == "number"}

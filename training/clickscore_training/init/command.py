@@ -12,6 +12,7 @@ from clickscore.tables.reader import open_table
 from clickscore.values.names import NameIndex
 from clickscore_training.init.draft import Draft, DraftLine
 from clickscore_training.init.dry_run import dry_run
+from clickscore_training.init.history import propose_history
 from clickscore_training.init.propose import propose_features, relative_path
 from clickscore_training.init.summary import summarize
 
@@ -67,8 +68,10 @@ def write_draft(
             line.side = "candidate"
     if not draft.enabled("candidate"):
         raise InputError(f"{log} has no column that can be a feature")
-    dry_run(draft, out)
+    estimator = dry_run(draft, out)
     _enable(draft, options.enabled)  # again, since the dry run may have left some of them out
+    if options.history and estimator:
+        propose_history(draft, estimator)
     out.write_text(draft.to_yaml(), encoding="utf-8")
     return summarize(draft, tables, out)
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from clickscore.history_schema import HistorySettings
 from clickscore.schema import Side
 
 
@@ -41,6 +42,7 @@ class Draft:
     lines: list[DraftLine] = field(default_factory=list)
     num_log_rows: int = 1  # stays 1 for a log that was not sampled
     bad_cells: list[str] = field(default_factory=list)  # error messages, about columns that are in use
+    has_history: bool = False
 
     def enabled(self, side: Side) -> list[DraftLine]:
         return [line for line in self.lines if line.side == side and not line.why_left_out]
@@ -69,6 +71,11 @@ class Draft:
             parts += [
                 _entry(name, settings, None if name in used else "no column of it is used")
                 for name, settings in self.entities.items()
+            ]
+        if self.has_history:
+            parts += [
+                "history:  # impressions and click_rate count the log's earlier rows",
+                f"  delay: {HistorySettings().delay}  # how far serving lags: the wait for a click, plus the time between refreshes",
             ]
         meanings = {
             "context": "the same for all ads in a request",

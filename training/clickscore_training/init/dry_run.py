@@ -17,10 +17,11 @@ from clickscore_training.init.gains import GainEstimator
 _SUSPECT_GAIN = 0.2
 
 
-def dry_run(draft: Draft, out: Path) -> None:
+def dry_run(draft: Draft, out: Path) -> GainEstimator | None:
     """Try the draft's enabled and undecided features on the whole log, and amend the draft with what is found.
 
     A column with a bad cell is noted, and the log is read again without it. `out` is where the draft will be saved.
+    Returns the estimator that sampled the log, unless no candidate feature could be read.
     """
     trial = deepcopy(draft)
     trial.lines = [line for line in trial.lines if line.is_undecided or not line.why_left_out]
@@ -42,7 +43,8 @@ def dry_run(draft: Draft, out: Path) -> None:
             line.gain = gain
             if gain > _SUSPECT_GAIN:
                 line.why_left_out = "so large a gain is most often a leak; make sure that it is known in time"
-        return
+        return estimator
+    return None
 
 
 def _read_log(trial: Draft, out: Path) -> tuple[list[str], GainEstimator]:

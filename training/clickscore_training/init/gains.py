@@ -59,6 +59,10 @@ class GainEstimator:
         """The features that were sampled. Vectors are not, since this model has no weights for them."""
         return list(self._values)
 
+    def num_distinct(self, name: str) -> int:
+        """The number of a feature's values in the sample."""
+        return int(self._codes(name).max()) + 1
+
     def estimate(self, undecided: Collection[str], without: Collection[str]) -> dict[str, float]:
         """The rise in held-out AUC when each undecided feature is added alone to the base model.
 

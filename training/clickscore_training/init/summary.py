@@ -17,6 +17,9 @@ def summarize(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
         for line in undecided
     ]
     options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
+    commands = [["train", str(out)], ["serve", *options]]
+    if draft.has_history:
+        commands[1:] = [["features", "refresh", str(out), "--out", "history"], [*commands[1], "--history", "history"]]
     sections = {
         "Undecided, by the AUC that each adds to a quick model. Use --enable COLUMN, or edit the file:": (
             format_table(gains).splitlines()
@@ -24,10 +27,7 @@ def summarize(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
         "Left out:": [f"  {line.name}: {line.why_left_out}" for line in left_out if not line.is_undecided],
         "Enabled as you asked, although:": [f"  {line.name}: {line.warning}" for line in draft.lines if line.warning],
         "Mend these before you train:": [f"  {cell}" for cell in dict.fromkeys(draft.bad_cells)],
-        "Read it, then:": [
-            f"  clickscore train {shlex.quote(str(out))}",
-            f"  {shlex.join(['clickscore', 'serve', *options])}",
-        ],
+        "Read it, then:": [f"  {shlex.join(['clickscore', *command])}" for command in commands],
     }
     num_context, num_candidate = len(draft.enabled("context")), len(draft.enabled("candidate"))
     headline = (
