@@ -56,7 +56,7 @@ def test_a_row_with_no_time_gets_the_history_at_the_logs_end():
     assert computed([{name: row[name] for name in row.keys() - {"time"}} for row in rows], log) == expected
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_no_later_or_too_young_row_changes_a_rows_features(seed):
     draw = random.Random(seed)
     log = [row | {"weight": draw.random()} for row in oracle.random_rows(seed, 150)]

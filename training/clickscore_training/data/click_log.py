@@ -62,7 +62,8 @@ class ClickLog:
     def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
         """Set `files` and `joiner` for a schema's features."""
         expected = [*self._label_columns, *schema.column_sides]
-        features = [name for name in schema.features if name not in schema.history_features]
+        history = schema.history_features  # not joined, though their keys are
+        features = [column for name in schema.features for column in (history[name].by if name in history else [name])]
         self.files: dict[Split, list[TableFile]] = {
             split: open_table(resolve_patterns(patterns, self._folder), expected, self.data.columns)
             for split in SPLITS

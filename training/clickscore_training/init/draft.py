@@ -75,7 +75,7 @@ class Draft:
         if self.has_history:
             parts += [
                 "history:  # impressions and click_rate count the log's earlier rows",
-                f"  delay: {HistorySettings().delay}  # how far serving lags: the wait for a click, plus the time between refreshes",
+                f"  delay: {HistorySettings().delay}  # the wait for a click, plus the time between refreshes",
             ]
         meanings = {
             "context": "the same for all ads in a request",
