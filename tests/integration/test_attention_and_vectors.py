@@ -1,7 +1,6 @@
 """A model with attention and vectors, from its files to every way of scoring it."""
 
 import json
-import struct
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,11 @@ from clickscore.bundle.bundle import Bundle
 from clickscore.errors import InputError
 from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.inference.tower_cache import TowerCache
-from clickscore_training.config import read_experiment
+from clickscore_training.config import TrainingConfig, read_experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import preprocess
+from clickscore_training.data.train_set import TrainSet
+from clickscore_training.trainer.feature_dropout import FeatureDropout
 from tests.support.helpers import mistake, ok
 from tests.support.processes import Redis, Server
 from tests.support.serving import refused
@@ -199,7 +200,7 @@ def test_the_v2_protocol_takes_vectors_as_float_tensors(folder, model, service):
     size = {"binary_data_size": titles.nbytes}
     inputs.append({"name": "ad.title", "datatype": "FP32", "shape": [2, SIZE], "parameters": size})
     head = json.dumps({"inputs": inputs}).encode()
-    content = head + struct.pack(f"<{titles.size}f", *titles.ravel())
+    content = head + titles.tobytes()
     reply = http.post(
         "/v2/models/both/infer", content=content, headers={"Inference-Header-Content-Length": f"{len(head)}"}
     )
@@ -223,12 +224,25 @@ def test_explain_shows_each_vectors_state(folder, tmp_path):
     assert any(line[-2:] == ["(24", "numbers)"] for line in lines)
 
 
-def test_a_tables_vectors_are_stored_once_however_many_chunks_use_them(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("clickscore.tables.formats.base.CHUNK_ROWS", 3000)
+@pytest.fixture(scope="module")
+def dataset(folder):
     experiment = read_experiment(folder / "both.yaml")
-    preprocess(experiment, ClickLog(experiment, folder), tmp_path, {})
-    assert (tmp_path / "train/candidate_vector_0").stat().st_size <= OLD_ADS * SIZE * 4
-    assert not list((tmp_path / "spill").iterdir())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("clickscore.tables.formats.base.CHUNK_ROWS", 3000)
+        return preprocess(experiment, ClickLog(experiment, folder), folder / "work", {})
+
+
+def test_a_tables_vectors_are_stored_once_however_many_chunks_use_them(folder, dataset):
+    assert (folder / "work/train/candidate_vector_0").stat().st_size <= OLD_ADS * SIZE * 4
+    assert not list((folder / "work/spill").iterdir())
+
+
+def test_feature_dropout_hides_a_vector_as_serving_would(dataset):
+    encoder = dataset.encoder
+    rows = TrainSet(encoder, [dataset.shards["train"]], TrainingConfig(), np.zeros(encoder.num_embeddings, bool))
+    inputs, _ = FeatureDropout(rows, 0.25).apply(rows.inputs(np.arange(500)), np.random.default_rng(0))
+    is_missing = inputs["candidate"][:, 0] == encoder.fields["ad.title"].missing
+    assert is_missing.mean() > 0.2 and (inputs["candidate_vector_0"].any(axis=1) != is_missing).all()
 
 
 @pytest.mark.parametrize("form", ["parquet", "numpy", "bars", "quantized"])

@@ -1,20 +1,27 @@
 """Attention and vectors in PyTorch: what the fields hold, and that every model takes them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
 import torch
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.parsing import parse_features
 from clickscore.encoding.vectors import Scaling
 from clickscore.errors import BadValue, InputError
 from clickscore.experiment.settings import ExperimentData
 from clickscore.runtime.batch_limits import CPU_CELLS, BatchLimits
 from clickscore.schema import Feature
 from clickscore.tables.dtypes import plain_column, vector_column
+from clickscore.tables.joins import JoinedChunk
 from clickscore.values.chunks import Chunk
 from clickscore.values.hashing import value_hash
 from clickscore.values.vectors import read_vectors, vector
+from clickscore_training.data.click_log import LogChunk
+from clickscore_training.data.click_stats.collector import ClickStats
+from clickscore_training.data.shards import Labels
 from clickscore_training.evaluation.predict import split_batch, tensors
 from clickscore_training.layers.embedding import EmbeddingBase, FieldEmbedding
 from clickscore_training.models import MODELS, parse_model_config
@@ -73,7 +80,7 @@ def randomized(module):
 
 @pytest.fixture(scope="module")
 def interest():
-    fields = randomized(FieldEmbedding(ENCODER, 4))
+    fields = randomized(FieldEmbedding(ENCODER, 4)).eval()
     return lambda history, **ad: run(fields, [history], [AD | ad])[1][0, -2].detach()
 
 
@@ -155,6 +162,17 @@ def test_a_bad_setting_is_refused(feature, words):
 def test_a_warm_start_needs_fields_that_mean_the_same(one, other):
     assert _same_fields(schema_of(field=one), schema_of(field=one))
     assert not _same_fields(schema_of(field=one), schema_of(field=one | other))
+
+
+def test_history_features_are_left_out_of_the_leakage_counts():
+    schema = schema_of(seen={"type": "impressions", "by": "ad"}, past={"type": "clicked", "by": "ad", "of": "topic"})
+    chunk = JoinedChunk({name: pl.Series(["1", "2"]) for name in schema.features}, "a file", np.arange(2), {})
+    chunk.columns["title"] = pl.Series(["1 2", None])
+    stats = ClickStats(schema, SimpleNamespace(tables={}), negative_rate=1)
+    rows = LogChunk("train", chunk, Labels(np.array([True, False]), np.ones(2), np.zeros(2)), np.array([0.1, 0.2]))
+    stats.add(rows, parse_features(chunk, schema, schema.features))
+    counted = {*stats.by_column.tallies[()].features, *(name for name, _ in stats.by_pair.tallies)}
+    assert counted == schema.features.keys() - {"seen", "past"}
 
 
 PAIR = Feature(type="vector", size=2)

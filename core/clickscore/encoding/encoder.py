@@ -101,10 +101,9 @@ class Encoder:
                 field.share(self.vocabularies[field.feature.shares])
         self._input_specs = [spec for side in SIDES for spec in self._specs_for_side(side)]
         self._vector_specs = [
-            (InputSpec(f"{side}_vector_{index}", side, "vector", (vector,), np.float32), vector)
-            for side in SERVED_SIDES
-            for index, vector in enumerate(self.fields[name] for name in schema.on(side) if name in schema.vectors)
-            if isinstance(vector, VectorField)
+            (InputSpec(f"{spec.side}_vector_{index}", spec.side, "vector", (vector,), np.float32), vector)
+            for spec in self._input_specs
+            for index, vector in enumerate(field for field in spec.fields if isinstance(field, VectorField))
         ]
 
     def _specs_for_side(self, side: Side) -> list[InputSpec]:
@@ -179,11 +178,9 @@ class Encoder:
         """Write the bucket edges, the scalings and the vocabularies. The schema is stored in the manifest."""
         edges = {name: {"edges": field.edges} for name, field in self.fields.items() if isinstance(field, NumberField)}
         scalings = {field.name: {"scaling": np.array(field.scaling).tolist()} for _, field in self._vector_specs}
-        description = (
-            edges | scalings | {name: {"values": len(field.hashes)} for name, field in self.vocabularies.items()}
-        )
+        sizes = {name: {"values": len(field.hashes)} for name, field in self.vocabularies.items()}
         hashes = [_NO_HASHES, *(field.hashes for field in self.vocabularies.values())]
-        (folder / _FIELDS_FILE).write_text(json.dumps(description))
+        (folder / _FIELDS_FILE).write_text(json.dumps(edges | scalings | sizes))
         np.save(folder / _VOCABULARY_FILE, np.concatenate(hashes))
 
     @classmethod

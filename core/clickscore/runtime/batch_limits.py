@@ -54,11 +54,11 @@ class BatchLimits:
             terms[_term_key([spec])] += width + _CELLS_BESIDE_EMBEDDING
         for each in attention if width else ():
             # Parallel lists are padded to the longest of them, which the sum of their lengths bounds.
-            for name in each.over:
-                attended = [lists[other] for other in each.over]
-                is_context_only = _term_key(attended)[1]
-                terms[(lists[name].name,), is_context_only] += len(attended) * (3 * width + _CELLS_PER_ATTENDED_ID)
-                terms[(lists[name].name,), False] += len(attended) * _CELLS_PER_MATCH
+            attended = [lists[name] for name in each.over]
+            is_context_only = all(spec.side == "context" for spec in attended)
+            for spec in attended:
+                terms[(spec.name,), is_context_only] += len(attended) * (3 * width + _CELLS_PER_ATTENDED_ID)
+                terms[(spec.name,), False] += len(attended) * _CELLS_PER_MATCH
         for cross in _crosses(model, list(specs)) if lists else ():
             terms[_term_key([specs[name] for name in cross])] += _CELLS_PER_COMBINATION
         self._terms = [(names, is_context_only, cells) for (names, is_context_only), cells in terms.items() if names]

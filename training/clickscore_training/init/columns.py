@@ -45,6 +45,9 @@ _MIN_SEPARATED_SHARE = 0.05
 # nothing can be learned, and less drops real ids in a small log.
 _MAX_DISTINCT_SHARE = 0.95
 _MIN_ROW_ID_VALUES = 20  # a smaller table may well be distinct throughout; more spares larger ones, row ids and all
+# The share of a quantized vector's distinct numbers that are negative. More misses lopsided ones, and less takes ids
+# that are padded with -1 for one.
+_MIN_NEGATIVE_SHARE = 0.25
 # Quantile bins for a number in `bins`. More isolates a narrower leaky range, with fewer rows to show it.
 _NUMBER_BINS = 20
 
@@ -180,7 +183,7 @@ class ColumnProfile:
             return None
         members = set(chain.from_iterable(lists))
         negative = [member for member in members if member.startswith("-")]
-        is_quantized = 4 * len(negative) > len(members) and all(map(PLAIN_NUMBER.fullmatch, members))
+        is_quantized = len(negative) > _MIN_NEGATIVE_SHARE * len(members) and all(map(PLAIN_NUMBER.fullmatch, members))
         return size if is_quantized or holds_measurements(lists) else None
 
     def _list_separator(self) -> str | None:

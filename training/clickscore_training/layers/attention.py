@@ -28,6 +28,7 @@ _INIT_REPEAT_STD = 0.1  # of the vector that marks such a member; more is notice
 _GAIN = 7.0
 # Multiplies the few weights that all rows share, which have far to go. More takes fewer steps; less is steadier.
 _PACE = 10.0
+_DROPOUT = 0.3  # of the field, in training; more memorises fewer histories, and less leaves a clearer signal
 _AGES_PER_DOUBLING = 2  # buckets with a recency weight each; more follow a finer curve, with fewer rows for each
 _MASKED = -1e4  # a score whose weight is exactly 0, also in 16 bits
 
@@ -119,4 +120,4 @@ class ListAttention(nn.Module):
         for index, members in enumerate(lists):
             parts.append(weights @ (members.embeddings * (gain[index] * members.is_given[..., None])))
             parts.append((weights * members.is_query[:, None]).sum(dim=2, keepdim=True) * self.repeat[index])
-        return sum_tensors(parts)
+        return nn.functional.dropout(sum_tensors(parts), _DROPOUT, self.training)

@@ -17,11 +17,12 @@ class ParquetReader(FormatReader):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-        self.names = self._rows.collect_schema().names()
+        self._dtypes = self._rows.collect_schema()
+        self.names = self._dtypes.names()
 
     def _cells_per_row(self, name: str) -> int:
         """Count a column as one cell, unless it holds vectors. Then its first rows give their size."""
-        dtype = self._rows.collect_schema()[name]
+        dtype = self._dtypes[name]
         if not (isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_float()):
             return 1
         first = self._rows.select(pl.nth(self.names.index(name))).head(_ROWS_READ_FOR_SIZE).collect().to_series()
