@@ -4,6 +4,7 @@ import re
 
 from clickscore.errors import InputError
 from clickscore.schema import Side
+from clickscore.values.names import fold_name
 from clickscore_training.init.draft import Draft, DraftLine
 from clickscore_training.init.gains import GainEstimator
 
@@ -53,7 +54,10 @@ def propose_history(draft: Draft, estimator: GainEstimator) -> None:
         for by in ([ad], *([owner] for owner in owners), *([ad, placement] for placement in placements[:1])):
             _add_counts(draft, "candidate", by)
     if user and ad:
-        _add(draft, "candidate", "impressions", [user, ad])
+        _add(draft, "candidate", [user, ad], {"type": "impressions"})
+        clicked = _add(draft, "context", [user], {"type": "clicked", "of": ad})
+        interest = {"type": "attention", "over": clicked, "query": ad}
+        draft.lines.append(DraftLine(_unused_name(draft, "interest"), "candidate", interest))
     if len(draft.lines) == num_lines:
         raise InputError("--history found no category to count by, such as a user's or an ad's id; --enable one")
     draft.has_history = True
@@ -61,14 +65,20 @@ def propose_history(draft: Draft, estimator: GainEstimator) -> None:
 
 def _add_counts(draft: Draft, side: Side, by: list[str], window: str | None = None) -> None:
     for kind in ("click_rate", "impressions"):
-        _add(draft, side, kind, by, window)
+        _add(draft, side, by, {"type": kind} | ({"window": window} if window else {}))
 
 
-def _add(draft: Draft, side: Side, kind: str, by: list[str], window: str | None = None) -> None:
-    """Add a feature under a name that says what it counts, and that no column has."""
+def _add(draft: Draft, side: Side, by: list[str], settings: dict[str, str]) -> str:
+    """Add a feature under a name that says what it counts, and return that name."""
     words = [re.sub(r"_?id$", "", column.rpartition(".")[2], flags=re.IGNORECASE) or column for column in by]
-    name = re.sub(r"\W+", "_", "_".join([*words, kind, window or ""])).strip("_")
-    while name.lower() in {line.name.lower() for line in draft.lines} | {draft.data["label"].lower()}:
+    words += [settings["type"], settings.get("window", "")]
+    name = _unused_name(draft, re.sub(r"\W+", "_", "_".join(words)).strip("_"))
+    draft.lines.append(DraftLine(name, side, {"type": settings["type"], "by": by if by[1:] else by[0]} | settings))
+    return name
+
+
+def _unused_name(draft: Draft, name: str) -> str:
+    """Return the name, with underscores added until no column or feature has it."""
+    while fold_name(name) in map(fold_name, [draft.data["label"], *(line.name for line in draft.lines)]):
         name += "_"
-    feature = {"type": kind, "by": by if by[1:] else by[0]} | ({"window": window} if window else {})
-    draft.lines.append(DraftLine(name, side, feature))
+    return name
