@@ -25,33 +25,40 @@ class _Timelines:
 
     def __init__(self, keys: pl.Series, counted: Indices) -> None:
         self._codes = first_occurrences(keys)
-        self._sorted = _pack(self._codes[counted], counted)
-        self._sorted.sort()
+        self._sorted = _pack(self._codes[counted], counted).sort()
 
     @property
     def order(self) -> Indices:
         """The index of the event at each place."""
-        return self._sorted.astype(np.uint32)
+        return _unpack_indices(self._sorted)
 
     def event_at(self, places: Indices) -> Indices:
-        return self._sorted.take(places, mode="clip").astype(np.uint32)
+        return self._sorted.to_numpy().take(places, mode="clip").astype(np.uint32)
 
     def places(self, events: Indices, *limits: Indices | int) -> list[Indices]:
         """For each limit: the place, in each event's key's timeline, of the first event whose index reaches it."""
-        codes = self._codes[events]
-        by_key = np.sort(_pack(codes, np.arange(len(events)))).astype(np.uint32)  # sorted searches stay in the cache
+        codes, all_indices = self._codes[events], np.arange(len(events))
+        # Searches in sorted order stay in the cache. In training the order is known, since all events are asked for.
+        is_all = len(events) == len(self._sorted) == len(self._codes) and np.array_equal(events, all_indices)
+        by_key = self.order if is_all else _unpack_indices(_pack(codes, all_indices).sort())
+        codes = codes[by_key]
         found: list[Indices] = [np.empty(len(events), np.intp) for _ in limits]
         for places, limit in zip(found, limits, strict=True):
-            places[by_key] = np.searchsorted(self._sorted, _pack(codes, limit)[by_key])
+            queries = _pack(codes, limit if isinstance(limit, int) else limit[by_key])
+            places[by_key] = self._sorted.search_sorted(queries, "left").to_numpy()
         return found
 
 
-def _pack(codes: Indices, indices: Indices | int) -> NDArray[np.int64]:
+def _pack(codes: Indices, indices: Indices | int) -> pl.Series:
     """One integer for each pair, which sorts by code and then by index."""
     packed = codes.astype(np.int64)
     packed <<= _INDEX_BITS
     packed |= indices
-    return packed
+    return pl.Series(packed)
+
+
+def _unpack_indices(packed: pl.Series) -> Indices:
+    return packed.to_numpy().astype(np.uint32)
 
 
 def _running_sums(values: NDArray[Any], dtype: type[np.integer[Any]]) -> NDArray[Any]:
@@ -71,7 +78,7 @@ class AsOfIndex:
     def __init__(self, table: HistoryTable, events: pl.DataFrame) -> None:
         self._table = table
         self.events = events = events if events["time"].is_sorted() else events.sort("time", maintain_order=True)
-        self._times, weights = events["time"].to_numpy(), events["weight"].to_numpy()
+        weights = events["weight"].to_numpy()
         if weights.sum(dtype=np.float64) >= MAX_WEIGHT_SUM:
             raise InputError(
                 f"history counts up to {MAX_WEIGHT_SUM / WEIGHT_UNIT:.0e} impressions; scale the weights down"
@@ -92,14 +99,17 @@ class AsOfIndex:
         self.clicks = {listed.of: events[f"of {listed.of}"].gather(order[clicks]) for listed in table.lists}
         self._num_clicks = _running_sums(clicks if table.lists else clicks[:0], np.uint32)
 
+    def _num_before(self, times: Times) -> Indices:
+        return self.events["time"].search_sorted(pl.Series(times), "left").to_numpy()
+
     def values(self, events: Indices, cutoffs: Times) -> dict[str, NDArray[Any]]:
         """Return the history of these events' keys, each from the events that are strictly before its cutoff.
 
         That is the table's `count_fields`, and for each of its `list_fields` a `start` and an `end` in `clicks`.
         """
         table, windows = self._table, self._table.all_windows_us
-        end_index = np.searchsorted(self._times, cutoffs)
-        start_indices = [np.searchsorted(self._times, cutoffs - window) if window else 0 for window in windows]
+        end_index = self._num_before(cutoffs)
+        start_indices = [self._num_before(cutoffs - window) if window else 0 for window in windows]
         ends, *starts = self._by_key.places(events, end_index, *start_indices)
         if table.map_keys and len(self._sums[0]) > 1:  # a key that has left its record's map counts as never seen
             last_seen, now = self._by_record.places(events, self._by_key.event_at(ends - 1), end_index)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from clickscore.cpus import prefetch
 from clickscore.errors import InputError
 from clickscore.experiment.settings import DataConfig
-from clickscore.history.events import EventReader, end_of_log, keyed_events
+from clickscore.history.events import EventReader, end_of_log, event_columns, keyed_events
 from clickscore.history.layout import HistoryLayout
 from clickscore.history.spool import in_batches
 from clickscore.history_schema import HistoryTable
@@ -71,8 +71,8 @@ class EventCache:
         with progress("reading for history") as self._advance:
             cached = {file.identity: self._update(file) for file in files}
         self._new = _Index(definition=definition, token=uuid4().hex, files=cached)
-        self._new.end = end_of_log(self.batches())
-        self.num_rows = sum(map(len, self.batches()))
+        self._new.end = end_of_log(self._batches(["time"]))
+        self.num_rows = sum(map(len, self._batches(["click"])))
 
     def _read_index(self, definition: str) -> _Index:
         """Return the last refresh's index, or an empty one unless all of its events are there and still hold."""
@@ -127,11 +127,15 @@ class EventCache:
         """The time just after the last event."""
         return self._new.end
 
-    def batches(self) -> Iterator[pl.DataFrame]:
-        return (self._load(name) for file in self._new.files.values() for name in file.batches)
+    def batches(self, table: HistoryTable) -> Iterator[pl.DataFrame]:
+        """Yield all events, in the log's order, with the columns that a table needs."""
+        return self._batches(event_columns(table))
 
-    def _load(self, name: str) -> pl.DataFrame:
-        return pl.read_ipc(self._folder / name)
+    def _batches(self, columns: list[str]) -> Iterator[pl.DataFrame]:
+        return in_batches(self._load(name, columns) for file in self._new.files.values() for name in file.batches)
+
+    def _load(self, name: str, columns: list[str] | None = None) -> pl.DataFrame:
+        return pl.read_ipc(self._folder / name, columns=columns)
 
     def changed_keys(self, tables: Sequence[HistoryTable]) -> dict[HistoryTable, pl.Series]:
         """Find each table's keys whose records may differ from the last refresh's.
@@ -143,11 +147,12 @@ class EventCache:
             for table, keys in found.items():
                 keys.append(keyed_events(events, table)["key"].unique())
         ends = sorted([self._last.end, self.end])
-        for batch in self.batches() if ends[0] < ends[1] else ():
-            for table, keys in found.items():
-                for window in filter(None, table.all_windows_us):
-                    passed = batch.filter(pl.col("time").is_between(ends[0] - window, ends[1] - window, "left"))
-                    keys.append(keyed_events(passed, table)["key"].unique())
+        for table, keys in found.items() if ends[0] < ends[1] else ():
+            if windows := list(filter(None, table.all_windows_us)):
+                was_passed = pl.any_horizontal(
+                    pl.col("time").is_between(ends[0] - window, ends[1] - window, "left") for window in windows
+                )
+                keys += [keyed_events(batch.filter(was_passed), table)["key"].unique() for batch in self.batches(table)]
         return {table: pl.concat(keys).unique() for table, keys in found.items()}
 
     def _changed_events(self) -> Iterator[pl.DataFrame]:

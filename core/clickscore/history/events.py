@@ -96,15 +96,20 @@ def slices(values: pl.Series, starts: Indices, ends: Indices) -> pl.Series:
     return bounds.select(pl.lit(values.implode()).list.gather(pl.int_ranges("start", "end"))).to_series()
 
 
-def keyed_events(events: pl.DataFrame, table: HistoryTable) -> pl.DataFrame:
-    """Return the events that have a key in a table, with only the columns that it needs, and `row` if they have one.
+def event_columns(table: HistoryTable) -> list[str]:
+    """Name the columns of events that a table is computed from."""
+    listed = sorted({f"of {listed.of}" for listed in table.lists})
+    return ["time", "weight", "click", *listed, *(f"key {key.name}" for key in table.record_keys + table.map_keys)]
 
-    The keys are `key`, and `map_key` if the table has maps. An event with a list comes once for each member.
+
+def keyed_events(events: pl.DataFrame, table: HistoryTable, only: pl.Series | None = None) -> pl.DataFrame:
+    """Return the events that have a key in a table, or `only` those with these keys. They keep any column `row`.
+
+    In place of the hashes they have `key`, and `map_key` if the table has maps. One with a list comes for each member.
     """
     key_columns = {"key": table.record_keys} | ({"map_key": table.map_keys} if table.map_keys else {})
     hashed = {f"key {key.name}": key for keys in key_columns.values() for key in keys}
-    kept = [name for name in ("row", "time", "weight", "click") if name in events]
-    kept += sorted({f"of {listed.of}" for listed in table.lists})
+    kept = [name for name in ["row", *event_columns(table)] if name in events and name not in hashed]
     events = events.select(*kept, *hashed)
     for name, key in hashed.items():
         if key.is_list:
@@ -113,7 +118,8 @@ def keyed_events(events: pl.DataFrame, table: HistoryTable) -> pl.DataFrame:
         name: combine_keys([events[f"key {key.name}"].to_numpy() for key in columns])
         for name, columns in key_columns.items()
     }
-    return events.select(*kept, **keys).filter(pl.col(name) != NO_HASH for name in keys)
+    is_wanted = [] if only is None else [pl.col("key").is_in(only.implode())]
+    return events.select(*kept, **keys).filter(*is_wanted, *(pl.col(name) != NO_HASH for name in keys))
 
 
 def end_of_log(batches: Iterable[pl.DataFrame]) -> int:

@@ -72,7 +72,9 @@ def refresh(config: Path, overrides: Sequence[str], writer: HistoryWriter, work:
                 update = _TableUpdate(writer, table.name, marker, token, stored_keys.get(table.name))
                 keys = changed_keys.get(table)
                 if keys is None or len(keys):
-                    for records in compute_records(table, cache.batches(), keys, cache.num_rows, cache.end, folder):
+                    for records in compute_records(
+                        table, cache.batches(table), keys, cache.num_rows, cache.end, folder
+                    ):
                         update.write(records)
                         advance(len(records))
                 update.finish(stored_keys[table.name] if keys is None else keys, cache.end)
