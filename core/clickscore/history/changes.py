@@ -1,9 +1,11 @@
 """A log's events, kept on disk from one refresh to the next, so that a refresh reads only the files that changed."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from uuid import uuid4
 
@@ -15,14 +17,24 @@ from clickscore.errors import InputError
 from clickscore.experiment.settings import DataConfig
 from clickscore.history.events import EventReader, end_of_log, event_columns, keyed_events
 from clickscore.history.layout import HistoryLayout
-from clickscore.history.spool import in_batches
+from clickscore.history.spool import BATCH_ROWS, in_batches
 from clickscore.history_schema import HistoryTable
 from clickscore.progress import progress
 from clickscore.tables.files import locate
 from clickscore.tables.reader import TableFile, TextPosition
+from clickscore.values.times import SECOND
 from clickscore.work import digest
 
 _INDEX_FILE = "index.json"
+
+
+class _Batch(BaseModel):
+    """One file of events. Its range of times spares reading it where they do not matter."""
+
+    name: str
+    num_rows: int
+    first_time: int
+    last_time: int
 
 
 class _CachedFile(BaseModel):
@@ -31,7 +43,7 @@ class _CachedFile(BaseModel):
     stamp: str  # of the file
     tables_stamp: str  # of the entity tables that its keys were joined from
     read_until: TextPosition | None  # for plain text, from where rows that were appended can be read alone
-    batches: list[str]  # the names of its events' files
+    batches: list[_Batch]
 
 
 class _Index(BaseModel):
@@ -41,6 +53,10 @@ class _Index(BaseModel):
     token: str = ""  # in the markers of the tables that were written from these events
     end: int = 0
     files: dict[str, _CachedFile] = {}  # by identity, in the log's order
+
+    @property
+    def batches(self) -> list[_Batch]:
+        return [batch for file in self.files.values() for batch in file.batches]
 
 
 class EventCache:
@@ -71,8 +87,9 @@ class EventCache:
         with progress("reading for history") as self._advance:
             cached = {file.identity: self._update(file) for file in files}
         self._new = _Index(definition=definition, token=uuid4().hex, files=cached)
-        self._new.end = end_of_log(self._batches(["time"]))
-        self.num_rows = sum(map(len, self._batches(["click"])))
+        self.num_rows = sum(batch.num_rows for batch in self._new.batches)
+        latest = min(max((batch.last_time for batch in self._new.batches), default=0), round(time.time() * SECOND))
+        self._new.end = end_of_log(self._batches(["time"], since=latest), self.num_rows)
 
     def _read_index(self, definition: str) -> _Index:
         """Return the last refresh's index, or an empty one unless all of its events are there and still hold."""
@@ -82,8 +99,8 @@ class EventCache:
             is_in_order = common == list(
                 filter(set(common).__contains__, index.files)
             )  # it decides between equal times
-            for name in (name for file in index.files.values() for name in file.batches):
-                pl.read_ipc_schema(self._folder / name)
+            for batch in index.batches:
+                pl.read_ipc_schema(self._folder / batch.name)
             if index.definition == definition and is_in_order:
                 return index
         return _Index()
@@ -109,13 +126,14 @@ class EventCache:
             stamp=file.stamp, tables_stamp=self._tables_stamp, read_until=file.end_position(), batches=batches
         )
 
-    def _save(self, file: TableFile) -> list[str]:
-        names = []
-        for batch in in_batches(prefetch(self._reader.impressions(file, self._data))):
-            names.append(f"{uuid4().hex}.arrow")
-            batch.write_ipc(self._folder / names[-1])
-            self._advance(len(batch))
-        return names
+    def _save(self, file: TableFile) -> list[_Batch]:
+        saved = []
+        for events in in_batches(prefetch(self._reader.impressions(file, self._data))):
+            name, times = f"{uuid4().hex}.arrow", events["time"].to_numpy()
+            events.write_ipc(self._folder / name)
+            saved.append(_Batch(name=name, num_rows=len(times), first_time=times.min(), last_time=times.max()))
+            self._advance(len(times))
+        return saved
 
     @property
     def tokens(self) -> tuple[str, str]:
@@ -128,14 +146,22 @@ class EventCache:
         return self._new.end
 
     def batches(self, table: HistoryTable) -> Iterator[pl.DataFrame]:
-        """Yield all events, in the log's order, with the columns that a table needs."""
-        return self._batches(event_columns(table))
+        """Yield the events that a table's records are computed from, in the log's order.
 
-    def _batches(self, columns: list[str]) -> Iterator[pl.DataFrame]:
-        return in_batches(self._load(name, columns) for file in self._new.files.values() for name in file.batches)
+        If all that it has is in windows, older events count for nothing, and push no key out of a map.
+        """
+        windows = table.all_windows_us
+        return self._batches(event_columns(table), since=self.end - max(windows) if all(windows) else -math.inf)
 
-    def _load(self, name: str, columns: list[str] | None = None) -> pl.DataFrame:
-        return pl.read_ipc(self._folder / name, columns=columns)
+    def _batches(self, columns: list[str], since: float, until: float = math.inf) -> Iterator[pl.DataFrame]:
+        """Yield some columns of the batches that have an event from `since` to `until`, small ones together."""
+        wanted = [batch for batch in self._new.batches if batch.last_time >= since and batch.first_time <= until]
+        for is_small, run in groupby(wanted, lambda batch: batch.num_rows < BATCH_ROWS // 2):
+            frames = (self._load(batch, columns) for batch in run)
+            yield from in_batches(frames) if is_small else frames
+
+    def _load(self, batch: _Batch, columns: list[str] | None = None) -> pl.DataFrame:
+        return pl.read_ipc(self._folder / batch.name, columns=columns)
 
     def changed_keys(self, tables: Sequence[HistoryTable]) -> dict[HistoryTable, pl.Series]:
         """Find each table's keys whose records may differ from the last refresh's.
@@ -148,11 +174,11 @@ class EventCache:
                 keys.append(keyed_events(events, table)["key"].unique())
         ends = sorted([self._last.end, self.end])
         for table, keys in found.items() if ends[0] < ends[1] else ():
-            if windows := list(filter(None, table.all_windows_us)):
-                was_passed = pl.any_horizontal(
-                    pl.col("time").is_between(ends[0] - window, ends[1] - window, "left") for window in windows
-                )
-                keys += [keyed_events(batch.filter(was_passed), table)["key"].unique() for batch in self.batches(table)]
+            for window in filter(None, table.all_windows_us):
+                since, until = ends[0] - window, ends[1] - window
+                for events in self._batches(event_columns(table), since, until):
+                    passed = events.filter(pl.col("time").is_between(since, until, "left"))
+                    keys.append(keyed_events(passed, table)["key"].unique())
         return {table: pl.concat(keys).unique() for table, keys in found.items()}
 
     def _changed_events(self) -> Iterator[pl.DataFrame]:
@@ -161,11 +187,11 @@ class EventCache:
             versions = (
                 index.files[identity].batches if identity in index.files else [] for index in (self._last, self._new)
             )
-            for names in zip_longest(*versions):
-                if names[0] == names[1]:
+            for pair in zip_longest(*versions):
+                if pair[0] == pair[1]:
                     continue
-                batches = list(map(self._load, filter(None, names)))
-                shared = min(map(len, batches)) if all(names) else 0
+                batches = list(map(self._load, filter(None, pair)))
+                shared = min(map(len, batches)) if all(pair) else 0
                 pairs = zip(batches[0].head(shared), batches[-1].head(shared), strict=True)
                 differs = pl.select(pl.any_horizontal(old.ne_missing(new) for old, new in pairs)).to_series()
                 for batch in batches:
@@ -178,7 +204,7 @@ class EventCache:
         self._delete_all_but(self._new)
 
     def _delete_all_but(self, index: _Index) -> None:
-        kept = {name for file in index.files.values() for name in file.batches}
+        kept = {batch.name for batch in index.batches}
         for path in self._folder.glob("*.arrow"):
             if path.name not in kept:
                 path.unlink()

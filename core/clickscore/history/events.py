@@ -122,16 +122,15 @@ def keyed_events(events: pl.DataFrame, table: HistoryTable, only: pl.Series | No
     return events.select(*kept, **keys).filter(*is_wanted, *(pl.col(name) != NO_HASH for name in keys))
 
 
-def end_of_log(batches: Iterable[pl.DataFrame]) -> int:
-    """Return the time just after the last event, as of which a refresh counts.
+def end_of_log(batches: Iterable[pl.DataFrame], num_rows: int) -> int:
+    """Return the time just after the last event, as of which a refresh counts. `batches` must have the latest events.
 
     Windows count back from there, so a few rows from a wrong clock would empty them all. Those are refused.
     """
     limit = round((time.time() + _FUTURE_SECONDS) * SECOND)
-    last, num_rows, num_future = NO_TIME, 0, 0
+    last, num_future = NO_TIME, 0
     for times in (batch["time"].to_numpy() for batch in batches):
         last = int(times.max(initial=last))
-        num_rows += len(times)
         num_future += int((times > limit).sum())
     if not num_rows:
         raise InputError("the log has no rows to compute history from")

@@ -43,8 +43,6 @@ def compute_records(
     table: HistoryTable, batches: Iterable[pl.DataFrame], keys: pl.Series | None, num_rows: int, end: int, work: Path
 ) -> Iterator[pl.DataFrame]:
     """Yield frames of `key` and `record`, for `keys` or else for all, from a log of `num_rows` events."""
-    if all(table.all_windows_us):  # older events count for nothing, and push no key out of a map
-        batches = filter(len, (batch.filter(pl.col("time") >= end - max(table.all_windows_us)) for batch in batches))
     keyed = (keyed_events(batch, table, keys) for batch in batches)
     if not (table.map_keys or table.lists):
         keyed = (_compact(events, table, end) for events in keyed)

@@ -163,7 +163,7 @@ def with_history(
     layout, events = HistoryLayout(schema), EventLog(work_root())
     log_reader, reader = EventReader(layout, log, tables), EventReader(layout, list(chunks), tables, is_log=False)
     events.extend({file.identity: log_reader.impressions(file, data) for file in log})
-    first_row, default_time = events.num_rows, end_of_log(events.batches()) + layout.history.delay_us
+    first_row, default_time = events.num_rows, end_of_log(events.batches(), events.num_rows) + layout.history.delay_us
     rows = events.extend({file.identity: reader.queries(file, default_time) for file in chunks})
     history = RowHistory(layout, events, first_row)
     return {file: history.add_to(file_chunks, rows[file.identity], layout) for file, file_chunks in chunks.items()}
