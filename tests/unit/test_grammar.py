@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.encoding.vectors import Scaling
 from clickscore.errors import BadValue, InputError
 from clickscore.schema import Feature, Schema
 from clickscore.tables.dtypes import series_of
@@ -172,6 +173,7 @@ FEATURES = [
     "category",
     "number",
     "list",
+    {"type": "list", "keep_nulls": True, "max_length": 2},
     "timestamp",
     *({"type": "timestamp", "format": name} for name in ("epoch", "epoch_ms", "excel")),
 ]
@@ -180,12 +182,15 @@ FEATURES = [
 @given(st.lists(CELLS, min_size=1, max_size=3), st.sampled_from(FEATURES), st.sampled_from([1, 2]))
 @settings(max_examples=1200)
 def test_a_value_gets_the_same_encoding_or_the_same_refusal_on_every_path(values, feature, format_version):
+    assume(format_version > 1 or "keep_nulls" not in feature)
     schema = Schema(entities={"e": {"key": "k"}}, candidate={"e.x": feature}, format_version=format_version)
     known = np.unique(np.array(list(map(value_hash, ["17", "true", "100000", "Zürich", "1e5", "1"])), np.uint64))
     encoder = Encoder(schema, {"e.x": known}, {"e.x": [-1, 0, 2.5, 1e9]})
     coders, field = ValueEncoders(encoder), encoder.fields["e.x"]
     records = RecordEncoder(schema, "e", coders)
-    if feature != "list":  # a column of mixed types holds a list as its text, which is some other type's value
+    if (
+        field.feature.type != "list"
+    ):  # a column of mixed types holds a list as its text, which is some other type's value
         values = [None if isinstance(value, list) else value for value in values]
 
     def attempt(encode, *given):
@@ -210,3 +215,34 @@ def test_a_value_gets_the_same_encoding_or_the_same_refusal_on_every_path(values
     verified = attempt(map, field.encode, values)
     assert attempt(map, inline, values) == attempt(map, stored, values) == verified
     assert attempt(in_bulk, series_of(values)) == attempt(in_bulk, series_of([*values, "a"]).head(-1)) == verified
+
+
+NUMBERS = st.lists(st.one_of(st.floats(), st.integers(-9, 9), st.none(), st.sampled_from(["1.5", "x"])), max_size=3)
+VECTORS = st.one_of(NUMBERS, NUMBERS.map(str), NUMBERS.map(lambda items: "|".join(map(str, items))), st.none())
+
+
+@given(st.lists(VECTORS, min_size=1, max_size=3))
+@settings(max_examples=400)
+def test_a_vector_gets_the_same_floats_or_the_same_refusal_on_every_path(values):
+    schema = Schema(entities={"e": {"key": "k"}}, candidate={"e.x": {"type": "vector", "size": 2}})
+    encoder = Encoder(schema, {}, {}, {"e.x": Scaling(np.ones(2), np.full(2, 3.0))})
+    coders = ValueEncoders(encoder)
+
+    def attempt(encode):
+        try:
+            return b"".join(encode())
+        except InputError:
+            return "refused"
+
+    def in_bulk():
+        inputs = encoder.encode_chunk(Chunk({"e.x": series_of(values)}, "a file", np.arange(len(values))))
+        return [inputs[encoder.vector_specs()[0][0].name].tobytes()]
+
+    def stored():
+        for value in values:
+            problem, _, packed = RecordEncoder(schema, "e", coders).encode("k", json.dumps({"x": value}).encode())
+            if problem:
+                raise InputError
+            yield packed
+
+    assert attempt(in_bulk) == attempt(stored) == attempt(lambda: map(coders.features["e.x"], values))

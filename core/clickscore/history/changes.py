@@ -96,9 +96,8 @@ class EventCache:
         with suppress(OSError, ValidationError, pl.exceptions.PolarsError):
             index = _Index.model_validate_json((self._folder / _INDEX_FILE).read_bytes())
             common = [file.identity for file in self._files if file.identity in index.files]
-            is_in_order = common == list(
-                filter(set(common).__contains__, index.files)
-            )  # it decides between equal times
+            # The files' order decides between rows with equal times.
+            is_in_order = common == list(filter(set(common).__contains__, index.files))
             for batch in index.batches:
                 pl.read_ipc_schema(self._folder / batch.name)
             if index.definition == definition and is_in_order:

@@ -52,9 +52,9 @@ class BatchLimits:
         width = _embedding_width(model, len(specs) + len(attention))
         for spec in lists.values():
             terms[_term_key([spec])] += width + _CELLS_BESIDE_EMBEDDING
-        for each in attention if width else ():
+        for field in attention if width else ():
             # Parallel lists are padded to the longest of them, which the sum of their lengths bounds.
-            attended = [lists[name] for name in each.over]
+            attended = [lists[name] for name in field.over]
             is_context_only = all(spec.side == "context" for spec in attended)
             for spec in attended:
                 terms[(spec.name,), is_context_only] += len(attended) * (3 * width + _CELLS_PER_ATTENDED_ID)

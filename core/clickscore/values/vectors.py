@@ -36,9 +36,8 @@ def vector(value: object, feature: Feature) -> Floats32 | None:
     try:
         floats = np.frombuffer(array("f", items), np.float32)
     except (TypeError, OverflowError):  # some are text, null or nested
-        floats = np.frombuffer(
-            array("f", [np.nan if each is None else each for each in map(number, items)]), np.float32
-        )
+        amounts = [np.nan if amount is None else amount for amount in map(number, items)]
+        floats = np.frombuffer(array("f", amounts), np.float32)
     if not (is_finite := np.isfinite(floats)).all():
         index = int(is_finite.argmin())
         raise BadValue(
@@ -85,9 +84,9 @@ def read_vectors(chunk: Chunk, name: str, feature: Feature) -> tuple[Floats32, I
             matrix[fits.to_numpy()] = floats
         is_parsed = is_parsed | np.isfinite(matrix).all(axis=1)
     parsed = distinct.where(~is_parsed).apply(name, partial(vector, feature=feature))
-    for index, each in zip(np.flatnonzero(~is_parsed), parsed, strict=True):
-        if each is not None:
-            matrix[index] = each
+    for index, row in zip(np.flatnonzero(~is_parsed), parsed, strict=True):
+        if row is not None:
+            matrix[index] = row
     return matrix, codes
 
 
