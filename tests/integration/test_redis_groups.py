@@ -8,6 +8,8 @@ import redis
 
 from clickscore.errors import StoreDown
 from clickscore_service.stores.redis.sampling import KeySample, find_emptied_shards
+from tests.support import history_oracle
+from tests.support.helpers import ok
 from tests.support.processes import Redis, eventually, free_port
 from tests.support.redis_setup import add_documented_users, as_user, certify, load_shop, mgets, refusals, with_store
 from tests.support.serving import close, refused
@@ -88,6 +90,14 @@ def form_cluster(members, port, bus):
     eventually(lambda: not any(b"handshake" in cluster(node, "NODES") for node in members))
 
 
+def check_history_is_written_and_deleted_on_every_shard(url, writer, folder):
+    (folder / "ads.yaml").write_text(json.dumps(history_oracle.experiment()))
+    for users in (40, 5):
+        history_oracle.frame(history_oracle.random_rows(0, 60, users=users)).write_parquet(folder / "log.parquet")
+        summary = ok("features", "refresh", folder / "ads.yaml", "--redis", url, "--full").out
+        assert summary.endswith(f" of {len(list(writer.scan_iter('features:history-*:*')))}\n")
+
+
 def test_cluster_resharding_and_failover(running, serve, tmp_path, trained, expected):
     options = ["--cluster-enabled", "yes", "--cluster-node-timeout", 1000, "--repl-diskless-sync-delay", 0]
     buses = [free_port() for _ in range(5)]
@@ -107,6 +117,7 @@ def test_cluster_resharding_and_failover(running, serve, tmp_path, trained, expe
     load_shop(as_user(url, "load"), trained)
     server = serve("--redis", as_user(url, "serve"), "--cache-seconds", 3600)
     writer = redis.RedisCluster("127.0.0.1", nodes[1].port)
+    check_history_is_written_and_deleted_on_every_shard(as_user(url, "load"), writer, tmp_path)
     close(server.predict(request(range(40)))["scores"], expected[1][7])
     on_first = [ad for ad in range(40) if writer.keyslot(f"features:ad:{ad}") <= 5000]
     follows_changes(server, writer, on_first[0])
