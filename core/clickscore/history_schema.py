@@ -1,11 +1,13 @@
 """The part of a schema that describes history features, and the tables in which their counts are kept."""
 
 import hashlib
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from clickscore.config import BaseConfig, Duration, Name, Names, seconds
 
@@ -16,6 +18,18 @@ REFRESH_COMMAND = "clickscore features refresh CONFIG"
 # Before `max_age` is set, history is stale after so many delays, and no sooner than so many seconds. More bears with
 # slow or rare refreshes; less reports a stopped one sooner.
 _STALE_AFTER_DELAYS, _MIN_STALE_SECONDS = 3, 300
+_MAX_SPAN = "36500d"  # so that times in microseconds cannot overflow
+# The names of a column, or of its entity, that say that it identifies a user.
+_USER_NAME = re.compile(r"(user|visitor|customer|member|viewer|cookie)[ _]?(id|key)?|uid|device[ _]?id", re.IGNORECASE)
+
+
+def _validate_span(duration: str) -> str:
+    if seconds(duration) > seconds(_MAX_SPAN):
+        raise ValueError(f"it may be at most {_MAX_SPAN}")
+    return duration
+
+
+Span = Annotated[Duration, AfterValidator(_validate_span)]
 
 
 class HistoryFeature(BaseConfig):
@@ -23,7 +37,7 @@ class HistoryFeature(BaseConfig):
 
     type: Literal["impressions", "click_rate", "clicked"]
     by: Names
-    window: Duration | None = None  # by default, all earlier rows
+    window: Span | None = None  # by default, all earlier rows
     of: Name | None = None  # the feature whose values `clicked` lists
 
     @model_validator(mode="after")
@@ -45,9 +59,10 @@ class HistoryFeature(BaseConfig):
 class HistorySettings(BaseConfig):
     """The `history` section of an experiment file."""
 
-    delay: Duration = "10m"  # an impression counts only once it is older than this
+    delay: Span = "10m"  # an impression counts only once it is older than this
     max_age: Duration | None = None  # of the last refresh, before replies call the history stale
-    map_impressions: Annotated[int, Field(ge=1, le=2000)] = 500  # a user's map has the keys of so many of their latest
+    user: Name | None = None  # the column that identifies a user, if its name does not say so
+    map_size: Annotated[int, Field(ge=1, le=2000)] = 500  # the most keys in one user's map
     prior: Annotated[float, Field(gt=0, lt=1)] | None = None  # the click rate of a key with no impressions
 
     @property
@@ -67,6 +82,13 @@ class History(HistorySettings):
     experiment: str  # these two keep different experiments' tables apart in one store
     label: str
     features: dict[Name, HistoryFeature]
+
+    def is_user(self, column: str, entities: Iterable[str]) -> bool:
+        """Whether a column identifies a user. `entities` are those that it is the key of.
+
+        A user's counts with an ad's columns are bounded, so in doubt a column does not.
+        """
+        return column == self.user if self.user else any(map(_USER_NAME.fullmatch, [column, *entities]))
 
 
 class KeyColumn(NamedTuple):
@@ -95,14 +117,14 @@ class HistoryTable:
     """The counts and lists of all features with the same `by`. The feature store holds it as it holds an entity.
 
     There is a record for each value of `record_keys`. With `map_keys`, the former are the context's columns and these
-    the candidate's, so a request reads one record. It has an entry for each value of `map_keys` that is among the
-    latest `map_impressions` impressions of the record's key.
+    the candidate's, so a request reads one record. It has an entry for each value of `map_keys`. Once it has met
+    over `map_size` values, it keeps only those of its latest `map_size` impressions.
     """
 
     namespace: tuple[str, str]
     record_keys: tuple[KeyColumn, ...]
     map_keys: tuple[KeyColumn, ...]
-    map_impressions: int
+    map_size: int
     windows_us: tuple[int, ...]  # impressions and clicks are counted in each; 0 is no window
     lists: tuple[ClickedList, ...]
 
@@ -110,7 +132,7 @@ class HistoryTable:
     def name(self) -> str:
         """The table's name in the store. It is a digest of the definition, so a name never changes its meaning."""
         groups = (self.record_keys, self.map_keys, self.lists)
-        definition = self.namespace, self.map_impressions, self.windows_us, [list(map(tuple, part)) for part in groups]
+        definition = self.namespace, self.map_size, self.windows_us, [list(map(tuple, part)) for part in groups]
         return TABLE_PREFIX + hashlib.sha256(repr(definition).encode()).hexdigest()[:12]
 
     @property

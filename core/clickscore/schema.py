@@ -225,6 +225,8 @@ class Schema(BaseConfig):
             raise ValueError(f"'{name}' would be the same for all ads; let 'query' name a feature of the candidate")
 
     def _check_history(self) -> None:
+        if self.history and (user := self.history.user) and self.column_sides.get(user) != "context":
+            raise ValueError(f"history.user: '{user}' is not a column of the context{did_you_mean(user, self.context)}")
         for name, counted in self.history.features.items() if self.history else ():
             if not self.time:
                 raise ValueError(f"'{name}' counts earlier rows, so the log needs a time: set data.time")
@@ -233,7 +235,9 @@ class Schema(BaseConfig):
             listed = (self.context | self.candidate).get(counted.of or "")
             if counted.of and (listed is None or listed.type != "category" or listed.from_):
                 hint = did_you_mean(counted.of, self.features.keys() - {counted.of})
-                raise ValueError(f"'{name}': 'of' must name a category feature, such as the ad's id{hint}")
+                raise ValueError(
+                    f"'{name}': 'of' must name a category feature, so add or choose one, as in ad_id: category{hint}"
+                )
             kinds = [self._check_history_key(name, column) for column in counted.by]
             if kinds.count("list") > (0 if counted.of else 1):
                 raise ValueError(f"'{name}': 'by' may have one list, and none for clicked")
@@ -293,7 +297,7 @@ class Schema(BaseConfig):
                 known = sides.get(column) or (sides.get(self.entities[entity].key) if entity else None)
                 if name in self.context and known == "candidate":
                     raise ValueError(f"'{name}' differs from ad to ad, as '{column}' does; put it under candidate")
-                assign(column, known or sides[name])
+                assign(column, known or ("context" if self.is_user(column) else sides[name]))
         return sides
 
     @cached_property
@@ -320,6 +324,11 @@ class Schema(BaseConfig):
     def history_features(self) -> dict[str, FromHistory]:
         """The features that are computed from the log's earlier rows, with their sources."""
         return {name: source for name, source in self.sources.items() if isinstance(source, FromHistory)}
+
+    def is_user(self, column: str) -> bool:
+        """Whether history takes a column to identify a user."""
+        entities = [name for name, entity in self.entities.items() if entity.key == column]
+        return self.history is not None and self.history.is_user(column, entities)
 
     def entities_behind(self, column: str) -> set[str]:
         """The entities whose records a column's value depends on, directly or through its keys and maps."""

@@ -123,7 +123,7 @@ class Model:
                     f"'{name}' is counted from the click log: name that with --history, or history= in Python"
                 )
         features = [name for name in (*schema.context, *schema.candidate) if name not in computed]
-        joiner = Joiner(schema, files, tables, features, may_be_absent=filter(schema.is_optional, features))
+        joiner = Joiner(schema, files, tables, features, filter(schema.is_optional, features), needs_time=not computed)
         chunks = {file: joiner.chunks(file, verbatim=keep) for file in files}
         if computed and history is not None:
             data = DataConfig.model_validate(self.manifest.config["data"])

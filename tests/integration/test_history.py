@@ -31,8 +31,8 @@ CONTEXT_COLUMNS, CANDIDATE_COLUMNS = ["user", "place", "likes"], ["ad", "topic",
 def experiment(**history):
     """The oracle's features, some by an entity's columns, and attention."""
     content = oracle.experiment("log")
-    content["entities"] = {"ad": {"key": "ad", "table": "ads.csv"}}
-    content["history"] = {"delay": "5s", "map_impressions": oracle.MAP_IMPRESSIONS, "prior": oracle.PRIOR} | history
+    content["entities"] = {"ad": {"key": "ad", "table": "ads.csv", "time": "since"}}
+    content["history"] = {"delay": "5s", "map_size": oracle.MAP_SIZE, "prior": oracle.PRIOR} | history
     content["candidate"] |= {
         "brand_rate": {"type": "click_rate", "by": "ad.brand", "window": "1m"},
         "user_brand_count": {"type": "impressions", "by": ["user", "ad.brand"]},
@@ -46,7 +46,10 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("history")
     (folder / "log").mkdir()
     oracle.frame(LOG).write_csv(folder / "log/1.csv")
-    (folder / "ads.csv").write_text("ad,brand\n" + "".join(f"{ad},{['a', 'b', 'NULL'][ad % 3]}\n" for ad in range(7)))
+    brands = [
+        (ad, ["a", "b", "NULL"][(ad + step) % 3], oracle.START + 200 * step) for step in (0, 1) for ad in range(7)
+    ]
+    pl.DataFrame(brands, ["ad", "brand", "since"], orient="row").write_csv(folder / "ads.csv")
     (folder / "ads.yaml").write_text(yaml.safe_dump(experiment(max_age="3s"), sort_keys=False))
     train(folder / "ads.yaml", folder / "models", "--force")
     return folder
@@ -128,7 +131,7 @@ def test_score_counts_a_log_as_of_each_row_or_takes_the_files_own_columns(folder
 def test_served_scores_are_those_of_score_through_refreshes(folder, running, store):
     if store == "redis":
         redis = running(Redis(folder / "redis"))
-        redis.load("ad", folder / "ads.csv", "ad", "--prefix", "features")
+        redis.load("ad", folder / "ads.csv", "ad", "--time", "since")
         add_documented_users(redis)
         options, destination = ["--redis", as_user(redis.url, "serve")], ["--redis", as_user(redis.url, "load")]
     else:
@@ -205,7 +208,7 @@ def test_explain_shows_the_history_that_was_scored(folder):
 
 def test_a_damaged_record_is_invalid_and_a_full_redis_is_an_error(folder, running):
     redis = running(Redis(folder / "redis"))
-    redis.load("ad", folder / "ads.csv", "ad")
+    redis.load("ad", folder / "ads.csv", "ad", "--time", "since")
     refresh = ["features", "refresh", folder / "ads.yaml", "--redis", redis.url]
     ok(*refresh)
     for index, key in enumerate(redis.client.keys("features:history-*:*")):

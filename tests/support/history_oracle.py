@@ -6,7 +6,7 @@ from bisect import bisect_right
 import polars as pl
 
 START = 1_700_000_000
-DELAY, MAP_IMPRESSIONS, PRIOR, NEGATIVE_RATE = 5, 6, 0.25, 0.5
+DELAY, MAP_SIZE, PRIOR, NEGATIVE_RATE = 5, 3, 0.25, 0.5
 PRICE_EDGES = [2.0, 5.0]
 CONTEXT = {
     "user_count": {"type": "impressions", "by": "user"},
@@ -22,6 +22,7 @@ CANDIDATE = {
     "seen": {"type": "impressions", "by": ["user", "ad"], "window": "40s"},
     "user_tag_rate": {"type": "click_rate", "by": ["tags", "user"]},
     "user_price_count": {"type": "impressions", "by": ["user", "price"]},
+    "place_ad_count": {"type": "impressions", "by": ["place", "ad"]},
     "like_count": {"type": "impressions", "by": ["likes", "topic"]},
     "topic_clicks": {"type": "clicked", "by": ["user", "topic"], "of": "ad", "max_length": 2},
 }
@@ -32,7 +33,7 @@ def experiment(train="log.parquet", name="ads"):
     return {
         "name": name,
         "data": {"train": train, "label": "click", "time": "time", "weight": "weight", "negative_rate": NEGATIVE_RATE},
-        "history": {"delay": f"{DELAY}s", "map_impressions": MAP_IMPRESSIONS, "prior": PRIOR},
+        "history": {"delay": f"{DELAY}s", "map_size": MAP_SIZE, "prior": PRIOR},
         "context": {"user": "category", "place": "category", "likes": {"type": "list", "separator": "|"}} | CONTEXT,
         "candidate": {
             "ad": "category",
@@ -100,8 +101,9 @@ def value(name, row, log, cutoff):
     events = [(key, other) for other in earlier for key in keys(other, by)]
     wanted = keys(row, by)
     if name in CANDIDATE and by[0] == "user" and "of" not in feature:  # a map
-        latest = [key for key, other in events if other["user"] == row["user"]][-MAP_IMPRESSIONS:]
-        events = [(key, other) for key, other in events if key in latest]
+        met = [key for key, other in events if other["user"] == row["user"]]
+        in_map = met if len(set(met)) <= MAP_SIZE else met[-MAP_SIZE:]
+        events = [(key, other) for key, other in events if key in in_map]
     counted = [other for key, other in events if key in wanted and other["time"] >= since]
     if "of" in feature:
         members = [other[feature["of"]] for other in counted if other["click"]][-feature["max_length"] :]

@@ -3,6 +3,7 @@
 import json
 import random
 import sqlite3
+import time
 from contextlib import closing
 
 import polars as pl
@@ -14,6 +15,7 @@ from clickscore.experiment.settings import ExperimentData
 from clickscore.history import rows as history_rows
 from clickscore.history import spool
 from clickscore.history.events import EventReader
+from clickscore.history.layout import HistoryLayout
 from clickscore.history.rows import with_history
 from clickscore.tables.reader import open_table
 from clickscore_service.stores.history_folder import FolderHistoryWriter
@@ -78,11 +80,30 @@ def test_weights_too_large_to_sum_exactly_are_refused():
         computed(log, log)
 
 
-def test_a_few_rows_from_a_wrong_clock_are_refused():
-    log = oracle.random_rows(0, 200)
-    log[7]["time"] = 4_000_000_000
-    with pytest.raises(InputError, match="1 of the log's rows are in the future, up to 2096"):
-        computed(log, log)
+def test_a_row_from_a_wrong_clock_is_refused_and_a_log_in_local_time_is_not():
+    now = round(time.time())
+    log = [row | {"time": now + 900 - 300 * age} for age, row in enumerate(oracle.random_rows(0, 500))]
+    assert len(computed(log[:1], log)) == 1
+    log[7]["time"] = now + 8 * 3600
+    with pytest.raises(InputError, match="4 of the log's rows are in the future"):
+        computed(log[:1], log)
+
+
+@pytest.mark.parametrize(
+    ("column", "more", "is_map"),
+    [
+        ("user_id", {}, True),
+        ("slot", {}, False),
+        ("slot", {"history": {"user": "slot"}}, True),
+        ("slot", {"entities": {"user": {"key": "slot"}}, "context": {"user.age": "number"}}, True),
+        ("slot", {"entities": {"site": {"key": "slot"}}, "context": {"site.topic": "category"}}, False),
+        ("user_id", {"context": {}}, True),
+    ],
+)
+def test_only_a_users_counts_are_kept_as_a_bounded_map(column, more, is_map):
+    candidate = {"ad": "category", "seen": {"type": "impressions", "by": [column, "ad"]}}
+    schema = parse(oracle.experiment() | {"context": {column: "category"}, "candidate": candidate} | more).features
+    assert bool(HistoryLayout(schema).tables[0].map_keys) == is_map
 
 
 def test_a_log_with_no_keys_or_no_clicks_gives_missing_values_and_empty_lists():
@@ -100,6 +121,7 @@ def test_a_log_with_no_keys_or_no_clicks_gives_missing_values_and_empty_lists():
         ("candidate", {"type": "click_rate", "by": "ad_count"}, "'by' takes columns of the log"),
         ("candidate", {"type": "click_rate", "by": "click"}, "the label 'click' cannot"),
         ("candidate", {"type": "click_rate", "by": "ad", "window": "0s"}, "longer than 0"),
+        ("candidate", {"type": "click_rate", "by": "ad", "window": "99999999999d"}, "at most 36500d"),
         ("candidate", {"type": "click_rate", "by": "ad", "of": "ad"}, "'of' goes with type: clicked"),
         ("candidate", {"type": "impressions", "by": "ad", "max_length": 3}, "'max_length' for clicked"),
         ("context", {"type": "clicked", "by": "user", "of": "tags"}, "must name a category feature"),

@@ -32,6 +32,11 @@ class _Timelines:
         """The index of the event at each place."""
         return _unpack_indices(self._sorted)
 
+    @property
+    def is_first(self) -> NDArray[np.bool_]:
+        """Whether the event at each place is its key's first."""
+        return np.diff(self._sorted.to_numpy() >> _INDEX_BITS, prepend=-1).astype(bool)
+
     def event_at(self, places: Indices) -> Indices:
         return self._sorted.to_numpy().take(places, mode="clip").astype(np.uint32)
 
@@ -89,6 +94,10 @@ class AsOfIndex:
             pairs = combine_keys([events[name].to_numpy().view(np.uint64) for name in ("key", "map_key")])
             self._by_key = _Timelines(pl.Series(pairs), counted)
         order = self._by_key.order
+        if table.map_keys:
+            is_new_key = np.zeros(len(events), bool)
+            is_new_key[order[self._by_key.is_first]] = True
+            self._num_map_keys = _running_sums(is_new_key[self._by_record.order], np.uint32)
         clicks = events["click"].to_numpy()[order]
         self._sums: list[NDArray[np.int64]] = []  # of impressions, and of clicks
         if table.windows_us:
@@ -112,8 +121,10 @@ class AsOfIndex:
         start_indices = [self._num_before(cutoffs - window) if window else 0 for window in windows]
         ends, *starts = self._by_key.places(events, end_index, *start_indices)
         if table.map_keys and len(self._sums[0]) > 1:  # a key that has left its record's map counts as never seen
-            last_seen, now = self._by_record.places(events, self._by_key.event_at(ends - 1), end_index)
-            starts = [np.where(now - last_seen <= table.map_impressions, start, ends) for start in starts]
+            first, last_seen, now = self._by_record.places(events, 0, self._by_key.event_at(ends - 1), end_index)
+            num_keys = self._num_map_keys[now] - self._num_map_keys[first]
+            is_in_map = np.minimum(num_keys, now - last_seen) <= table.map_size
+            starts = [np.where(is_in_map, start, ends) for start in starts]
         start_of = dict(zip(windows, starts, strict=True))
         counts = [sums[ends] - sums[start_of[window]] for window in table.windows_us for sums in self._sums]
         values: dict[str, NDArray[Any]] = {

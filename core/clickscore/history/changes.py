@@ -147,10 +147,11 @@ class EventCache:
     def batches(self, table: HistoryTable) -> Iterator[pl.DataFrame]:
         """Yield the events that a table's records are computed from, in the log's order.
 
-        If all that it has is in windows, older events count for nothing, and push no key out of a map.
+        If all that it has is in windows, older events count for nothing but the size of a map.
         """
         windows = table.all_windows_us
-        return self._batches(event_columns(table), since=self.end - max(windows) if all(windows) else -math.inf)
+        since = self.end - max(windows) if all(windows) and not table.map_keys else -math.inf
+        return self._batches(event_columns(table), since)
 
     def _batches(self, columns: list[str], since: float, until: float = math.inf) -> Iterator[pl.DataFrame]:
         """Yield some columns of the batches that have an event from `since` to `until`, small ones together."""

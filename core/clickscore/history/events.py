@@ -29,8 +29,9 @@ from clickscore.values.times import NO_TIME, SECOND, Times, read_times, to_datet
 WEIGHT_UNIT = 1_000_000
 MAX_WEIGHT_SUM = 2**62
 
-# Rows are taken for a wrong clock's if they are this far in the future, and under this share of the log.
-_FUTURE_SECONDS, _MAX_FUTURE_SHARE = 86_400, 0.01
+# Rows are taken for a wrong clock's if they are in the future, under this share of the log, and after a gap this long.
+# A log in local time has no such gap. A longer one lets stray rows empty short windows; a shorter refuses sparse logs.
+_MAX_FUTURE_SHARE, _MAX_FUTURE_GAP_SECONDS = 0.01, 600
 
 
 class EventReader:
@@ -44,7 +45,8 @@ class EventReader:
         self._layout, self._time, self._time_format = layout, schema.time, schema.time_format
         columns = [*layout.key_columns, *(layout.listed_columns if is_log else ())]
         optional = list(filter(schema.is_optional, columns))
-        self._joiner = Joiner(schema, files, tables, columns, in_some_file(files, optional) if is_log else optional)
+        may_be_absent = in_some_file(files, optional) if is_log else optional
+        self._joiner = Joiner(schema, files, tables, columns, may_be_absent, needs_time=is_log)
         self._seen_labels: set[float] = set()
 
     def impressions(self, file: TableFile, data: DataConfig) -> Iterator[pl.DataFrame]:
@@ -127,14 +129,15 @@ def end_of_log(batches: Iterable[pl.DataFrame], num_rows: int) -> int:
 
     Windows count back from there, so a few rows from a wrong clock would empty them all. Those are refused.
     """
-    limit = round((time.time() + _FUTURE_SECONDS) * SECOND)
-    last, num_future = NO_TIME, 0
-    for times in (batch["time"].to_numpy() for batch in batches):
-        last = int(times.max(initial=last))
-        num_future += int((times > limit).sum())
     if not num_rows:
         raise InputError("the log has no rows to compute history from")
-    if 0 < num_future < _MAX_FUTURE_SHARE * num_rows:
+    now = round(time.time() * SECOND)
+    last, num_future, future = NO_TIME, 0, [np.array([now])]
+    for times in (batch["time"].to_numpy() for batch in batches):
+        last = int(times.max(initial=last))
+        num_future += int((times > now).sum())
+        future = [*future, times[times > now]] if num_future < _MAX_FUTURE_SHARE * num_rows else [np.array([now])]
+    if np.diff(np.sort(np.concatenate(future))).max(initial=0) > _MAX_FUTURE_GAP_SECONDS * SECOND:
         raise InputError(
             f"{num_future:,} of the log's rows are in the future, up to {to_datetime(last):%Y-%m-%d %H:%M} UTC, "
             "and history counts back from the last; correct their times, or delete them"

@@ -53,14 +53,8 @@ class HistoryLayout:
         return context, tuple(key for key in keys if key not in context)
 
     def is_by_user(self, keys: Iterable[KeyColumn]) -> bool:
-        """Whether these columns may tell one user from another.
-
-        The key of a context's entity does. If there is no such entity, any column of the context may.
-        """
-        schema = self.schema
-        context = {name for name, side in schema.column_sides.items() if side == "context"}
-        users = context.intersection(entity.key for entity in schema.entities.values()) or context
-        return any(key.name in users for key in keys)
+        """Whether one of these columns is the context's, and identifies a user."""
+        return any(self.schema.column_sides[key.name] == "context" and self.schema.is_user(key.name) for key in keys)
 
     def _key_column(self, name: str) -> KeyColumn:
         feature = self.schema.features.get(name, Feature())
@@ -76,7 +70,7 @@ class HistoryLayout:
             namespace=(self.history.experiment, self.history.label),
             record_keys=record_keys,
             map_keys=map_keys,
-            map_impressions=self.history.map_impressions if map_keys else 0,
+            map_size=self.history.map_size if map_keys else 0,
             windows_us=tuple(sorted({features[name].window_us for name in names if not features[name].of})),
             lists=tuple(sorted({self._clicked_list(name) for name in names if features[name].of})),
         )

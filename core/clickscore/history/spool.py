@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from io import BytesIO
 from pathlib import Path
@@ -68,21 +69,23 @@ class Partitions:
     def __init__(self, frames: Iterable[pl.DataFrame], max_rows: int, folder: Path | None) -> None:
         self._spool = Spool(folder)
         bits = (max(max_rows - 1, 0) // BATCH_ROWS).bit_length()
-        used: set[int] = set()
+        self._sizes: Counter[int] = Counter()
         for batch in in_batches(frames):
             # By the key's top bits, so that sorted partitions are in the order of their keys.
             numbered = batch.with_columns(partition=pl.col("key") // 2 ** (64 - max(bits, 2)) if bits else 0)
             for (number,), rows in numbered.partition_by("partition", as_dict=True, include_key=False).items():
                 self._spool.add(number, rows)
-                used.add(number)
-        self._numbers = sorted(used)
+                self._sizes[number] += len(rows)
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
-        return map(self._read, self._numbers)
+        return map(self._read, sorted(self._sizes))
 
     def for_each(self, work: Callable[[pl.DataFrame], None]) -> None:
-        """Call `work` with each partition, on several threads."""
-        parallel_map(lambda number: work(self._read(number)), self._numbers)
+        """Call `work` with each partition: on several threads, and then with the large ones in turn."""
+        large = [number for number, size in self._sizes.items() if size > 2 * BATCH_ROWS]
+        parallel_map(lambda number: work(self._read(number)), self._sizes.keys() - large)
+        for number in large:
+            work(self._read(number))
 
     def _read(self, number: int) -> pl.DataFrame:
         return pl.concat(self._spool.frames(number), rechunk=True)

@@ -19,7 +19,7 @@ from clickscore.values.dates import ambiguous_date_columns
 from clickscore.values.grammar import Grammar
 from clickscore.values.hashing import NOT_FOUND, read_hashes
 from clickscore.values.scalars import read_numbers
-from clickscore.values.times import read_times
+from clickscore.values.times import NO_TIME, read_times
 from clickscore.values.vectors import pack_vectors
 
 
@@ -98,7 +98,8 @@ class Joiner:
     """Adds to a log's chunks the features that come from entity tables and user x ad maps.
 
     A column in the log wins over the same column in a table. Construction loads the tables, and reports missing
-    columns. Those in `may_be_absent` are filled with nulls instead.
+    columns. Those in `may_be_absent` are filled with nulls instead. Without `needs_time`, a row with no time joins its
+    key's latest row, as a request does.
     """
 
     def __init__(
@@ -108,7 +109,9 @@ class Joiner:
         tables: Mapping[str, TableSource],
         features: Iterable[str],
         may_be_absent: Iterable[str] = (),
+        needs_time: bool = True,
     ) -> None:
+        self._needs_time = needs_time
         self._schema, self._table_sources, self._grammar = schema, tables, Grammar.of(schema)
         self._features, self._may_be_absent = list(features), set(may_be_absent)
         self._from_tables: dict[str, dict[str, None]] = {}  # by entity, an ordered set of the columns to load
@@ -147,9 +150,10 @@ class Joiner:
         if isinstance(source, FromRecord) and source.entity in self._table_sources:
             self._from_tables.setdefault(source.entity, {})[column] = None
             columns = self._log_columns(file, source.key)
-            if self._schema.entities[source.entity].time and self._schema.time:
-                file.require(self._schema.time, f"; entity '{entity}' is joined as of that time")
-                columns.append(self._schema.time)
+            time = self._schema.entities[source.entity].time and self._schema.time
+            if time and (self._needs_time or file.find(time)):
+                file.require(time, f"; entity '{entity}' is joined as of that time")
+                columns.append(time)
             return columns
         if column not in self._may_be_absent:
             file.require(column, f", and there is no table for entity '{entity}'" if entity else "")
@@ -189,7 +193,10 @@ class Joiner:
         settings = self._schema.entities[entity]
         self._fill(chunk, settings.key)
         time = settings.time and self._schema.time
-        before = read_times(chunk, time, self._schema.time_format) if time else None
+        before = None
+        if time and time in chunk.columns:
+            before = read_times(chunk, time, self._schema.time_format, required=self._needs_time)
+            before[before == NO_TIME] = np.iinfo(np.int64).max
         return self.tables[entity].index.indices_of(read_hashes(chunk, settings.key, self._grammar.key), before)
 
     def _from_map(self, chunk: Chunk, map_column: str, key_column: str, default: object) -> pl.Series:

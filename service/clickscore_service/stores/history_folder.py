@@ -81,6 +81,8 @@ class FolderHistoryWriter:
 @contextmanager
 def open_folder_writer(folder: Path) -> Iterator[FolderHistoryWriter]:
     """Open a folder for a refresh, and create it if need be."""
+    if folder.is_file():
+        raise InputError(f"--out takes a folder, and {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         # A writer that closes last deletes the write-ahead files, which a server with a read-only mount cannot make

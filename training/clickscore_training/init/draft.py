@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from clickscore.history_schema import HistorySettings
 from clickscore.schema import Side
 
 
@@ -42,7 +41,7 @@ class Draft:
     lines: list[DraftLine] = field(default_factory=list)
     num_log_rows: int = 1  # stays 1 for a log that was not sampled
     bad_cells: list[str] = field(default_factory=list)  # error messages, about columns that are in use
-    has_history: bool = False
+    history: dict[str, str] = field(default_factory=dict)  # that section's settings, if there are history features
 
     def enabled(self, side: Side) -> list[DraftLine]:
         return [line for line in self.lines if line.side == side and not line.why_left_out]
@@ -72,11 +71,9 @@ class Draft:
                 _entry(name, settings, None if name in used else "no column of it is used")
                 for name, settings in self.entities.items()
             ]
-        if self.has_history:
-            parts += [
-                "history:  # impressions and click_rate count the log's earlier rows",
-                f"  delay: {HistorySettings().delay}  # the wait for a click, plus the time between refreshes",
-            ]
+        if self.history:
+            parts.append("history:  # `delay` is the wait for a click, plus the time between refreshes")
+            parts += [f"  {key}: {value if key == 'delay' else _yaml(value)}" for key, value in self.history.items()]
         meanings = {
             "context": "the same for all ads in a request",
             "candidate": "differs from ad to ad",

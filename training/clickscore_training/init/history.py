@@ -3,6 +3,7 @@
 import re
 
 from clickscore.errors import InputError
+from clickscore.history_schema import HistorySettings
 from clickscore.schema import Side
 from clickscore.values.names import fold_name
 from clickscore_training.init.draft import Draft, DraftLine
@@ -60,7 +61,9 @@ def propose_history(draft: Draft, estimator: GainEstimator) -> None:
         draft.lines.append(DraftLine(_unused_name(draft, "interest"), "candidate", interest))
     if len(draft.lines) == num_lines:
         raise InputError("--history found no category to count by, such as a user's or an ad's id; --enable one")
-    draft.has_history = True
+    draft.history = {"delay": HistorySettings().delay}
+    if user and sizes[user] > _MAX_TOPICS:  # with fewer values, it may be a placement, whose counts must not be bounded
+        draft.history["user"] = user
 
 
 def _add_counts(draft: Draft, side: Side, by: list[str], window: str | None = None) -> None:

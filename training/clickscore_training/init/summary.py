@@ -18,7 +18,7 @@ def summarize(draft: Draft, tables: Mapping[str, str], out: Path) -> str:
     ]
     options = [part for entity in draft.used_entities() for part in ("--table", f"{entity}={tables[entity]}")]
     commands = [["train", str(out)], ["serve", *options]]
-    if draft.has_history:
+    if draft.history:
         commands[1:] = [["features", "refresh", str(out), "--out", "history"], [*commands[1], "--history", "history"]]
     sections = {
         "Undecided, by the AUC that each adds to a quick model. Use --enable COLUMN, or edit the file:": (

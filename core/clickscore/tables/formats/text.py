@@ -37,7 +37,7 @@ _NOT_TEXT = {
     rb"ORC[\x00-\x1f].*\0": "is an ORC file; save it as Parquet",
     rb"Obj\x01": "is an Avro file; save it as Parquet",
     rb"ARROW1|\xff\xff\xff\xff": "is an Arrow file; save it as Parquet",
-    rb"SQLite format 3": "is a SQLite database; export the table as CSV or Parquet",
+    rb"SQLite format 3": "is a SQLite database; export the table as CSV or Parquet (--history takes the log)",
     rb"[^\n]*\0": "is not UTF-8 text; save it as UTF-8, without compression or with gzip, or as Parquet",
 }
 
