@@ -18,7 +18,8 @@ from clickscore.history.rows import with_history
 from clickscore.progress import progress, say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import Device, Logits, Scores, probabilities, runtime_options
+from clickscore.runtime.outputs import LOGIT, SCORE_NAMES
+from clickscore.runtime.session import Device, Scores, probabilities, runtime_options
 from clickscore.tables.joins import Joiner, JoinStats
 from clickscore.tables.reader import VERBATIM, TableFile, TableSource, describe_skipped, open_table
 from clickscore.tables.writer import write_table
@@ -37,6 +38,7 @@ class Model:
     def __init__(self, name: str, version: int, bundle: Bundle, batch_rows: int) -> None:
         self.name, self.version, self.manifest = name, version, bundle.manifest
         self._bundle, self._batch_rows = bundle, batch_rows
+        self._score_columns = pl.Schema({SCORE_NAMES[output]: pl.Float64 for output in bundle.manifest.outputs})
 
     def score(
         self, rows: TableSource, tables: Mapping[str, TableSource] | None = None, history: TableSource | None = None
@@ -45,9 +47,15 @@ class Model:
 
         `rows`, each entity's table and `history`, the log that history features count, are each a frame or a path.
         """
+        return self.score_frame(rows, tables, history)[SCORE_NAMES[LOGIT]].to_numpy(writable=True)
+
+    def score_frame(
+        self, rows: TableSource, tables: Mapping[str, TableSource] | None = None, history: TableSource | None = None
+    ) -> pl.DataFrame:
+        """Return every output for each row: `score`, and `conversion` if the model has it. Arguments are `score`'s."""
         files = self._open_table(rows, ())
         scored_chunks = self._score_chunks(files, tables or {}, history, (), JoinStats())
-        scores = np.concatenate([np.empty(0), *(chunk_scores for _, chunk_scores in scored_chunks)])
+        scores = pl.concat([self._score_columns.to_frame(), *(pl.DataFrame(part) for _, part in scored_chunks)])
         for line in describe_skipped(files):
             say(line)
         return scores
@@ -55,7 +63,7 @@ class Model:
     def score_to_file(
         self, rows: str, tables: Mapping[str, str], out: Path, keep: Sequence[str] = (), history: Sequence[str] = ()
     ) -> int:
-        """Write the `keep` columns and a `score` column, in bounded memory, and return the number of rows.
+        """Write the `keep` columns and those of `score_frame`, in bounded memory, and return the number of rows.
 
         `out` changes only if every row is scored.
         """
@@ -64,8 +72,8 @@ class Model:
         inputs = [*(file.address for file in files), *tables.values(), *history]
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
             raise InputError(f"--out {out} is one of the inputs; choose another name")
-        if "score" in keep:
-            raise InputError("--keep score: the output has its own column of that name; rename the input's")
+        if taken := self._score_columns.keys() & keep:
+            raise InputError(f"--keep {min(taken)}: the output has its own column of that name; rename the input's")
         join_stats = JoinStats()
         coverage = CoverageCounter(self._bundle.encoder)
         num_rows = 0
@@ -73,11 +81,11 @@ class Model:
         def frames() -> Iterator[pl.DataFrame]:
             nonlocal num_rows
             for chunk, scores in self._score_chunks(files, tables, history or None, keep, join_stats, coverage):
-                yield pl.DataFrame({name: chunk.columns[VERBATIM + name] for name in keep} | {"score": scores})
-                num_rows += len(scores)
-                advance(len(scores))
+                yield pl.DataFrame({name: chunk.columns[VERBATIM + name] for name in keep} | scores)
+                num_rows += len(chunk)
+                advance(len(chunk))
             if not num_rows:
-                yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | {"score": pl.Float64})
+                yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict(self._score_columns))
 
         with progress("scoring") as advance:
             write_table(frames(), out)
@@ -108,8 +116,8 @@ class Model:
         keep: Sequence[str],
         join_stats: JoinStats,
         coverage: CoverageCounter | None = None,
-    ) -> Iterator[tuple[Chunk, Scores]]:
-        """Join, encode and score the files. Yields each chunk with its scores, and adds to the two counters."""
+    ) -> Iterator[tuple[Chunk, dict[str, Scores]]]:
+        """Join, encode and score the files. Yields each chunk with its score columns, and adds to the two counters."""
         schema = self._bundle.schema
         if unknown := tables.keys() - schema.entities.keys():
             entity = next(iter(unknown))
@@ -135,7 +143,7 @@ class Model:
             if coverage:
                 for start in range(0, len(chunk), SCAN_ROWS):
                     coverage.add(take_batch(columns, slice(start, start + SCAN_ROWS)))
-            yield chunk, probabilities(self._logits(columns, len(chunk)))
+            yield chunk, self._scores(columns, len(chunk))
 
     def _open_table(self, rows: TableSource, keep: Sequence[str]) -> list[TableFile]:
         """Open the rows to score. A model that was trained on files without a header also scores such files."""
@@ -144,21 +152,23 @@ class Model:
         files = open_table(rows, expected)
         headerless = data["columns"]  # the training files' column names, if they had no header
         if headerless and not any(files[0].find(name) for name in expected):
-            if len(files[0].names.all) == len(headerless) - 1:
-                headerless = [name for name in headerless if name != data["label"]]
+            labels = [name for name in (data["label"], data.get("conversion")) if name]
+            if len(files[0].names.all) == len(headerless) - len(labels):
+                headerless = [name for name in headerless if name not in labels]
             return open_table(rows, expected, headerless)
         return files
 
-    def _logits(self, columns: Columns, num_rows: int) -> Logits:
-        """Run the rows graph in parallel batches, and return (num_rows,) logits in the rows' order."""
-        logits = np.empty(num_rows, np.float32)
+    def _scores(self, columns: Columns, num_rows: int) -> dict[str, Scores]:
+        """Run the rows graph in parallel batches, and return each score column in the rows' order."""
+        logits = {name: np.empty(num_rows, np.float32) for name in self.manifest.outputs}
 
         def run(indices: Indices) -> None:
-            logits[indices] = self._bundle.rows_session.logits(take_batch(columns, indices))
+            for name, values in self._bundle.rows_session.outputs(take_batch(columns, indices)).items():
+                logits[name][indices] = values
 
         lengths = {name: column.lengths for name, column in columns.items() if isinstance(column, Ragged)}
         parallel_map(run, self._bundle.batch_limits.groups(lengths, num_rows, self._batch_rows))
-        return logits
+        return {SCORE_NAMES[name]: probabilities(values) for name, values in logits.items()}
 
 
 def load(name: str, version: int | None = None, repository: str | Path = "models", device: Device = "auto") -> Model:

@@ -6,7 +6,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from clickscore.bundle.manifest import Manifest
 from clickscore.errors import InputError, TooLarge, did_you_mean
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 
 T = TypeVar("T")
 
@@ -16,6 +18,8 @@ MAX_CANDIDATES = 10_000
 MAX_BODY_BYTES = 8 * 2**20
 MAX_TIMEOUT_MS = 60_000
 MAX_OBJECTS = 500_000  # arrays and objects in one body: 8 MiB of "{}," would take 200 MB to hold
+
+REPLY_FIELDS = {LOGIT: "scores", CONVERSION_LOGIT: "conversions"}  # by the graph's output
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -37,6 +41,9 @@ class PredictReply(Struct, omit_defaults=True, gc=False):
     model: str
     version: int
     scores: Annotated[list[float], Meta(description="Click probabilities, in the order of the candidates.")]
+    conversions: Annotated[
+        list[float] | None, Meta(description="Probabilities of a conversion given a click, if the version has them.")
+    ] = None
     missing: Annotated[dict[str, list[Any]] | None, Meta(description="Keys that the store lacks, by entity.")] = None
     invalid: Annotated[dict[str, list[Any]] | None, Meta(description="Keys whose record is bad, by entity.")] = None
     incomplete: Annotated[dict[str, list[str]] | None, Meta(description="Columns that a record lacks.")] = None
@@ -47,6 +54,11 @@ class PredictReply(Struct, omit_defaults=True, gc=False):
 
 _decode = msgspec.json.Decoder(PredictRequest).decode
 encode_json = msgspec.json.Encoder().encode
+
+
+def reply_outputs(manifest: Manifest) -> list[str]:
+    """The fields of a version's replies that have a probability for each candidate."""
+    return [REPLY_FIELDS[output] for output in manifest.outputs]
 
 
 def parse_request(body: bytes) -> PredictRequest:

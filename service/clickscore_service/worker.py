@@ -9,7 +9,8 @@ from pathlib import Path
 from clickscore.cpus import lower_thread_priority
 from clickscore.errors import Unavailable
 from clickscore.registry.repository import Repository
-from clickscore.runtime.session import LOGIT, RuntimeOptions
+from clickscore.runtime.outputs import LOGIT
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.batching.admission import AdmissionController
 from clickscore_service.features.drift import publish_drift
 from clickscore_service.lifecycle.idle import IdleWaiter
@@ -53,8 +54,8 @@ class Worker:
 
     def _on_scored(self, prediction: Prediction) -> None:
         """Do all that follows a live prediction: count it, and offer it to the shadow."""
-        servable, scores = prediction.servable, prediction.probabilities[LOGIT]
-        if not len(scores):
+        servable, scores = prediction.servable, prediction.probabilities
+        if not len(scores[LOGIT]):
             return
         servable.drift.observe(prediction.encoded, scores)
         metrics.observe_stages(prediction.stage_seconds)

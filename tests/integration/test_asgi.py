@@ -10,7 +10,8 @@ from time import monotonic
 import pytest
 
 from clickscore.errors import NotFound
-from clickscore.runtime.session import LOGIT, RuntimeOptions
+from clickscore.runtime.outputs import LOGIT
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.messages import parse_request
 from clickscore_service.prediction.pipeline import RequestContext
 from clickscore_service.settings import ServiceSettings, StoreSettings

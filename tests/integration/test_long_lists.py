@@ -165,13 +165,13 @@ def test_explain_runs_long_lists_apart(crossed, tmp_path):
 
 
 def test_a_bundle_checks_long_lists_apart_and_still_every_row(bundle, monkeypatch):
-    golden, shapes, run = bundle.golden[-1], [], bundle.rows_session.logits
+    golden, shapes, run = bundle.golden[-1], [], bundle.rows_session.outputs
     context, candidates = golden.context | {"user.likes": LIKES[:200]}, [*golden.candidates] * 8
     candidates[7] = candidates[7] | {"ad.tags": TAGS}
     requests = [GoldenRequest(context=context, candidates=[each], logits=[]) for each in candidates]
-    wanted = [run(dict.__or__(*bundle.encode(each))).item() for each in requests]
+    wanted = [run(dict.__or__(*bundle.encode(each)))["logit"].item() for each in requests]
     monkeypatch.setattr(
-        bundle.rows_session, "logits", lambda own: shapes.append(own["candidate_list_0"].shape) or run(own)
+        bundle.rows_session, "outputs", lambda own: shapes.append(own["candidate_list_0"].shape) or run(own)
     )
     monkeypatch.setattr(bundle, "_tolerance", 1e-4 * max(map(abs, wanted)))
 

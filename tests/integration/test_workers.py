@@ -254,14 +254,17 @@ def test_series_do_not_grow_with_versions_or_workers_and_go_with_their_model(bun
         metrics.feature_values.labels("passing", f"only_in_{version - 1}", "known").inc()
         totals.add(version - 1, aggregation.report())
         totals.remove(version - 1)  # each version also gets a new worker
-        twin, drift = DriftCounter("passing", version, encoder), DriftCounter("passing", version, encoder)
+        twin, drift = (
+            DriftCounter("passing", version, encoder, ["logit"]),
+            DriftCounter("passing", version, encoder, ["logit"]),
+        )
         twin.flush()
-        drift.observe(None, np.array([0.5]))
+        drift.observe(None, {"logit": np.array([0.5])})
         publish_drift([drift])
         totals.add(version, aggregation.report())
         totals.prune()
         sizes |= {len(series_of(report, "passing")) for report in (aggregation.report(), totals.report())}
-        assert metrics.score_sum.labels("passing", version)._value.get() == 0.5
+        assert metrics.score_sums["logit"].labels("passing", version)._value.get() == 0.5
     assert len(sizes) == 1
 
     metrics.keep_models([])

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from clickscore.errors import Overloaded
-from clickscore.runtime.session import LOGIT, probabilities
+from clickscore.runtime.outputs import LOGIT
+from clickscore.runtime.session import probabilities
 from clickscore_service.batching import admission as limits
 from clickscore_service.batching.admission import AdmissionController
 from clickscore_service.batching.batcher import REQUEST_OVERHEAD_SECONDS, Batcher, ClientDisconnected, Job

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from clickscore.errors import Overloaded
-from clickscore.runtime.session import LOGIT, RuntimeOptions
+from clickscore.runtime.outputs import LOGIT
+from clickscore.runtime.session import RuntimeOptions
 from clickscore_service.features.encoded import EncodedRequest
 from clickscore_service.features.warnings import FeatureWarnings
 from clickscore_service.inference.planner import RunPlan

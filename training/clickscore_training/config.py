@@ -56,7 +56,7 @@ class Experiment(ExperimentData):
 
         This is not part of validation, since a published version's settings must always open.
         """
-        self.model.check_size(self.features, self.training.max_memory_gb)
+        self.model.check_size(self.features, self.training.max_memory_gb, 2 if self.data.conversion else 1)
 
 
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:

@@ -44,11 +44,19 @@ def format_text(result: Published) -> str:
                 for slice_name, meaning in _SLICES.items()
                 if "log_loss" in metrics[slice_name]
             ]
+            if (conversion := metrics.get("conversion")) is not None:
+                lines.append(f"  conversions: {_format_conversions(conversion)}")
     until = f", trained up to {result.trained_until:%Y-%m-%d %H:%M} UTC" if result.trained_until else ""
     lines.append(f"published {result.name} version {result.version}{until}")
     if result.held:
         lines.append(f"it is held; to release it: clickscore models promote {result.name} {result.version}")
     return "\n".join(lines)
+
+
+def _format_conversions(metrics: dict[str, Any]) -> str:
+    if "log_loss" not in metrics:
+        return "not measured, since no held-out click is older than data.conversion_delay"
+    return f"{metrics['conversions']:,} in {metrics['clicks']:,} mature clicks, {_format_metrics(metrics)}"
 
 
 def _format_metrics(metrics: dict[str, Any]) -> str:

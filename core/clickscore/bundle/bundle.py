@@ -13,8 +13,9 @@ from clickscore.bundle.manifest import Manifest, StoredModel
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import BundleError
 from clickscore.runtime.batch_limits import CPU_CELLS, GPU_CELLS, BatchLimits
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore.runtime.padded import PaddedSession
-from clickscore.runtime.session import Logits, RuntimeOptions, Session, SessionRunner
+from clickscore.runtime.session import RuntimeOptions, Session, SessionRunner, Tensors
 
 GOLDEN_FILE = "golden.json"
 # How far a graph's logit may be from PyTorch's. More allows for other hardware's rounding; less catches smaller faults.
@@ -25,11 +26,17 @@ _CHECK_BATCH_ROWS = 512  # more need fewer runs; fewer need less memory
 
 
 class GoldenRequest(StoredModel):
-    """A stored request with every feature inline, and PyTorch's logit for each candidate."""
+    """A stored request with every feature inline, and PyTorch's logits for each candidate."""
 
     context: dict[str, Any]
     candidates: list[dict[str, Any]]
     logits: list[float]
+    conversion_logits: list[float] | None = None
+
+    @property
+    def outputs(self) -> dict[str, list[float]]:
+        """The logits, by the name of the graph's output."""
+        return {LOGIT: self.logits} | ({CONVERSION_LOGIT: self.conversion_logits} if self.conversion_logits else {})
 
 
 GOLDEN_LIST = TypeAdapter(list[GoldenRequest])
@@ -63,7 +70,8 @@ class Bundle:
         try:
             self.encoder = Encoder.load(self.schema, folder)
             max_cells = GPU_CELLS if runtime.cuda else CPU_CELLS
-            self.batch_limits = BatchLimits(self.encoder, self.manifest.config.get("model", {}), max_cells)
+            model, num_outputs = self.manifest.config.get("model", {}), len(self.manifest.outputs)
+            self.batch_limits = BatchLimits(self.encoder, model, max_cells, num_outputs)
             precision = "float16" if runtime.cuda else "int8"
             is_quantized = f"rows_{precision}" in self.manifest.graphs and not runtime.exact
             suffix = f"_{precision}" if is_quantized else ""
@@ -101,23 +109,26 @@ class Bundle:
             context, candidates = self.encode(request)
             inputs = repeat_context(context, len(request.candidates)) | candidates
             for indices, group in self.batch_limits.split(inputs, _CHECK_BATCH_ROWS):
-                for role, logits in self.runner(partial(self._logits_by_role, context, group)).items():
-                    expected = np.take(request.logits, indices)
-                    errors = np.abs(logits - expected)
-                    if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
-                        raise BundleError(f"the {role} graph's logits differ from PyTorch's by {errors.max():.2g}")
+                for role, outputs in self.runner(partial(self._outputs_by_role, context, group)).items():
+                    if not outputs.keys() == request.outputs.keys() == set(self.manifest.outputs):
+                        raise BundleError(f"the {role} graph, the golden requests and the manifest differ in outputs")
+                    for name, logits in outputs.items():
+                        expected = np.take(request.outputs[name], indices)
+                        errors = np.abs(logits - expected)
+                        if not (errors <= np.maximum(self._tolerance, _RELATIVE_TOLERANCE * np.abs(expected))).all():
+                            raise BundleError(f"the {role} graph's {name}s differ from PyTorch's by {errors.max():.2g}")
 
-    def _logits_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Logits]:
+    def _outputs_by_role(self, context: Inputs, inputs: Inputs) -> dict[str, Tensors]:
         """Run each loaded graph. `inputs` are the rows graph's, which repeat `context` for each candidate."""
         candidates = {name: ids for name, ids in inputs.items() if name not in context}
-        logits = {"rows": self.rows_session.logits(inputs)}
+        outputs = {"rows": self.rows_session.outputs(inputs)}
         if self.slate_session:
-            logits["slate"] = self.slate_session.logits(context | candidates)
+            outputs["slate"] = self.slate_session.outputs(context | candidates)
         if self.tower_split:
-            logits["head"] = self.tower_split.head.logits(
+            outputs["head"] = self.tower_split.head.outputs(
                 context | candidates | self.tower_split.tower.outputs(candidates)
             )
-        return logits
+        return outputs
 
 
 def repeat_context(context: Inputs, num_rows: int) -> Inputs:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from clickscore.bundle.metrics import TrainingMetrics
 from clickscore.config import first_problem
 from clickscore.errors import BundleError
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore.schema import ANY_EPOCH, FORMAT_VERSION, SIDES, Schema
 
 MANIFEST_FILE = "manifest.json"
@@ -94,6 +95,11 @@ class Manifest(StoredModel):
         """A digest of what decides the scores: the served files and the schema."""
         files = [(name, self.files[name].sha256) for name in sorted(self.serving_files)]
         return hashlib.sha256(json.dumps([files, self.features.describe()]).encode()).hexdigest()[:16]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the logits that its graphs give."""
+        return (LOGIT, CONVERSION_LOGIT) if self.config.get("data", {}).get("conversion") else (LOGIT,)
 
     @property
     def serving_files(self) -> list[str]:

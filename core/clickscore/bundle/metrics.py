@@ -26,15 +26,27 @@ class Accuracy(_Metrics):
     clicks: int = 0
 
 
+class ConversionAccuracy(_Metrics):
+    """The accuracy of the conversion output, on held-out clicks that are older than `data.conversion_delay`."""
+
+    auc: float | None = None
+    log_loss: float | None = None
+    predicted_over_observed: float | None = None
+    conversion_rate: float | None = None
+    clicks: int = 0
+    conversions: int = 0
+
+
 class SplitAccuracy(Accuracy):
     """The accuracy on the validation or the test rows, and on the cold-start slices of them."""
 
     new_keys: Accuracy = Accuracy()  # rows with a key that training never saw
     no_record: Accuracy = Accuracy()  # rows with an entity that has no record
+    conversion: ConversionAccuracy | None = None
 
 
-class ClickRate(_Metrics):
-    """The training rows' click rate, before non-clicks were sampled down."""
+class MeasuredRate(_Metrics):
+    """A rate among the training rows, with its sampling noise."""
 
     mean: float
     error: float = 0  # the standard error
@@ -46,7 +58,9 @@ class QuantizationCheck(_Metrics):
     precision: str
     auc_lost: float
     clicks_changed: float  # as a share of the predicted clicks
-    largest_logit_error: float
+    conversion_auc_lost: float | None = None
+    conversions_changed: float | None = None
+    largest_logit_error: float  # of either output
     logit_tolerance: float  # what a server allows those graphs, on the golden requests
 
 
@@ -55,7 +69,8 @@ class TrainingMetrics(_Metrics):
 
     valid: SplitAccuracy
     test: SplitAccuracy | None
-    click_rate: ClickRate
+    click_rate: MeasuredRate  # before non-clicks were sampled down
+    conversion_rate: MeasuredRate | None = None  # among the clicks whose conversions were learned
     rows_per_second: float = 0
     best_epoch: int = 0
     epochs: list[dict[str, int | float | None]] = Field(default_factory=list)  # `train_loss`, and an Accuracy's figures

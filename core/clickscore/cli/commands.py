@@ -33,7 +33,7 @@ def score(
     device: DeviceName = "auto",
     repository: RepositoryPath = DEFAULT_REPOSITORY,
 ) -> None:
-    """Write a click probability for each row of a file."""
+    """Write a click probability for each row of a file, and a conversion's if the model has it."""
     from clickscore.progress import say
     from clickscore.scoring import load
     from clickscore.tables.joins import parse_table_options

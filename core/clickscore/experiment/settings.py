@@ -49,11 +49,18 @@ class DataConfig(BaseConfig):
     weight: Name | None = None
     window: Duration | None = None  # train on only this much of the log's end
     label_delay: Duration | None = None  # leave out this much of the end, whose clicks may not have arrived
+    conversion: Name | None = None  # a second label, which is 1 only where the click is
+    conversion_delay: Duration | None = None  # this much of the end teaches clicks alone
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.window or self.label_delay or self.time_format) and not self.time:
             raise ValueError("'window', 'label_delay' and 'time_format' need 'time'")
+        if self.conversion_delay and not (self.conversion and self.time):
+            raise ValueError("'conversion_delay' needs 'conversion' and 'time'")
+        others = filter(None, [self.label, self.time, self.weight])
+        if self.conversion and fold_name(self.conversion) in map(fold_name, others):
+            raise ValueError("'conversion' must be a column of its own, not the label, the time or the weight")
         return self
 
 
@@ -133,8 +140,9 @@ class ExperimentData(BaseConfig):
             columns = self.features.column_sides
         except ValidationError as error:
             raise ValueError(first_problem(error)) from None
-        if fold_name(self.data.label) in map(fold_name, columns):
-            raise ValueError(f"the label '{self.data.label}' cannot also be a feature")
+        for role, name in (("label", self.data.label), ("conversion", self.data.conversion)):
+            if name and fold_name(name) in map(fold_name, columns):
+                raise ValueError(f"the {role} '{name}' cannot also be a feature")
         return self
 
     @cached_property

@@ -35,7 +35,7 @@ class _Timelines:
     @property
     def is_first(self) -> NDArray[np.bool_]:
         """Whether the event at each place is its key's first."""
-        return np.diff(self._sorted.to_numpy() >> _INDEX_BITS, prepend=-1).astype(bool)
+        return np.asarray(np.diff(self._sorted.to_numpy() >> _INDEX_BITS, prepend=-1), bool)
 
     def event_at(self, places: Indices) -> Indices:
         return self._sorted.to_numpy().take(places, mode="clip").astype(np.uint32)

@@ -37,10 +37,10 @@ class BatchLimits:
     """One model's limit on the size of a run, in cells. Safe to call from several threads.
 
     `model` is the manifest's model settings. Where a method takes `slate`, that means a run with one row of context, so
-    what depends on the context alone is not counted for each row.
+    what depends on the context alone is not counted for each row. Each of `num_outputs` has crosses of its own.
     """
 
-    def __init__(self, encoder: Encoder, model: Mapping[str, Any], max_cells: int) -> None:
+    def __init__(self, encoder: Encoder, model: Mapping[str, Any], max_cells: int, num_outputs: int = 1) -> None:
         specs = {field.name: spec for spec in encoder.input_specs() for field in spec.fields}
         lists = {name: spec for name, spec in specs.items() if spec.is_list}
         self.max_cells = max_cells
@@ -60,7 +60,7 @@ class BatchLimits:
                 terms[(spec.name,), is_context_only] += len(attended) * (3 * width + _CELLS_PER_ATTENDED_ID)
                 terms[(spec.name,), False] += len(attended) * _CELLS_PER_MATCH
         for cross in _crosses(model, list(specs)) if lists else ():
-            terms[_term_key([specs[name] for name in cross])] += _CELLS_PER_COMBINATION
+            terms[_term_key([specs[name] for name in cross])] += num_outputs * _CELLS_PER_COMBINATION
         self._terms = [(names, is_context_only, cells) for (names, is_context_only), cells in terms.items() if names]
         self._large_crosses = [
             names for names, _, _ in self._terms if prod(map(self.max_lengths.__getitem__, names)) > MAX_COMBINATIONS

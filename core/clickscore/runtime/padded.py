@@ -12,7 +12,8 @@ from onnxruntime import OrtValue, RunOptions
 
 from clickscore.encoding.encoder import Inputs
 from clickscore.runtime.batch_limits import BatchLimits
-from clickscore.runtime.session import LOGIT, Logits, Session, Tensors, capture_lock
+from clickscore.runtime.outputs import LOGIT
+from clickscore.runtime.session import Logits, Session, Tensors, capture_lock
 
 # The fixed shapes. More of them waste less work on padding; fewer need less device memory and a shorter warm-up.
 BATCH_SIZES = (16, 128, 512, 2048)

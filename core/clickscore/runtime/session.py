@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnxruntime.datasets import get_example
 
 from clickscore.errors import InputError
+from clickscore.runtime.outputs import LOGIT, PROBABILITY
 
 Logits = NDArray[np.float32]
 Tensors = dict[str, NDArray[Any]]
@@ -21,9 +22,6 @@ Scores = NDArray[np.float64]
 Device = Literal["auto", "cpu", "cuda"]
 # Calls a function on the thread that runs graphs, and returns its result.
 SessionRunner = Callable[[Callable[[], Any]], Any]
-
-# The outputs of a model's graph. The probability is for other runtimes: see `probabilities`.
-LOGIT, PROBABILITY = "logit", "probability"
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 

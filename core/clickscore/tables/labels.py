@@ -1,9 +1,9 @@
-"""Parse a log's label and weight columns."""
+"""Parse a log's label, conversion and weight columns."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clickscore.errors import BadValue, quote
+from clickscore.errors import BadColumn, BadValue, quote
 from clickscore.values.chunks import Chunk
 from clickscore.values.scalars import canonical_text, number
 
@@ -18,15 +18,35 @@ def read_clicks(chunk: Chunk, name: str, seen_labels: set[float]) -> NDArray[np.
 
     Pass the same `seen_labels` for every chunk of a log. It gathers the values, so that a mix of 0 and -1 is refused.
     """
+    return _read_labels(chunk, name, seen_labels, "click")
 
+
+def read_conversions(chunk: Chunk, name: str, clicks: NDArray[np.bool_], seen_labels: set[float]) -> NDArray[np.bool_]:
+    """Parse a conversion column as a label, which may be 1 only where `clicks` is.
+
+    An empty cell is no conversion, since a left join to a table of conversions leaves every other row empty.
+    """
+    conversions = _read_labels(chunk, name, seen_labels, "conversion", may_be_empty=True)
+    if (unclicked := conversions & ~clicks).any():
+        problem = "a conversion with no click; count only those that follow a click, and write 0 for the others"
+        raise BadColumn(chunk.location(int(unclicked.argmax())), name, problem)
+    return conversions
+
+
+def _read_labels(
+    chunk: Chunk, name: str, seen_labels: set[float], event: str, may_be_empty: bool = False
+) -> NDArray[np.bool_]:
     def parse_label(value: object) -> float:
-        label = _LABELS.get((canonical_text(value) or "").lower())
+        text = canonical_text(value)
+        if text is None and may_be_empty:
+            return 0
+        label = _LABELS.get((text or "").lower())
         if label is None:
-            found = "it is empty" if canonical_text(value) is None else f"got {quote(value)}"
+            found = "it is empty" if text is None else f"got {quote(value)}"
             raise BadValue(f"a label is 0/1, -1/1 or true/false; {found}")
         seen_labels.add(label)
         if {0.0, -1.0} <= seen_labels:
-            raise BadValue("the label holds both 0 and -1; use one of them for 'no click'")
+            raise BadValue(f"the label holds both 0 and -1; use one of them for 'no {event}'")
         return label
 
     return chunk.floats(name, parse_label) > 0

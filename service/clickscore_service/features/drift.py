@@ -3,12 +3,13 @@
 Requests are buffered and counted many at a time, since NumPy's fixed cost for a call would dwarf one request's work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from clickscore.encoding.encoder import Encoder, InputSpec
 from clickscore.encoding.ragged import PADDING, IdArray
+from clickscore.runtime.outputs import LOGIT
 from clickscore.runtime.session import Scores
 from clickscore_service.features.encoded import ID_BYTES, EncodedRequest, concat_lists
 from clickscore_service.observability import metrics
@@ -56,6 +57,27 @@ class _StateCounter:
         self._counts[:] = 0
 
 
+class _ScoreCounter:
+    """Counts one output's scores in a histogram's buckets, and adds them up."""
+
+    def __init__(self, output: str, version_labels: tuple[str, str]) -> None:
+        self.output, self._labels = output, version_labels
+        self._cumulative_buckets = np.zeros(len(_SCORE_BOUNDS), np.int64)
+        self._sum = 0.0
+
+    def add(self, parts: list[Scores]) -> None:
+        scores = np.sort(np.concatenate(parts))
+        self._sum += float(scores.sum())
+        self._cumulative_buckets += scores.searchsorted(_SCORE_BOUNDS, "right")
+
+    def publish(self) -> None:
+        """Add the counts to the metrics, and start again from zero."""
+        metrics.score_sums[self.output].labels(*self._labels).inc(self._sum)
+        for bound, count in zip(_BOUND_LABELS, self._cumulative_buckets.tolist(), strict=True):
+            metrics.score_buckets[self.output].labels(*self._labels, bound).inc(count)
+        self._cumulative_buckets[:], self._sum = 0, 0.0
+
+
 class DriftCounter:
     """One version's counts of scores and feature states since they were last published. Use it on the event loop only.
 
@@ -63,20 +85,19 @@ class DriftCounter:
     number with another, leaves nothing wrong.
     """
 
-    def __init__(self, name: str, version: int, encoder: Encoder) -> None:
+    def __init__(self, name: str, version: int, encoder: Encoder, outputs: Sequence[str]) -> None:
         self._state_counters = [_StateCounter(name, spec) for spec in encoder.input_specs()]
         self.version_labels = (name, str(version))
         self.feature_labels = {(name, field.name) for spec in encoder.input_specs() for field in spec.fields}
-        self._cumulative_buckets = np.zeros(len(_SCORE_BOUNDS), np.int64)
-        self._score_sum = 0.0
+        self._score_counters = [_ScoreCounter(output, self.version_labels) for output in outputs]
         self._requests: list[EncodedRequest] = []
-        self._scores: list[Scores] = []
+        self._scores: list[Mapping[str, Scores]] = []
         self._buffered_rows = 0
 
-    def observe(self, request: EncodedRequest | None, scores: Scores) -> None:
+    def observe(self, request: EncodedRequest | None, scores: Mapping[str, Scores]) -> None:
         """Buffer a scored request for counting. Without `request`, as for a shadow, only the scores are counted.
 
-        Neither is copied, so the caller must not change them afterwards.
+        `scores` are by the graph's output. Neither is copied, so the caller must not change them afterwards.
         """
         if request:
             self._requests.append(request)
@@ -85,15 +106,14 @@ class DriftCounter:
             for packed in request.candidate_vectors.values():
                 self._buffered_rows += request.num_rows * len(packed[0]) // (ID_BYTES * _MEMBERS_PER_ROW)
         self._scores.append(scores)
-        self._buffered_rows += len(scores) + _ROWS_PER_REQUEST
+        self._buffered_rows += len(scores[LOGIT]) + _ROWS_PER_REQUEST
         if self._buffered_rows > _MAX_BUFFERED_ROWS:
             self._count_buffer()
 
     def _count_buffer(self) -> None:
         if self._scores:
-            scores = np.sort(np.concatenate(self._scores))
-            self._score_sum += float(scores.sum())
-            self._cumulative_buckets += scores.searchsorted(_SCORE_BOUNDS, "right")
+            for counter in self._score_counters:
+                counter.add([scores[counter.output] for scores in self._scores])
         if self._requests:
             self._count_states()
         self._requests, self._scores, self._buffered_rows = [], [], 0
@@ -117,10 +137,8 @@ class DriftCounter:
         self._count_buffer()
         for counter in self._state_counters:
             counter.publish()
-        metrics.score_sum.labels(*self.version_labels).inc(self._score_sum)
-        for bound, count in zip(_BOUND_LABELS, self._cumulative_buckets.tolist(), strict=True):
-            metrics.scores.labels(*self.version_labels, bound).inc(count)
-        self._cumulative_buckets[:], self._score_sum = 0, 0.0
+        for score_counter in self._score_counters:
+            score_counter.publish()
 
 
 def publish_drift(counters: Sequence[DriftCounter]) -> None:

@@ -14,6 +14,7 @@ from clickscore.bundle.bundle import Bundle, repeat_context
 from clickscore.encoding.encoder import Inputs
 from clickscore.encoding.fields import Field
 from clickscore.errors import InputError
+from clickscore.runtime.outputs import SCORE_NAMES
 from clickscore.runtime.session import Scores, probabilities
 from clickscore.schema import Side
 from clickscore.sources import FromHistory, FromMap, FromRecord
@@ -76,7 +77,8 @@ async def explain(
     for group in fetched.candidates:
         descriptions = describe_rows(group, [states[len(explained) + offset] for offset in range(len(group.indices))])
         for index, features in zip(group.indices, descriptions, strict=True):
-            explained[index] = {"score": float(scores[len(explained)]), "features": features}
+            row_scores = {name: float(column[len(explained)]) for name, column in scores.items()}
+            explained[index] = {**row_scores, "features": features}
     biases = [
         {
             "feature": name,
@@ -93,15 +95,15 @@ async def explain(
     } | fetched.warnings.reply_fields()
 
 
-def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[Scores, dict[int, dict[str, str]]]:
-    """Each candidate's score and its features' states, by the index of its encoded row."""
-    scores = np.empty(encoded.num_rows)
+def _scores_and_states(bundle: Bundle, encoded: EncodedRequest) -> tuple[dict[str, Scores], dict[int, dict[str, str]]]:
+    """Each candidate's scores and its features' states, by the index of its encoded row."""
+    scores = {SCORE_NAMES[name]: np.empty(encoded.num_rows) for name in bundle.manifest.outputs}
     states: dict[int, dict[str, str]] = {}
     for indices in bundle.batch_limits.groups(encoded.list_lengths(), encoded.num_rows, _ROWS_PER_RUN):
         candidates = encoded.candidate_inputs(indices)
-        scores[indices] = probabilities(
-            bundle.rows_session.logits(repeat_context(encoded.context, len(indices)) | candidates)
-        )
+        outputs = bundle.rows_session.outputs(repeat_context(encoded.context, len(indices)) | candidates)
+        for name, logits in outputs.items():
+            scores[SCORE_NAMES[name]][indices] = probabilities(logits)
         states |= {
             index: _row_states(bundle, "candidate", candidates, offset) for offset, index in enumerate(indices.tolist())
         }
@@ -164,10 +166,14 @@ def _value_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _scores_text(candidate: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {candidate[name]:.6g}" for name in SCORE_NAMES.values() if name in candidate)
+
+
 def as_text(explanation: dict[str, Any]) -> str:
     """Format the result of `explain` for a terminal. The caller must have added `model` and `version` to it."""
     sections = {"context": explanation["context"]} | {
-        f"candidates[{index}]: score {candidate['score']:.6g}": candidate["features"]
+        f"candidates[{index}]: {_scores_text(candidate)}": candidate["features"]
         for index, candidate in enumerate(explanation["candidates"])
     }
     width = max(len(entry["feature"]) for entries in sections.values() for entry in entries)

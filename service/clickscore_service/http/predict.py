@@ -13,7 +13,7 @@ from clickscore_service.http.kserve.routes import version_number
 from clickscore_service.http.pacing import RefusalPacer
 from clickscore_service.http.protocol import REFUSAL, REQUEST_CONTEXT
 from clickscore_service.lifecycle.routing import loaded_version
-from clickscore_service.messages import PredictRequest, encode_json, parse_request
+from clickscore_service.messages import PredictRequest, encode_json, parse_request, reply_outputs
 from clickscore_service.prediction.pipeline import RequestContext
 from clickscore_service.worker import Worker
 
@@ -65,6 +65,6 @@ class PredictEndpoint:
         self, match: re.Match[str], body: bytes, headers: dict[bytes, bytes]
     ) -> tuple[InferRequest, PredictRequest]:
         name, version = match[1], version_number(match[2])
-        schema = loaded_version(name, self._manager.find(name).routing, version).manifest.features
-        infer = InferRequest(body, headers)
-        return infer, infer.request(schema, name, version)
+        manifest = loaded_version(name, self._manager.find(name).routing, version).manifest
+        infer = InferRequest(body, headers, reply_outputs(manifest))
+        return infer, infer.request(manifest.features, name, version)

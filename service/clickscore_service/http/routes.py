@@ -13,6 +13,7 @@ from clickscore.registry.status import VersionStatus
 from clickscore_service.http.openapi import problem_responses
 from clickscore_service.http.scrape import MetricsCollector
 from clickscore_service.lifecycle.reconciler import ModelReconciler
+from clickscore_service.messages import reply_outputs
 from clickscore_service.worker import Worker
 
 
@@ -36,6 +37,7 @@ class ModelDetail(ModelSummary):
     """A model's summary, with its served version's figures, features and an example request."""
 
     type: str | None = None
+    outputs: list[str] | None = None  # the fields of a reply that have a value for each candidate
     device: str
     trained_until: datetime | None = None
     metrics: dict[str, Any] | None = None
@@ -94,6 +96,7 @@ def build_routes(worker: Worker) -> APIRouter:
             manifest = served.manifest
             detail |= {
                 "type": manifest.config["model"]["type"],
+                "outputs": reply_outputs(manifest),
                 "trained_until": manifest.trained_until,
                 "metrics": manifest.metrics.model_dump(include={"valid", "test"}),
                 "features": manifest.features.describe(),

@@ -46,6 +46,7 @@ def _model_gauges(manager: ModelManager) -> Iterator[Metric]:
     newest = gauge("version_number", "The newest version in each state.", "state")
     until = gauge("trained_until_timestamp_seconds", "The time of the last row that the served version learned from.")
     rate = gauge("training_click_rate", "The click rate of the served version's training rows.")
+    conversion_rate = gauge("training_conversion_rate", "The conversion rate of the served version's training clicks.")
     shares = gauge(
         "feature_training_share", "The share of values in each state on validation rows.", "feature", "state"
     )
@@ -59,9 +60,11 @@ def _model_gauges(manager: ModelManager) -> Iterator[Metric]:
             newest.add_metric([name, state], version)
         if served := model.routing.served:
             rate.add_metric([name], served.manifest.metrics.click_rate.mean)
+            if served.manifest.metrics.conversion_rate:
+                conversion_rate.add_metric([name], served.manifest.metrics.conversion_rate.mean)
             if served.manifest.trained_until:
                 until.add_metric([name], served.manifest.trained_until.timestamp())
             for feature, coverage in served.manifest.coverage.items():
                 for value_state, share in coverage:
                     shares.add_metric([name, feature, value_state], share)
-    yield from (states, newest, until, rate, shares)
+    yield from (states, newest, until, rate, conversion_rate, shares)

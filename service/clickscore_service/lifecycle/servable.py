@@ -58,7 +58,7 @@ class Servable:
             self.manifest, self._golden = bundle.manifest, bundle.golden[0]
             self.assembler = FeatureAssembler(bundle.encoder, resources.store, record_cache)
             self.stored_entities = stored_entities(bundle.schema)
-            self.drift = DriftCounter(name, version, bundle.encoder)
+            self.drift = DriftCounter(name, version, bundle.encoder, bundle.manifest.outputs)
             self._release_files = loading.pop_all().close
 
     async def warm_caches(self, served: "Servable | None", max_seconds: float) -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, disable_created_metrics
 from prometheus_client.metrics import MetricWrapperBase
 
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore_service.observability.histogram import Histogram, HistogramSeries
 
 M = TypeVar("M", bound=MetricWrapperBase)
@@ -66,12 +67,18 @@ canary_fallbacks = counter(
     "canary_fallbacks", "Requests that the canary refused and the served version answered.", "model"
 )
 shadow_requests = counter("shadow_requests", "Requests offered to the shadow version, by outcome.", "model", "outcome")
-shadow_difference = _histogram(
-    "shadow_difference",
-    "A request's mean absolute difference between shadow and live scores.",
-    (1e-6, 1e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3),
-    "model",
-)
+shadow_differences = {  # by the graph's output, as are `score_buckets` and `score_sums`
+    output: _histogram(
+        name,
+        f"A request's mean absolute difference between shadow and live {meaning}.",
+        (1e-6, 1e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3),
+        "model",
+    )
+    for output, name, meaning in [
+        (LOGIT, "shadow_difference", "scores"),
+        (CONVERSION_LOGIT, "shadow_conversion_difference", "conversion scores"),
+    ]
+}
 
 cache_hits = counter("cache_hits", "Records found in the cache.", "entity")
 cache_misses = counter("cache_misses", "Records that a cached entity had to read from the store.", "entity")
@@ -90,8 +97,14 @@ history_last_impression = gauge(
     "history_last_impression_timestamp_seconds", "The time of the last row that it has counted.", "model"
 )
 
-scores = counter("scores", "Scores at or below `le`; use it as a histogram's buckets.", "model", "version", "le")
-score_sum = counter("score_sum", "The sum of all scores.", "model", "version")
+score_buckets = {
+    LOGIT: counter("scores", "Scores at or below `le`; use it as a histogram's buckets.", "model", "version", "le"),
+    CONVERSION_LOGIT: counter("conversion_scores", "Conversion scores at or below `le`.", "model", "version", "le"),
+}
+score_sums = {
+    LOGIT: counter("score_sum", "The sum of all scores.", "model", "version"),
+    CONVERSION_LOGIT: counter("conversion_score_sum", "The sum of all conversion scores.", "model", "version"),
+}
 feature_values = counter(
     "feature_values", "Values scored, by state: known, unseen or missing.", "model", "feature", "state"
 )
@@ -134,7 +147,7 @@ def set_history_ages(ages: Mapping[str, tuple[bool, float, float]]) -> None:
 
 def keep_versions(versions: Collection[tuple[str, str]], features: Collection[tuple[str, str]]) -> None:
     """Drop the series of all other versions and features. Each comes after its model's name."""
-    for metric in (scores, score_sum):
+    for metric in (*score_buckets.values(), *score_sums.values()):
         _keep_series(metric, ("model", "version"), versions)
     _keep_series(feature_values, ("model", "feature"), features)
 

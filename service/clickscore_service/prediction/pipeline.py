@@ -10,7 +10,6 @@ from time import monotonic
 import numpy as np
 
 from clickscore.errors import BundleError, DeadlinePassed
-from clickscore.runtime.session import LOGIT
 from clickscore_service.batching.admission import SMALL_LIST_BYTES, AdmissionController, Permit
 from clickscore_service.batching.batcher import Job, Probabilities
 from clickscore_service.features.assembler import FetchedFeatures
@@ -74,7 +73,8 @@ class ScoringPipeline:
                 looked_up = monotonic()
                 encoded = await assembler.encode(features)
                 if not encoded.num_rows:
-                    return Prediction(request, context, servable, features, encoded, {LOGIT: np.empty(0)})
+                    no_scores = {name: np.empty(0) for name in servable.manifest.outputs}
+                    return Prediction(request, context, servable, features, encoded, no_scores)
                 if encoded.list_widths:
                     plan = self._admit_lists(permit, engine, encoded, deadline - monotonic())
                 queued = monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from clickscore import errors
-from clickscore.runtime.session import LOGIT
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore_service.batching.batcher import ClientDisconnected
 from clickscore_service.lifecycle.manager import ModelManager
 from clickscore_service.lifecycle.routing import choose_version
@@ -69,6 +69,8 @@ class Predictor:
                 metrics.canary_fallbacks.labels(name).inc()
             scores = prediction.probabilities[LOGIT].tolist()
             reply = PredictReply(name, servable.version, scores, **prediction.features.warnings.reply_fields())
+            if CONVERSION_LOGIT in prediction.probabilities:
+                reply.conversions = prediction.probabilities[CONVERSION_LOGIT].tolist()
         except Exception as error:
             self.count_failure(error, context, name)
             raise

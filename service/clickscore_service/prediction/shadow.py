@@ -6,8 +6,8 @@ from time import monotonic
 import numpy as np
 
 from clickscore.errors import ClickscoreError, DeadlinePassed, Overloaded
-from clickscore.runtime.session import LOGIT, Scores
 from clickscore_service.batching.admission import AdmissionController
+from clickscore_service.batching.batcher import Probabilities
 from clickscore_service.lifecycle.servable import Servable
 from clickscore_service.messages import PredictRequest
 from clickscore_service.observability import logs, metrics
@@ -34,12 +34,12 @@ class ShadowScorer:
             metrics.shadow_requests.labels(shadow.name, "dropped").inc()
             return
         shadow.leases.acquire()  # now, since it may be unloaded before the task starts
-        task = asyncio.create_task(self._compare(shadow, live.request, live.probabilities[LOGIT]))
+        task = asyncio.create_task(self._compare(shadow, live.request, live.probabilities))
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
         task.add_done_callback(shadow.leases.release)
 
-    async def _compare(self, shadow: Servable, live_request: PredictRequest, live_scores: Scores) -> None:
+    async def _compare(self, shadow: Servable, live_request: PredictRequest, live: Probabilities) -> None:
         request = PredictRequest(live_request.candidates, context=live_request.context, timeout_ms=_TIMEOUT_MS)
         try:
             prediction = await self._pipeline.score(shadow, request, RequestContext(monotonic()))
@@ -50,7 +50,8 @@ class ShadowScorer:
             if not isinstance(error, ClickscoreError):
                 logs.exception("the shadow failed", model=shadow.name)
         else:
-            scores = prediction.probabilities[LOGIT]
+            scores = prediction.probabilities
             shadow.drift.observe(None, scores)
             metrics.shadow_requests.labels(shadow.name, "scored").inc()
-            metrics.shadow_difference.labels(shadow.name).observe(np.abs(scores - live_scores).mean())
+            for name in scores.keys() & live.keys():
+                metrics.shadow_differences[name].labels(shadow.name).observe(np.abs(scores[name] - live[name]).mean())

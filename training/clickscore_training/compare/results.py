@@ -41,6 +41,10 @@ class VariantResult:
     valid_log_loss: SeedStats | None
     latency_ms: float
     p_value: float | None = None  # of its AUC against the best variant's
+    # With `data.conversion`, on the reported split's mature clicks, or on the validation clicks if it has none.
+    conversion_auc: SeedStats | None = None
+    conversion_log_loss: SeedStats | None = None
+    conversion_predicted_over_observed: SeedStats | None = None
 
 
 @dataclass(frozen=True)

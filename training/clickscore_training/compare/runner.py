@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from clickscore.bundle.metrics import ConversionAccuracy
 from clickscore.errors import InputError, did_you_mean
 from clickscore.progress import say
 from clickscore.registry.repository import Repository
@@ -91,18 +92,19 @@ class ComparisonRunner:
             )
         runs = []
         for seed in range(experiment.training.seed, experiment.training.seed + seeds):
-            logits, time_slate = self._train(_with_training(experiment, seed=seed), dataset, ancestors)
+            logits, conversions, time_slate = self._train(_with_training(experiment, seed=seed), dataset, ancestors)
             valid = outcomes["valid"].measure(logits["valid"])
             user_auc = None if users is None else per_user_auc(outcomes[split], logits[split], users)
             runs.append(
                 outcomes[split].measure(logits[split])
                 | {"user_auc": user_auc}
                 | {f"valid_{key}": value for key, value in valid.items()}
+                | {f"conversion_{key}": value for key, value in conversions.model_dump().items()}
             )
             say(f"{name}, seed {seed}: validation log loss {valid['log_loss']:.5f}")
 
         def over_seeds(metric: str) -> SeedStats | None:
-            return SeedStats.of([run[metric] for run in runs])
+            return SeedStats.of([run.get(metric) for run in runs])
 
         return VariantResult(
             name=name,
@@ -114,17 +116,23 @@ class ComparisonRunner:
             valid_auc=over_seeds("valid_auc"),
             valid_log_loss=over_seeds("valid_log_loss"),
             latency_ms=time_slate(),
+            conversion_auc=over_seeds("conversion_auc"),
+            conversion_log_loss=over_seeds("conversion_log_loss"),
+            conversion_predicted_over_observed=over_seeds("conversion_predicted_over_observed"),
         )
 
     def _train(
         self, experiment: Experiment, dataset: Dataset, ancestors: WarmStartAndTeacher
-    ) -> tuple[dict[Split, Floats], Callable[[], float]]:
-        """Trains once, silently. Returns the held-out rows' logits, and a function that times a slate."""
+    ) -> tuple[dict[Split, Floats], ConversionAccuracy, Callable[[], float]]:
+        """Trains once, silently. Returns the held-out rows' logits, any conversion metrics, and a slate's timer."""
         if isinstance(experiment.model, GBDTConfig):
-            return fit_gbdt(experiment, experiment.model, dataset)
+            logits, time_slate = fit_gbdt(experiment, experiment.model, dataset)
+            return logits, ConversionAccuracy(), time_slate
         with TemporaryDirectory(dir=self._scratch) as checkpoints, redirect_stderr(StringIO()):
             result = Trainer(experiment, dataset, ancestors, self._dist_context, Path(checkpoints)).fit()
-        return result.logits, partial(slate_ms, result.model, dataset)
+        measured = [split.conversion for split in (result.metrics.test, result.metrics.valid) if split]
+        conversions = next((accuracy for accuracy in measured if accuracy and accuracy.clicks), ConversionAccuracy())
+        return result.logits, conversions, partial(slate_ms, result.model, dataset)
 
 
 def _with_training(experiment: Experiment, **training: object) -> Experiment:

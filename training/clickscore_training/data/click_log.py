@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,15 @@ from clickscore.errors import InputError
 from clickscore.experiment.settings import resolve_patterns
 from clickscore.schema import Schema
 from clickscore.tables.joins import JoinedChunk, Joiner, in_some_file
-from clickscore.tables.labels import read_clicks, read_weights
+from clickscore.tables.labels import read_clicks, read_conversions, read_weights
 from clickscore.tables.reader import TableFile, TableSource, open_table
 from clickscore.values.chunks import Chunk, Indices
 from clickscore.values.times import Times, read_times
 from clickscore_training.config import Experiment
 from clickscore_training.data.history import LogHistory
 from clickscore_training.data.learned_rows import HashedColumn
-from clickscore_training.data.shards import Labels
-from clickscore_training.data.split import Split, choose_split_rule
+from clickscore_training.data.shards import IMMATURE, Labels
+from clickscore_training.data.split import MAX_TIME, Split, choose_split_rule
 from clickscore_training.data.splitmix import row_hash_uniform
 
 SPLITS: tuple[Split, ...] = ("train", "valid", "test")
@@ -34,6 +34,13 @@ class LogChunk:
     chunk: JoinedChunk
     labels: Labels
     draws: NDArray[np.float64]  # each row's `row_hash_uniform`, for samples that are the same in every run
+
+    def where(self, mask: NDArray[np.bool_]) -> "LogChunk":
+        """The rows in a mask."""
+        kept = self.chunk.where(mask)
+        matches = {entity: indices[mask] for entity, indices in self.chunk.table_indices.items()}
+        chunk = replace(self.chunk, columns=kept.columns, row_numbers=kept.row_numbers, table_indices=matches)
+        return LogChunk(self.split, chunk, self.labels.take(mask), self.draws[mask])
 
 
 class ClickLog:
@@ -50,7 +57,7 @@ class ClickLog:
         self.tables = experiment.tables(folder)
         self.time_format = experiment.features.time_format
         self._folder, self._work = folder, work
-        self._label_columns = [name for name in (self.data.label, self.data.time, self.data.weight) if name]
+        self._label_columns = [*filter(None, [self.data.label, self.data.time, self.data.weight, self.data.conversion])]
         self._open(experiment.features, self.tables)
         self._check_no_overlap()
         self.split_rule = choose_split_rule(self.data, self.time_format, self.files)
@@ -58,6 +65,8 @@ class ClickLog:
         self._set_schema(experiment.features, self.tables)
         # For a split that `narrow_split` has narrowed: which of the rows that the split rule gives it remain in it.
         self._held_out_masks: dict[Split, NDArray[np.bool_]] = {}
+        # The time up to which an ancestor has learned conversions. No training row until then may validate them.
+        self.conversions_learned_until = -MAX_TIME
 
     def _open(self, schema: Schema, tables: Mapping[str, TableSource]) -> None:
         """Set `files` and `joiner` for a schema's features."""
@@ -136,16 +145,27 @@ class ClickLog:
         other._held_out_masks = self._held_out_masks | {split: kept}
         return other
 
+    def with_conversions_learned(self, until: int) -> "ClickLog":
+        """A copy that knows of an ancestor that has learned conversions up to a time."""
+        other = copy(self)
+        other.conversions_learned_until = max(self.conversions_learned_until, until)
+        return other
+
     def read(self, splits: Collection[Split], extra_columns: Iterable[str] = ()) -> Iterator[LogChunk]:
         """Yield the rows of these splits in the files' order, so chunks of different splits may alternate.
 
         `extra_columns` names columns to read besides those that the features and labels need.
         """
-        seen_labels: set[float] = set()
+        seen_labels, seen_conversions = set[float](), set[float]()
         for split, chunk, times, draws in self._split_chunks(splits, [*self._label_columns, *extra_columns]):
             clicks = read_clicks(chunk, self.data.label, seen_labels)
             weights = read_weights(chunk, self.data.weight)
-            yield LogChunk(split, self.joiner.join(chunk), Labels(clicks, weights.astype(np.float32), times), draws)
+            labels = Labels(clicks, weights.astype(np.float32), times)
+            if self.data.conversion:
+                conversions = read_conversions(chunk, self.data.conversion, clicks, seen_conversions).astype(np.int8)
+                conversions[~self.split_rule.is_mature(split, times)] = IMMATURE
+                labels = labels._replace(conversions=conversions)
+            yield LogChunk(split, self.joiner.join(chunk), labels, draws)
 
     def read_unused(self, entities: Collection[str]) -> Iterator[tuple[dict[str, Indices], NDArray[np.bool_]]]:
         """Read the rows that `window` and `label_delay` leave out of `data.train`.

@@ -19,6 +19,7 @@ from clickscore.values.chunks import Chunk
 from clickscore.values.hashing import NOT_FOUND, Hashes, find_sorted, read_hashes, text_hash
 from clickscore.values.scalars import canonical_text, read_numbers
 from clickscore.values.times import Times, read_times
+from clickscore_training.data.split import MAX_TIME
 from clickscore_training.data.splitmix import mix_bits
 
 # A column that goes into a row's hash: its name, how it is parsed, and its format if it is a time.
@@ -130,6 +131,7 @@ class LearnedRows:
     until: TimeCutoff | None  # None if some rows had no time, or had it in another column or format
     samples: Mapping[tuple[HashedColumn, ...], RowSample]  # by the columns that were hashed
     unsampled: frozenset[Format1Rows] = frozenset()  # one for each version of format 1 in the lineage
+    conversions_until: int | None = None  # the time, as in `until`, of the last row that taught conversions, if any did
 
     def union(self, other: "LearnedRows") -> "LearnedRows":
         """The rows that either learned from. Where both sampled the same columns, this one's repeat rate stays."""
@@ -139,12 +141,25 @@ class LearnedRows:
         until = None
         if self.until and other.until and self.until[1:] == other.until[1:]:  # the same column and format
             until = max(self.until, other.until)
-        return LearnedRows(until, samples, self.unsampled | other.unsampled)
+        conversions = [rows.conversions_until for rows in (self, other) if rows.conversions_until is not None]
+        return LearnedRows(until, samples, self.unsampled | other.unsampled, max(conversions, default=None))
+
+    def last_conversion_time(self, column: str | None, time_format: str | None) -> int:
+        """The time in a log's column after which no row taught conversions. If times do not compare, any may have."""
+        if self.conversions_until is None:
+            return -MAX_TIME
+        return self.conversions_until if self.until and self.until[1:] == (column, time_format) else MAX_TIME
 
     def as_arrays(self, name: str) -> dict[str, NDArray[np.generic]]:
         """As arrays for a safetensors file: a JSON header under `name`, and each sample's hashes under `name.INDEX`."""
         samples = [[columns, sample.repeat_rate] for columns, sample in self.samples.items()]
-        header = {"until": self.until, "samples": samples, "unsampled": sorted(self.unsampled, key=repr)}
+        header: dict[str, object] = {
+            "until": self.until,
+            "samples": samples,
+            "unsampled": sorted(self.unsampled, key=repr),
+        }
+        if self.conversions_until is not None:
+            header["conversions_until"] = self.conversions_until
         arrays = {f"{name}.{index}": sample.hashes for index, sample in enumerate(self.samples.values())}
         return {name: np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
 
@@ -157,7 +172,9 @@ class LearnedRows:
             for index, (columns, repeat_rate) in enumerate(header["samples"])
         }
         unsampled = frozenset(Format1Rows(until and TimeCutoff(*until), *rest) for until, *rest in header["unsampled"])
-        return cls(header["until"] and TimeCutoff(*header["until"]), samples, unsampled)
+        return cls(
+            header["until"] and TimeCutoff(*header["until"]), samples, unsampled, header.get("conversions_until")
+        )
 
 
 class RowSampler:
@@ -194,9 +211,16 @@ class RowSampler:
         is_clear = sample.can_decide(self._valid_hashes) and not sample.excludes(self._valid_hashes)
         return float(sample.matches(self._valid_hashes).mean()) if is_clear else 0
 
-    def learned_rows(self, until: TimeCutoff | None, with_valid: bool, ancestors: Iterable[LearnedRows]) -> LearnedRows:
+    def learned_rows(
+        self,
+        until: TimeCutoff | None,
+        conversions_until: int | None,
+        with_valid: bool,
+        ancestors: Iterable[LearnedRows],
+    ) -> LearnedRows:
         """The record for a model of the training rows, and of the validation rows too if `with_valid`."""
-        combined = reduce(LearnedRows.union, ancestors, LearnedRows(until, {self._columns: self._train}))
+        own = LearnedRows(until, {self._columns: self._train}, conversions_until=conversions_until)
+        combined = reduce(LearnedRows.union, ancestors, own)
         sample = combined.samples[self._columns]
         # The validation rows show how often new rows match by chance, unless they overlap the training rows.
         matches = sample.matches(self._valid_hashes)

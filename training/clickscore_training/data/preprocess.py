@@ -5,7 +5,7 @@ The second encodes the spill, so the log is parsed only once.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from clickscore.values.times import to_datetime
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog, LogChunk
 from clickscore_training.data.click_stats.collector import ClickStats
+from clickscore_training.data.conversion_split import ConversionSplit, split_conversions
 from clickscore_training.data.learned_rows import RowSampler
 from clickscore_training.data.list_members import ListCheck
 from clickscore_training.data.shards import Shard
@@ -49,6 +50,8 @@ class Dataset:
     join_stats: JoinStats  # over `final_splits`
     click_stats: ClickStats
     row_sampler: RowSampler
+    conversion_split: ConversionSplit | None  # None without `data.conversion`
+    conversion_stats: ClickStats | None  # as `click_stats`, but of conversions among the mature clicks
 
 
 def preprocess(
@@ -65,6 +68,7 @@ def preprocess(
     vocabulary = VocabularyBuilder(log.schema, experiment.training)
     join_stats = JoinStats()
     click_stats = ClickStats(experiment.features, log.joiner, log.data.negative_rate)
+    conversion_stats = ClickStats(experiment.features, log.joiner, negative_rate=1) if log.data.conversion else None
     row_sampler = RowSampler(log.identifying_columns)
     list_check = ListCheck(experiment.features)
     spill = Spill(folder / "spill")
@@ -79,6 +83,10 @@ def preprocess(
         for rows, parsed in prefetch(map(parse, prefetch(log.read(splits)))):
             spill.add(SpilledChunk(rows.split, parsed, rows.labels))
             click_stats.add(rows, parsed)
+            if conversion_stats and rows.labels.is_mature_click.any():
+                clicks = rows.where(rows.labels.is_mature_click)
+                converted = clicks.labels._replace(clicks=clicks.labels.conversions > 0)
+                conversion_stats.add(*parse(replace(clicks, labels=converted)))
             if rows.split != "test":
                 row_sampler.add(rows.chunk, parsed, is_valid=rows.split == "valid")
             list_check.add(rows.chunk)
@@ -118,7 +126,10 @@ def preprocess(
         say(message)
     for split, shard in shards.items():
         say(_describe(split, shard, has_time=log.data.time is not None))
-    return Dataset(encoder, shards, final_splits, sample, join_stats, click_stats, row_sampler)
+    conversion_split = split_conversions(shards, log) if log.data.conversion else None
+    return Dataset(
+        encoder, shards, final_splits, sample, join_stats, click_stats, row_sampler, conversion_split, conversion_stats
+    )
 
 
 def _check_joins(join_stats: JoinStats) -> None:

@@ -17,6 +17,9 @@ from clickscore.values.chunks import Indices
 from clickscore.values.times import Times
 from clickscore_training.data.vector_file import VectorFile
 
+# In `Labels.conversions`, beside 0 and 1: the row is younger than `data.conversion_delay`, whatever the log says.
+IMMATURE = -1
+
 
 class Labels(NamedTuple):
     """What the log says of each row besides its features."""
@@ -24,11 +27,29 @@ class Labels(NamedTuple):
     clicks: NDArray[np.bool_]
     weights: NDArray[np.float32]  # ones without data.weight
     times: Times  # zeros without data.time
+    conversions: NDArray[np.int8] = np.empty(0, np.int8)  # 0, 1 or IMMATURE; empty without data.conversion
+
+    @classmethod
+    def concat(cls, parts: Iterable["Labels"]) -> "Labels":
+        """The rows of one or more parts, end to end."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, rows: Indices | NDArray[np.bool_] | slice) -> "Labels":
+        """The rows at some indices, or in a mask."""
+        conversions = self.conversions[rows] if len(self.conversions) else self.conversions
+        return Labels(self.clicks[rows], self.weights[rows], self.times[rows], conversions)
+
+    @property
+    def is_mature_click(self) -> NDArray[np.bool_]:
+        """Whether each row is a click whose conversion, if any, has had time to arrive."""
+        is_mature: NDArray[np.bool_] = self.conversions != IMMATURE
+        return self.clicks & is_mature
 
 
-def labels_digest(labels: Iterable[NDArray[Any]]) -> str:
-    """A hash of the columns of some `Labels`, by which a bundle of format 1 identified its validation rows."""
-    return xxh3_128(b"".join(xxh3_128(np.ascontiguousarray(column).data).digest() for column in labels)).hexdigest()
+def labels_digest(labels: Labels) -> str:
+    """A hash of the labels that format 1 had, by which its bundles identified their validation rows."""
+    columns = labels.clicks, labels.weights, labels.times
+    return xxh3_128(b"".join(xxh3_128(np.ascontiguousarray(column).data).digest() for column in columns)).hexdigest()
 
 
 class ShardTotals:
@@ -75,6 +96,10 @@ class Shard:
     def __len__(self) -> int:
         return self._num_rows
 
+    @property
+    def has_conversions(self) -> bool:
+        return "conversions" in self._file_hashes
+
     def append(self, columns: Columns, labels: Labels) -> None:
         for name, column in columns.items():
             if isinstance(column, Vectors):
@@ -93,6 +118,8 @@ class Shard:
         self._write("clicks", labels.clicks)
         self._write("weights", labels.weights)
         self._write("times", labels.times)
+        if len(labels.conversions):
+            self._write("conversions", labels.conversions)
         self._num_rows += len(labels.clicks)
         self.totals.add(labels)
 
@@ -108,7 +135,8 @@ class Shard:
     @cached_property
     def labels(self) -> Labels:
         """The labels of all rows, as read-only memory maps."""
-        return Labels(self._map("clicks", bool), self._map("weights", np.float32), self._map("times", np.int64))
+        labels = Labels(self._map("clicks", bool), self._map("weights", np.float32), self._map("times", np.int64))
+        return labels._replace(conversions=self._map("conversions", np.int8)) if self.has_conversions else labels
 
     @cached_property
     def _columns(self) -> Columns:

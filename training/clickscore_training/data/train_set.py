@@ -1,6 +1,6 @@
 """The rows that one fit learns from, as shuffled batches, and the part of the vocabulary that they cover."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from clickscore.encoding.encoder import Encoder, Inputs, concat_batches, holds_ids
 from clickscore.values.chunks import Indices
 from clickscore_training.config import TrainingConfig
-from clickscore_training.data.shards import Shard
+from clickscore_training.data.shards import Labels, Shard
+from clickscore_training.data.split import MAX_TIME
 
 # Adjacent rows that enter the shuffle buffer together. More reads the disk in longer runs, and fewer mixes better.
 _BLOCK_ROWS = 1024
@@ -29,7 +30,10 @@ class TrainSet:
     ) -> None:
         self.encoder = encoder
         self.is_inherited = is_inherited  # for each id, whether a warm start has its weights
-        self.teacher_logits: NDArray[np.float64] | None = None  # for each row; the trainer sets them to distil
+        # The trainer sets these two: by output, each row's logit to distil; and the last time that teaches conversions.
+        self.teacher_logits: dict[str, NDArray[np.float64]] = {}
+        self.conversions_until = MAX_TIME
+        self.has_conversions = shards[0].has_conversions
         self._shards = shards
         self._starts = np.cumsum([0, *map(len, shards)])  # each shard's first index, and then the number of rows
         self._negative_rate = training.negative_rate
@@ -54,11 +58,11 @@ class TrainSet:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def view_of(self, shard: Shard) -> "TrainSet":
-        """Another shard's rows under this train set's vocabulary, to evaluate on. The statistics stay this set's."""
+    def view_of(self, *shards: Shard) -> "TrainSet":
+        """Other shards' rows under this train set's vocabulary, to evaluate on. The statistics stay this set's."""
         view = copy(self)
-        view._shards = [shard]
-        view._starts = np.array([0, len(shard)])
+        view._shards = shards
+        view._starts = np.cumsum([0, *map(len, shards)])
         return view
 
     def sample(self, max_clicks: int, max_non_clicks: int, random: np.random.Generator) -> tuple[Indices, float]:
@@ -105,6 +109,15 @@ class TrainSet:
         """The model's inputs for these rows, whose indices must ascend."""
         inputs = concat_batches([shard.inputs(part) for shard, part in self._by_shard(indices)])
         return {name: self.id_map[values] if holds_ids(values) else values for name, values in inputs.items()}
+
+    def find(self, is_wanted: Callable[[Labels], NDArray[np.bool_]]) -> Indices:
+        """The ascending indices of the rows whose labels pass a test."""
+        return np.flatnonzero(np.concatenate([is_wanted(shard.labels) for shard in self._shards]))
+
+    def all_labels(self, indices: Indices) -> Labels:
+        """Every column of these rows' labels. Their indices must ascend."""
+        parts = self._by_shard(indices) or [(self._shards[0], indices)]
+        return Labels.concat(shard.labels.take(part) for shard, part in parts)
 
     def labels(self, indices: Indices) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         """The clicks and the weights of these rows, whose indices must ascend."""

@@ -28,7 +28,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Some rows' labels and weights, to measure logits against. A weight is how many impressions a row stands for."""
+    """Some rows' labels and weights, to measure logits against. A weight is how many impressions a row stands for.
+
+    To measure conversions, the rows are clicks, and `clicks` says which of them converted.
+    """
 
     clicks: NDArray[np.bool_]
     weights: Floats

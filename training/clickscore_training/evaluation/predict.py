@@ -1,6 +1,6 @@
 """Run a PyTorch model on encoded rows, as many at a time as memory allows."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from clickscore.encoding.encoder import Inputs, holds_ids
 from clickscore.encoding.ragged import PADDING
+from clickscore.runtime.outputs import LOGIT
 from clickscore.values.chunks import Indices
 from clickscore_training.layers.folding import constant_folds
 from clickscore_training.models.base import ClickModel
@@ -68,18 +69,33 @@ def read_batches(source: EncodedRows, indices: Indices | None = None) -> Iterato
 
 
 def predict(model: ClickModel, source: EncodedRows, indices: Indices | None = None) -> NDArray[np.float64]:
-    """Returns the logits of the given rows, or of all, with the bias fields as they were logged.
+    """Returns the click logits of the given rows, or of all, with the bias fields as they were logged.
 
     Leaves the model in eval mode.
     """
+    return predict_outputs(model, source, [LOGIT], indices)[LOGIT]
+
+
+def predict_outputs(
+    model: ClickModel, source: EncodedRows, names: Sequence[str], indices: Indices | None = None
+) -> dict[str, NDArray[np.float64]]:
+    """As `predict`, for each of the named outputs."""
     model.eval()
-    logits = np.empty(len(source if indices is None else indices))
+    logits = {name: np.empty(len(source if indices is None else indices)) for name in names}
     start = 0
     with torch.no_grad(), constant_folds(model, lazily=True):
         for batch in read_batches(source, indices):
             for part in micro_batches(model, batch):
                 ids = tensors(part, model.intercept.device)
-                part_logits = (model(ids) + model.logged_bias(ids)).cpu().numpy()
-                logits[start : start + len(part_logits)] = part_logits
-                start += len(part_logits)
+                outputs = {LOGIT: model(ids)} if logits.keys() == {LOGIT} else model.outputs(ids)
+                outputs[LOGIT] = outputs[LOGIT] + model.logged_bias(ids)
+                span = slice(start, start + len(outputs[LOGIT]))
+                for name, values in logits.items():
+                    values[span] = outputs[name].cpu().numpy()
+                start = span.stop
     return logits
+
+
+def evenly_spaced(source: Sized, max_rows: int) -> NDArray[np.int64]:
+    """Returns the indices of at most `max_rows` rows, evenly spaced over the source."""
+    return np.linspace(0, len(source) - 1, min(len(source), max_rows)).astype(np.int64)

@@ -55,7 +55,7 @@ def write_bundle(
         weight.data.masked_fill_(weight.data.abs() < _MIN_WEIGHT, 0)
     folder.mkdir()
     served = ServingModule(model.eval())
-    limits = BatchLimits(encoder, model.config.model_dump(), CPU_CELLS)
+    limits = BatchLimits(encoder, model.config.model_dump(), CPU_CELLS, len(model.bodies))
     encoder.save(folder)
     graphs = export_graphs(model, encoder, folder)
     quantized_graphs: dict[str, str] = {}
@@ -66,7 +66,8 @@ def write_bundle(
     save_weights(model.state_dict(), folder / PARAMETERS_FILE)
     if provenance:
         provenance.save(folder)
-    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(synthetic_requests(served, limits, encoder, sample)))
+    golden = synthetic_requests(served, limits, encoder, sample)
+    (folder / GOLDEN_FILE).write_bytes(GOLDEN_LIST.dump_json(golden, exclude_defaults=True))
     (folder / REPORT_FILE).write_text(report, encoding="utf-8")
     files = {file.name: FileEntry.of(file) for file in sorted(folder.iterdir())}
     Manifest(

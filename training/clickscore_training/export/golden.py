@@ -12,6 +12,7 @@ from clickscore.bundle.bundle import GoldenRequest
 from clickscore.encoding.encoder import Encoder
 from clickscore.encoding.fields import Field, NumberField, VectorField
 from clickscore.runtime.batch_limits import BatchLimits
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore.tables.dtypes import series_of
 from clickscore.values.chunks import Chunk
 from clickscore.values.grammar import CURRENT
@@ -128,8 +129,11 @@ def _score_request(
     rows = [context | candidate for candidate in candidates]
     columns = {name: series_of([row[name] for row in rows]) for name in rows[0]}
     inputs = encoder.encode_chunk(Chunk(columns, "a verification request", np.arange(len(rows))))
-    logits = np.empty(len(rows), np.float32)
+    values = np.empty((len(served.output_names), len(rows)), np.float32)
     with torch.no_grad():
         for indices, batch in limits.split(inputs, len(rows)):
-            logits[indices] = served(tensors(batch, torch.device("cpu")))[0].numpy()
-    return GoldenRequest(context=context, candidates=candidates, logits=logits.tolist())
+            values[:, indices] = torch.stack(served(tensors(batch, torch.device("cpu")))).numpy()
+    outputs = dict(zip(served.output_names, values.tolist(), strict=True))
+    return GoldenRequest(
+        context=context, candidates=candidates, logits=outputs[LOGIT], conversion_logits=outputs.get(CONVERSION_LOGIT)
+    )

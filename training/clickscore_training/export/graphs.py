@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_128_digest
 
 from clickscore.encoding.encoder import Encoder
-from clickscore.runtime.session import LOGIT, PROBABILITY
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT, PROBABILITY
 from clickscore_training.export.tower_split import split_at_towers
 from clickscore_training.layers.embedding import IdTensors
 from clickscore_training.layers.folding import constant_folds
@@ -40,20 +40,23 @@ class ServingModule(nn.Module):
     def __init__(self, model: ClickModel) -> None:
         super().__init__()
         self.body = model.body
+        self.conversion = model.conversion
+        self.output_names = [LOGIT, PROBABILITY, CONVERSION_LOGIT] if model.conversion else [LOGIT, PROBABILITY]
         self.register_buffer("intercept", model.served_intercept().detach())
         self.eval()
 
-    def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:
-        """Returns logits and probabilities, each (B,)."""
-        logits = self.body(ids) + self.intercept
-        return logits, logits.sigmoid()
+    def forward(self, ids: IdTensors) -> tuple[Tensor, ...]:
+        """Returns a (B,) tensor for each of `output_names`."""
+        clicks, *conversions = self.conversion(self.body, ids) if self.conversion else [self.body(ids)]
+        logits = clicks + self.intercept
+        return logits, logits.sigmoid(), *conversions
 
 
 def export_graphs(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str, str]:
     """Writes the graphs and their weights into `folder`, and returns each role's file name."""
     with constant_folds(model), torch.no_grad():
         graphs = {role: trace(ServingModule(model), encoder, one_context=role == "slate") for role in ("rows", "slate")}
-        if model.config.may_have_towers and has_useful_towers(model.body):
+        if model.config.may_have_towers and has_useful_towers(nn.ModuleList(model.bodies)):
             with enable_towers(model):
                 graphs |= split_at_towers(trace(ServingModule(model), encoder, one_context=True), encoder)
         files = {role: _ROWS_FILE if role == "rows" else f"{role}.onnx" for role in graphs}
@@ -61,7 +64,7 @@ def export_graphs(model: ClickModel, encoder: Encoder, folder: Path) -> dict[str
     return files
 
 
-def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
+def trace(served: ServingModule, encoder: Encoder, one_context: bool) -> ir.Model:
     """Traces a module to a graph for any number of rows. With `one_context`, the context inputs have one row."""
     # An example size of 0 or 1 would be fixed in the graph, whatever is declared free.
     example, dynamic_axes = {}, {}
@@ -79,7 +82,7 @@ def trace(served: nn.Module, encoder: Encoder, one_context: bool) -> ir.Model:
             kwargs={"ids": example},
             dynamic_shapes={"ids": dynamic_axes},
             input_names=list(example),
-            output_names=[LOGIT, PROBABILITY],
+            output_names=served.output_names,
             opset_version=_OPSET,
             verbose=False,
         )

@@ -18,9 +18,11 @@ from xxhash import xxh3_128_digest
 from clickscore.cpus import usable_cpus
 from clickscore.encoding.encoder import Inputs
 from clickscore.progress import say
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore.runtime.session import RuntimeOptions, Session, probabilities
+from clickscore_training.evaluation.conversions import MatureClicks
 from clickscore_training.evaluation.metrics import Floats, Outcomes
-from clickscore_training.evaluation.predict import EncodedRows, split_batch
+from clickscore_training.evaluation.predict import EncodedRows, evenly_spaced, split_batch
 from clickscore_training.export.graphs import save_graphs
 
 Precision = Literal["int8", "float16"]
@@ -28,7 +30,7 @@ Matrix = NDArray[np.float32]
 
 # What quantizing may cost on the validation rows. More lets more models be quantized; less keeps scores truer.
 MAX_AUC_LOST = 0.001
-MAX_CLICKS_CHANGED = 0.01  # as a share of the predicted clicks
+MAX_CLICKS_CHANGED = 0.01  # as a share of the predicted clicks; conversions have the same two limits
 # Smaller layers stay float32. Less quantizes more layers, but converting a small one's inputs costs what it saves.
 _MIN_LAYER_WEIGHTS = 1 << 14
 _CALIBRATION_ROWS = 4096  # more find wider ranges, so fewer inputs are clipped; fewer are quicker
@@ -49,6 +51,7 @@ class Quantization:
     calibration: EncodedRows
     valid: EncodedRows
     outcomes: Outcomes  # of `valid`
+    conversions: MatureClicks | None = None  # those that validate conversions, if the model has them
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,15 @@ class _DenseLayer:
     node: ir.Node
     weights: Matrix  # (inputs, outputs)
     digest: bytes  # of the weights, which identifies the layer across graphs
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """What quantizing changed in one output."""
+
+    auc_lost: float
+    changed: float  # as a share of the mean probability
+    largest_logit_error: float
 
 
 def add_quantized_graphs(
@@ -81,10 +93,21 @@ def add_quantized_graphs(
         ir.passes.common.RemoveUnusedNodesPass()(model)
     files = {f"{role}_{precision}": f"{role}_{precision}.onnx" for role in models}
     save_graphs(dict(zip(files.values(), models.values(), strict=True)), folder, f"weights_{precision}.bin")
-    measured = _measure_error(folder / graphs["rows"], folder / files[f"rows_{precision}"], quantization)
-    passes = measured["auc_lost"] <= MAX_AUC_LOST and abs(measured["clicks_changed"]) <= MAX_CLICKS_CHANGED
-    summary = (
-        f"loses {measured['auc_lost']:.5f} of validation AUC and changes clicks by {measured['clicks_changed']:+.2%}"
+    paths = folder / graphs["rows"], folder / files[f"rows_{precision}"]
+    costs = {"clicks": _measure_cost(*paths, LOGIT, quantization.valid, quantization.outcomes)}
+    measured: dict[str, Any] = {
+        "precision": precision,
+        "auc_lost": costs["clicks"].auc_lost,
+        "clicks_changed": costs["clicks"].changed,
+    }
+    if (clicks := quantization.conversions) is not None:
+        cost = costs["conversions"] = _measure_cost(*paths, CONVERSION_LOGIT, clicks, clicks.outcomes)
+        measured |= {"conversion_auc_lost": cost.auc_lost, "conversions_changed": cost.changed}
+    measured["largest_logit_error"] = max(cost.largest_logit_error for cost in costs.values())
+    passes = all(cost.auc_lost <= MAX_AUC_LOST and abs(cost.changed) <= MAX_CLICKS_CHANGED for cost in costs.values())
+    summary = "; it ".join(
+        f"loses {cost.auc_lost:.5f} of validation AUC and changes {events} by {cost.changed:+.2%}"
+        for events, cost in costs.items()
     )
     if passes and in_both:
         say(f"{precision} {summary}")
@@ -125,11 +148,6 @@ def _batches(source: EncodedRows, graph: Session, indices: NDArray[np.int64]) ->
         yield from split_batch({name: inputs[name] for name in names}, fits)
 
 
-def _evenly_spaced(source: EncodedRows, max_rows: int) -> NDArray[np.int64]:
-    """Returns the indices of at most `max_rows` rows, evenly spaced over the source."""
-    return np.linspace(0, len(source) - 1, min(len(source), max_rows)).astype(np.int64)
-
-
 def _input_ranges(rows_graph: Path, calibration: EncodedRows) -> dict[bytes, Matrix]:
     """Returns, by each dense layer's digest, the largest magnitude of each of its inputs on the calibration rows."""
     model = ir.load(rows_graph)
@@ -143,7 +161,7 @@ def _input_ranges(rows_graph: Path, calibration: EncodedRows) -> dict[bytes, Mat
         return {}
     names = [value.name for value in layer_inputs.values()]
     ranges: dict[bytes, Matrix] = {}
-    for inputs in _batches(calibration, graph, _evenly_spaced(calibration, _CALIBRATION_ROWS)):
+    for inputs in _batches(calibration, graph, evenly_spaced(calibration, _CALIBRATION_ROWS)):
         for digest, values in zip(layer_inputs, graph.session.run(names, inputs), strict=True):
             ranges[digest] = np.maximum(ranges.get(digest, 0), np.abs(values.reshape(-1, values.shape[-1])).max(axis=0))
     return {digest: np.maximum(largest, _MIN_RANGE * largest.mean() + 1e-12) for digest, largest in ranges.items()}
@@ -179,21 +197,17 @@ def _quantize_layer(graph: ir.Graph, layer: _DenseLayer, ranges: Matrix | None) 
     graph.remove(node, safe=True)
 
 
-def _measure_error(exact: Path, quantized: Path, quantization: Quantization) -> dict[str, Any]:
-    """Runs both graphs on validation rows, and returns a `QuantizationCheck`'s fields but for its tolerance."""
-    indices = _evenly_spaced(quantization.valid, _CHECKED_ROWS)
-    outcomes = quantization.outcomes.where(np.isin(np.arange(len(quantization.valid)), indices))
+def _measure_cost(exact: Path, quantized: Path, output: str, rows: EncodedRows, outcomes: Outcomes) -> _Cost:
+    """Runs both graphs on an output's validation rows, and compares them."""
+    indices = evenly_spaced(rows, _CHECKED_ROWS)
+    outcomes = outcomes.where(np.isin(np.arange(len(rows)), indices))
 
     def logits_of(path: Path) -> Floats:
         graph = Session(path, RuntimeOptions(threads=usable_cpus()))
-        batches = _batches(quantization.valid, graph, indices)
-        return np.concatenate([graph.logits(inputs) for inputs in batches], dtype=np.float64)
+        batches = _batches(rows, graph, indices)
+        return np.concatenate([graph.outputs(inputs)[output] for inputs in batches], dtype=np.float64)
 
     before, after = logits_of(exact), logits_of(quantized)
-    clicks = [outcomes.estimate(probabilities(logits)).mean for logits in (before, after)]
-    return {
-        "precision": quantization.precision,
-        "auc_lost": (outcomes.measure(before).get("auc") or 0) - (outcomes.measure(after).get("auc") or 0),
-        "clicks_changed": clicks[1] / clicks[0] - 1,
-        "largest_logit_error": float(np.abs(before - after).max()),
-    }
+    means = [outcomes.estimate(probabilities(logits)).mean for logits in (before, after)]
+    auc_lost = (outcomes.measure(before).get("auc") or 0) - (outcomes.measure(after).get("auc") or 0)
+    return _Cost(auc_lost, means[1] / means[0] - 1, float(np.abs(before - after).max()))

@@ -1,10 +1,12 @@
 """Load a published version back into PyTorch."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 from clickscore.bundle.manifest import PARAMETERS_FILE, Manifest
@@ -17,7 +19,7 @@ from clickscore.registry.repository import Repository
 from clickscore.schema import SIDES
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
-from clickscore_training.data.shards import Shard
+from clickscore_training.data.shards import Labels, Shard
 from clickscore_training.data.split import Split
 from clickscore_training.export.provenance import PROVENANCE_FILES, Provenance
 from clickscore_training.models.base import ClickModel
@@ -48,14 +50,24 @@ class RestoredModel:
         """The model's name and version, for messages."""
         return f"{self.experiment.name} version {self.version}"
 
-    def encode(self, log: ClickLog, splits: Collection[Split], folder: Path, scratch: Path) -> dict[Split, Shard]:
+    def encode(
+        self,
+        log: ClickLog,
+        splits: Collection[Split],
+        folder: Path,
+        scratch: Path,
+        is_wanted: Callable[[Split, Labels], NDArray[np.bool_]] | None = None,
+    ) -> dict[Split, Shard]:
         """Encodes another experiment's rows with this version's features, into shards under `scratch`.
 
         An entity table that the log lacks is looked for where this version's experiment says, relative to `folder`.
+        `is_wanted` chooses among the rows.
         """
         schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
         for rows in log.with_schema(schema, self.experiment.tables(folder) | log.tables).read(splits):
+            if is_wanted and not len((rows := rows.where(is_wanted(rows.split, rows.labels))).chunk):
+                continue
             parsed = parse_features(rows.chunk, schema, schema.features)
             columns = self.encoder.encode_parsed(parsed, SIDES)
             if self.id_map is not None:
@@ -80,6 +92,6 @@ def restore(repository: Repository, name: str, version: int) -> RestoredModel:
     except BundleError as error:
         raise BundleError(f"{description} cannot be learned from or compared with: {error}") from None
     experiment = Experiment.parse(manifest.config, description)
-    model = ClickModel(experiment.model, encoder)
+    model = ClickModel(experiment.model, encoder, bool(experiment.data.conversion))
     model.load_state_dict(weights)
     return RestoredModel(version, manifest, experiment, encoder, model.eval(), provenance)

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from clickscore.encoding.encoder import Encoder
+from clickscore.runtime.outputs import PROBABILITY
 from clickscore_training.layers.towers import MIN_TOWER_SAVING, TOWER_OP_TYPE
 
 
@@ -30,8 +31,9 @@ def split_at_towers(model: ir.Model, encoder: Encoder) -> dict[str, ir.Model]:
     graph.opset_imports.pop("clickscore", None)
     if saving < MIN_TOWER_SAVING:
         return {}
-    # Each graph's inputs and outputs. The head gives only the logit.
-    parts = {"tower": (candidate_inputs, tower_outputs), "head": ([*graph.inputs, *tower_outputs], graph.outputs[:1])}
+    # Each graph's inputs and outputs. The head gives only the logits.
+    logits = [value for value in graph.outputs if value.name != PROBABILITY]
+    parts = {"tower": (candidate_inputs, tower_outputs), "head": ([*graph.inputs, *tower_outputs], logits)}
     return {
         role: ir.Model(ir.convenience.extract(graph, *ends), ir_version=model.ir_version)
         for role, ends in parts.items()

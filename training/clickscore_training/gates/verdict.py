@@ -8,10 +8,10 @@ from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset
-from clickscore_training.evaluation.metrics import Estimate
 from clickscore_training.evaluation.predict import predict
 from clickscore_training.export.restore import RestoredModel
 from clickscore_training.gates import checks
+from clickscore_training.gates.conversions import conversion_reasons
 from clickscore_training.gates.leakage import leaked_columns
 from clickscore_training.trainer.held_out import unlearned_rows
 from clickscore_training.trainer.trainer import TrainResult
@@ -27,24 +27,22 @@ def hold_reasons(
     """
     schema, valid, logits = dataset.encoder.schema, result.valid, result.logits["valid"]
     dataset.click_stats.by_key.add_unused(log)
+    leaked = leaked_columns(schema, dataset.click_stats)
     reasons = [
         f"'{column}' was computed from this log's clicks, so it gives away the label; "
         "drop it, or give its entity a 'time' and a row for each past value"
-        for column in leaked_columns(schema, dataset.click_stats)
+        for column in leaked
     ]
     if log.data.valid and (share := dataset.row_sampler.overlap()):
         reasons.append(f"about {share:.0%} of the rows of data.valid are in data.train too, so its figures mean little")
     reasons += checks.worse_than_constant(valid, logits, result.training_click_rate)
     reasons += checks.miscalibrated(valid, logits)
     if served:
-        rates = served.manifest.metrics.click_rate, result.metrics.click_rate
-        before, now = (Estimate(rate.mean, rate.error) for rate in rates)
-        latest = valid.estimate(valid.clicks)  # a break in the latest rows hardly moves a long log's rate
-        jumps = [reason for rate in (now, latest) for reason in checks.click_rate_jumped(rate, before, served.version)]
-        reasons += jumps[:1]
+        before = served.manifest.metrics.click_rate
+        reasons += checks.rate_jumped(result.metrics.click_rate, valid, before, served.version)
         reasons += _worse_than_served(served, result, log, folder, scratch)
         reasons += checks.new_requirements(schema, served.encoder.schema, served.version)
-    return reasons
+    return [*reasons, *conversion_reasons(result, dataset, log, served, leaked, folder, scratch)]
 
 
 def _worse_than_served(

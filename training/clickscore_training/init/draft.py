@@ -42,6 +42,7 @@ class Draft:
     num_log_rows: int = 1  # stays 1 for a log that was not sampled
     bad_cells: list[str] = field(default_factory=list)  # error messages, about columns that are in use
     history: dict[str, str] = field(default_factory=dict)  # that section's settings, if there are history features
+    conversion: str | None = None  # a column that may be one; it is proposed in a comment
 
     def enabled(self, side: Side) -> list[DraftLine]:
         return [line for line in self.lines if line.side == side and not line.why_left_out]
@@ -64,6 +65,10 @@ class Draft:
             *(f"  {key}: {_yaml(value)}" for key, value in self.data.items()),
             "  # negative_rate: 0.05  # if only that share of the non-clicks was logged",
         ]
+        if self.conversion:
+            parts.append(_entry("conversion", self.conversion, "to predict it too, given a click"))
+            if "time" in self.data:
+                parts.append(_entry("conversion_delay", "7d", "how long a conversion may take to reach the log"))
         if self.entities:
             parts.append("entities:  # joined from the table in training, and looked up by key in serving")
             used = self.used_entities()

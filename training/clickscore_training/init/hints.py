@@ -35,6 +35,11 @@ CANDIDATE = {
     *("ad", "adid", "adgroup", "creative", "campaign", "advertiser", "item", "product", "offer"),
     *("video", "movie", "article", "brand", "author"),
 }
+# What an advertiser wants a click to lead to.
+CONVERSION = {
+    *("conversion", "conversions", "converted", "convert", "purchase", "purchases", "purchased", "buy", "bought"),
+    *("install", "installed", "order", "ordered", "sale", "signup", "subscribed", "attributed"),
+}
 # Known only after the ad is shown.
 OUTCOME = {
     *("like", "liked", "follow", "followed", "comment", "forward", "shared", "hate", "enter", "clicked"),

@@ -18,6 +18,7 @@ from clickscore.values.names import NameIndex
 from clickscore.values.scalars import number
 from clickscore_training.init import hints
 from clickscore_training.init.columns import ColumnProfile
+from clickscore_training.init.conversion import likely_conversion
 from clickscore_training.init.draft import Draft, DraftLine
 from clickscore_training.init.joins import Join, TableProfile, find_join
 from clickscore_training.init.label_leakage import why_it_leaks
@@ -61,6 +62,7 @@ def propose_features(
     time = (time or "").strip() or max(times, key=lambda name: _rank_as_log_time(columns[name]), default=None)
     if time:
         draft.data |= {"time": time} | ({"time_format": time_format} if time_format else {})
+    draft.conversion = likely_conversion(sample.chunk, clicks)
     key_sides, joined_columns = _propose_tables(draft, columns, tables, out, table_columns)
     for name, column in columns.items():
         if name in key_sides:

@@ -25,6 +25,9 @@ class Footprint:
             self.weights + other.weights, self.buffers + other.buffers, self.activations + other.activations
         )
 
+    def __mul__(self, copies: int) -> "Footprint":
+        return Footprint(copies * self.weights, copies * self.buffers, copies * self.activations)
+
     @classmethod
     def of_dense(cls, *widths: int) -> "Footprint":
         """The footprint of dense layers from each width to the next."""

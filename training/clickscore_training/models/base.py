@@ -8,10 +8,12 @@ Most models have this tree of modules, whose names begin their parameters' keys:
           fields            encoded ids -> embedded fields
           network           embedded fields -> logits
         first_order, ...    the wide parts: encoded ids -> logits
+      conversion: ConversionNetwork, with `data.conversion`
+        body                a second one, whose `fields` only scale those of the first
 """
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -20,9 +22,11 @@ from torch import Tensor, nn
 from clickscore.config import BaseConfig, Share
 from clickscore.encoding.encoder import Encoder, Inputs
 from clickscore.errors import InputError
+from clickscore.runtime.outputs import CONVERSION_LOGIT, LOGIT
 from clickscore.schema import Schema
 from clickscore_training.layers.base import FieldShape, sum_tensors
 from clickscore_training.layers.embedding import EmbeddingBase, FieldEmbedding, FirstOrder, IdTensors
+from clickscore_training.layers.field_scales import FieldScales
 from clickscore_training.layers.footprint import Footprint
 from clickscore_training.layers.mlp import MLP
 from clickscore_training.models.memory import MAX_MEMORY_GB, check_memory
@@ -58,9 +62,9 @@ class ModelConfig(BaseConfig):
         """Estimate the body's training memory, less its tables, which grow with the vocabulary."""
         return Footprint(activations=4 * len(schema.features))
 
-    def check_size(self, schema: Schema, max_memory_gb: float = MAX_MEMORY_GB) -> None:
+    def check_size(self, schema: Schema, max_memory_gb: float = MAX_MEMORY_GB, num_outputs: int = 1) -> None:
         """Raise TooLarge if training on these features would take more memory. Builds nothing, so it is quick."""
-        check_memory(self.footprint, schema, max_memory_gb, self.type, self.size_keys)
+        check_memory(lambda some: self.footprint(some) * num_outputs, schema, max_memory_gb, self.type, self.size_keys)
 
     def pretraining_config(self) -> "ModelConfig | None":
         """The config of a model to train first and pass to `init_from_pretrained`, if there is one."""
@@ -158,6 +162,37 @@ class LogitSum(nn.ModuleDict):
         return sum_tensors([part(*inputs) for part in self.values()])
 
 
+class ConversionNetwork(nn.Module):
+    """ESMM's second network (Ma et al., SIGIR 2018, arXiv 1804.07931): the logit of a conversion given a click.
+
+    It is a second body of the same type. It has its own interaction network and wide parts, and reads the fields that
+    the click's body has embedded.
+    """
+
+    def __init__(self, config: ModelConfig, encoder: Encoder) -> None:
+        super().__init__()
+        self.body = config.build_body(encoder)
+        for part in self.body.children():
+            if isinstance(part, EmbeddedNetwork):
+                fields: Any = part.fields
+                is_table = isinstance(fields, FieldEmbedding)
+                part.fields = FieldScales(FieldShape.of(encoder, fields.embedding_dim) if is_table else fields.shape)
+        self.intercept = nn.Parameter(torch.zeros(1))
+
+    def forward(self, click_body: nn.Module, ids: IdTensors) -> tuple[Tensor, Tensor]:
+        """Run both bodies on one embedding of the ids. Returns the click body's (B,) logits, and the conversion's."""
+        clicks, conversions = [], list[Tensor]([self.intercept])
+        for click_part, own_part in zip(click_body.children(), self.body.children(), strict=True):
+            if isinstance(click_part, EmbeddedNetwork) and isinstance(own_part, EmbeddedNetwork):
+                sides = click_part.fields(ids)
+                clicks.append(click_part.network(*sides))
+                conversions.append(own_part.network(*own_part.fields(*sides)))
+            else:
+                clicks.append(click_part(ids))
+                conversions.append(own_part(ids))
+        return sum_tensors(clicks), sum_tensors(conversions)
+
+
 class ClickModel(nn.Module):
     """Any model, as it is trained and exported: logit = body(ids) + intercept + the bias fields' terms.
 
@@ -165,29 +200,46 @@ class ClickModel(nn.Module):
     position, are known in the log but not when serving. Their terms take no gradient: the trainer fits them apart.
     """
 
-    def __init__(self, config: ModelConfig, encoder: Encoder) -> None:
+    def __init__(self, config: ModelConfig, encoder: Encoder, has_conversions: bool = False) -> None:
         super().__init__()
         if FieldShape.of(encoder, 1).num_fields < config.min_fields:
             raise InputError(f"{config.type} crosses features, so it needs at least {config.min_fields}")
         self.config = config
         self.body = config.build_body(encoder)
-        self._row_bytes = config.footprint(encoder.schema).row_bytes
         self.intercept = nn.Parameter(torch.zeros(1))
         self.bias = FirstOrder(encoder, ("bias",)).requires_grad_(False) if encoder.schema.bias else None
         self._default_bias_ids = [
             encoder.fields[name].encode(feature.default)[0] for name, feature in encoder.schema.bias.items()
         ]
+        self.conversion = ConversionNetwork(config, encoder) if has_conversions else None
+        self._row_bytes = config.footprint(encoder.schema).row_bytes * len(self.bodies)
+
+    @property
+    def bodies(self) -> list[nn.Module]:
+        """The body of each output."""
+        return [self.body, self.conversion.body] if self.conversion else [self.body]
+
+    @property
+    def tables(self) -> list[EmbeddingBase]:
+        """The bodies' embedding tables."""
+        return [layer for body in self.bodies for layer in body.modules() if isinstance(layer, EmbeddingBase)]
 
     def forward(self, ids: IdTensors) -> Tensor:
         """Encoded ids -> (B,) logits, with the bias fields at their defaults."""
         logits: Tensor = self.body(ids) + self.served_intercept()
         return logits
 
+    def outputs(self, ids: IdTensors) -> dict[str, Tensor]:
+        """Encoded ids -> `forward`'s logits and any conversion's, by the name of the graph's output."""
+        if self.conversion is None:
+            return {LOGIT: self(ids)}
+        clicks, conversions = self.conversion(self.body, ids)
+        return {LOGIT: clicks + self.served_intercept(), CONVERSION_LOGIT: conversions}
+
     def batch_bytes(self, inputs: Inputs) -> float:
         """Estimate the memory of a training step on this batch, beyond the weights'."""
-        tables = [layer for layer in self.body.modules() if isinstance(layer, EmbeddingBase)]
         num_rows = len(next(iter(inputs.values())))
-        return num_rows * self._row_bytes + sum(table.list_bytes(inputs) for table in tables)
+        return num_rows * self._row_bytes + sum(table.list_bytes(inputs) for table in self.tables)
 
     def served_intercept(self) -> Tensor:
         """The constant that serving adds to the body: the intercept, plus the bias fields' terms at their defaults."""

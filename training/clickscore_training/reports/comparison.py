@@ -19,7 +19,10 @@ def comparison_table(comparison: Comparison) -> list[list[str]]:
         deviation = f" ± {value.sd:.{digits}f}" if value and value.sd is not None else ""
         return format_number(value.mean if value else None, digits) + deviation
 
+    has_conversions = any(result.conversion_log_loss for result in comparison.models)
     rows = [["model", "AUC", "log loss", "per-user AUC", "predicted/observed", "p", "ms"]]
+    if has_conversions:
+        rows[0] += ["conversion AUC", "conversion log loss", "conversion predicted/observed"]
     for result in comparison.models:
         if result.name == comparison.best:
             p_value = "best"
@@ -34,6 +37,9 @@ def comparison_table(comparison: Comparison) -> list[list[str]]:
             format_stats(result.predicted_over_observed, 3),
         ]
         rows.append([result.name, *measures, p_value, format_number(result.latency_ms, 2)])
+        if has_conversions:
+            ratio = format_stats(result.conversion_predicted_over_observed, 3)
+            rows[-1] += [format_stats(result.conversion_auc), format_stats(result.conversion_log_loss), ratio]
     return rows
 
 

@@ -10,9 +10,10 @@ from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.values.times import Times
 from clickscore_training.data.click_log import ClickLog
+from clickscore_training.data.conversion_split import MIN_TO_VALIDATE, rarer_outcome_count, read_validating_clicks
 from clickscore_training.data.learned_rows import Format1Rows, RowSample, TimeCutoff, row_hashes
 from clickscore_training.data.shards import Labels, labels_digest
-from clickscore_training.data.split import Split
+from clickscore_training.data.split import MAX_TIME, Split
 from clickscore_training.export.restore import RestoredModel
 
 Mask = NDArray[np.bool_]
@@ -37,7 +38,7 @@ class UnlearnedRows:
 def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | None:
     """Returns the log with only those rows held out that are new to `ancestor`.
 
-    Returns None if too few validation rows would be left.
+    Returns None if too few validation rows, or conversions to validate on, would be left.
     """
     for split in log.held_out_splits:
         if unlearned := unlearned_rows(log, ancestor, split):
@@ -46,7 +47,28 @@ def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | Non
             kept = int(unlearned.rows.sum())
             say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
             log = log.narrow_split(split, unlearned.rows)
+    until = conversions_learned_until(log, ancestor)
+    if log.data.conversion_delay and until > -MAX_TIME:
+        log = log.with_conversions_learned(until)
+        if rarer_outcome_count(read_validating_clicks(log)[0]) < MIN_TO_VALIDATE:
+            return None
     return log
+
+
+def conversions_learned_until(log: ClickLog, version: RestoredModel) -> int:
+    """Returns the time in the log after which the version and its ancestors learned no row's conversion."""
+    return version.provenance.learned_rows.last_conversion_time(log.data.time, log.time_format)
+
+
+def has_learned_held_out_rows(log: ClickLog, version: RestoredModel) -> bool:
+    """Returns whether the version has learned from a held-out row, or from a training row's held-out conversion."""
+    if any(unlearned_rows(log, version, split) for split in log.held_out_splits):
+        return True
+    until = conversions_learned_until(log, version)
+    if not log.data.conversion_delay or until == -MAX_TIME:
+        return False
+    clicks, num_training_rows = read_validating_clicks(log)
+    return bool((clicks.times[:num_training_rows] <= until).any())
 
 
 def unlearned_rows(log: ClickLog, version: RestoredModel, split: Split) -> UnlearnedRows | None:
@@ -85,7 +107,7 @@ def _unlearned_rows(log: ClickLog, version: RestoredModel, split: Split, by_samp
             chunk_hashes.append(row_hashes(rows.chunk, columns, {}))
     if not labels:
         return None
-    all_labels = Labels(*map(np.concatenate, zip(*labels, strict=True)))
+    all_labels = Labels.concat(labels)
     is_new = is_after(learned.until, all_labels.times)
     in_doubt = np.flatnonzero(~is_new)
     file_of_row = np.concatenate(files)
@@ -124,4 +146,4 @@ def _was_held_out(ancestor: Format1Rows, labels: Labels, split: Split) -> bool:
     """
     if split == "test":
         return ancestor.test_rows == len(labels.clicks)
-    return labels_digest(column[: ancestor.valid_rows] for column in labels) == ancestor.valid_digest
+    return labels_digest(labels.take(slice(ancestor.valid_rows))) == ancestor.valid_digest

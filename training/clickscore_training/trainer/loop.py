@@ -24,6 +24,7 @@ from clickscore_training.trainer.device import flush_denormals, seed_dropout
 from clickscore_training.trainer.distributed import DistributedContext
 from clickscore_training.trainer.feature_dropout import FeatureDropout
 from clickscore_training.trainer.hyperparameters import Hyperparameters
+from clickscore_training.trainer.loss import BatchLoss
 from clickscore_training.trainer.optimizer import Optimizer
 from clickscore_training.trainer.position_bias import PositionBiasEstimator
 
@@ -59,6 +60,26 @@ class History:
     @property
     def rows_per_second(self) -> float:
         return self.rows / self.seconds
+
+
+class _AllOutputs(nn.Module):
+    """A model whose `forward` runs the networks of all its outputs, so that `update_bn` reaches them all."""
+
+    def __init__(self, model: ClickModel) -> None:
+        super().__init__()
+        self.model = model
+        self.train(model.training)
+
+    def forward(self, ids: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.model.outputs(ids)
+
+
+def _validation_loss(metrics: dict[str, float | None]) -> float:
+    """Returns what early stopping lowers: the log loss for each impression, of its click and of any conversion."""
+    click_loss, click_rate, conversion_loss = (
+        metrics.get(name) or 0 for name in ("log_loss", "click_rate", "conversion_log_loss")
+    )
+    return click_loss + click_rate * conversion_loss
 
 
 class TrainLoop:
@@ -109,7 +130,7 @@ class TrainLoop:
             metrics = self._run_epoch()
             validation = validate(self._optimizer.average) if self._dist_context.is_rank_zero else {}
             metrics |= self._dist_context.broadcast(validation)
-            loss = metrics["log_loss"] or 0
+            loss = _validation_loss(metrics)
             lr_scale = history.rate_shares[-1]
             if loss < history.best_loss * (1 - _MIN_GAIN):
                 history.failures = 0
@@ -164,40 +185,17 @@ class TrainLoop:
     def _backward(self, indices: Indices, random: np.random.Generator) -> None:
         """Accumulates the gradient of the batch's loss, one micro-batch at a time.
 
-        The batch is the logged rows, followed by the copies that feature dropout adds. A logged row's logit includes
-        its position bias, and its target is its label. A copy's target is its original's served score. Only the logged
-        rows' loss is added to the history.
+        Only the logged rows' loss is added to the history, and not that of feature dropout's copies.
         """
         inputs, originals = self._feature_dropout.apply(self._train_set.inputs(indices), random)
-        clicks, weights = (torch.from_numpy(column).to(self._device) for column in self._train_set.labels(indices))
-        original_indices = torch.from_numpy(originals).to(self._device)
-        labels = self._targets(indices, clicks.float())
-        weights = torch.cat([weights, weights[original_indices]]) / self._train_set.mean_weight
-        all_served_logits = torch.zeros_like(weights)  # an original comes before its copy, so its logit is here in time
-        start = 0
+        batch_loss = BatchLoss(self._train_set, self._hparams, indices, originals, self._device)
         for part in micro_batches(self._model, inputs):
             ids = tensors(part, self._device)
             with torch.autocast(self._device.type, torch.bfloat16, self._hparams.training.precision == "bfloat16"):
-                served_logits = self._model(ids).float() + self._hparams.logit_shift
-            span = slice(start, start + len(served_logits))
-            num_logged = max(len(indices) - start, 0)  # logged rows from here on; they may run past this part
-            start = span.stop
-            all_served_logits[span] = served_logits.detach()
-            logged_logits = served_logits + self._model.logged_bias(ids)
-            logits = torch.cat([logged_logits[:num_logged], served_logits[num_logged:]])
-            targets = torch.cat([labels, all_served_logits[original_indices].sigmoid()])[span]
-            losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, weights[span], reduction="none")
-            losses = losses / len(indices)
-            losses.sum().backward()
-            self._history.loss_sum += losses[:num_logged].sum().item()
-
-    def _targets(self, indices: Indices, clicks: Tensor) -> Tensor:
-        """Returns the rows' labels, blended with the teacher's probabilities if there is a teacher."""
-        if self._train_set.teacher_logits is None:
-            return clicks
-        teacher_logits = torch.from_numpy(self._train_set.teacher_logits[indices]).to(clicks)
-        teacher_scores = (teacher_logits + self._hparams.logit_shift).sigmoid()
-        return clicks.lerp(teacher_scores, self._hparams.training.teacher_share)
+                outputs = self._model.outputs(ids)
+            loss, logged_loss = batch_loss(outputs, self._model.logged_bias(ids))
+            torch.autograd.backward(loss)
+            self._history.loss_sum += logged_loss
 
     def _update_batch_norm(self) -> None:
         """Measures batch norm's statistics afresh for the averaged model.
@@ -213,7 +211,7 @@ class TrainLoop:
                 for part in micro_batches(self._model, inputs):
                     yield tensors(part, self._device)
 
-        torch.optim.swa_utils.update_bn(sample(), self._optimizer.average)
+        torch.optim.swa_utils.update_bn(sample(), _AllOutputs(self._optimizer.average))
 
     def _end_epoch(self, metrics: dict[str, float | None], is_best: bool, next_lr_scale: float) -> None:
         history = self._history
@@ -221,10 +219,11 @@ class TrainLoop:
         history.rate_shares.append(next_lr_scale)
         history.step, history.loss_sum = 0, 0
         if is_best:
-            history.best_epoch, history.best_loss = len(history.epochs), metrics.get("log_loss") or 0
+            history.best_epoch, history.best_loss = len(history.epochs), _validation_loss(metrics)
             self._best_weights = deepcopy(self._optimizer.average.state_dict())
         self._save_checkpoint()
         titles = {"train_loss": "train loss", "log_loss": "valid log loss", "auc": "AUC"}
+        titles |= {"conversion_log_loss": "conversion log loss", "conversion_auc": "conversion AUC"}
         figures = [f"{title} {metrics[name]:.5f}" for name, title in titles.items() if metrics.get(name)]
         say(f"epoch {len(history.epochs)}: {', '.join(figures)}, {history.rows_per_second:,.0f} rows/s")
 

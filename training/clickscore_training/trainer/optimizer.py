@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from clickscore_training.data.train_set import TrainSet
-from clickscore_training.layers.embedding import EmbeddingBase
 from clickscore_training.models.base import ClickModel
 from clickscore_training.models.linear import LRConfig
 from clickscore_training.trainer.ftrl import FTRL
@@ -37,12 +36,15 @@ class Optimizer:
 
     def __init__(self, model: ClickModel, hparams: Hyperparameters, train_set: TrainSet) -> None:
         config, training = model.config, hparams.training
-        tables = [layer for layer in model.body.modules() if isinstance(layer, EmbeddingBase)]
+        tables = model.tables
         table_weights = [table.weight for table in tables]
         dense = [weight for weight in model.parameters() if weight.requires_grad and weight not in set(table_weights)]
         self._penalties = [EmbeddingPenalty(table, config, hparams, train_set) for table in tables]
         self._penalised_matrices = [
-            weight for name, weight in model.body.named_parameters() if _is_matrix(name, weight, dense)
+            weight
+            for body in model.bodies
+            for name, weight in body.named_parameters()
+            if _is_matrix(name, weight, dense)
         ]
         adam = torch.optim.Adam([{"params": dense, _LR_MULTIPLIER: 1}], fused=True)
         self._optimizers: list[torch.optim.Optimizer] = [adam]

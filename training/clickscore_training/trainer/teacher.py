@@ -7,15 +7,16 @@ from clickscore.errors import InputError
 from clickscore.progress import say
 from clickscore.registry.catalog import Catalog
 from clickscore.registry.repository import Repository
+from clickscore.runtime.outputs import LOGIT
 from clickscore_training.config import Experiment
 from clickscore_training.data.click_log import ClickLog
 from clickscore_training.data.preprocess import Dataset
 from clickscore_training.data.split import Split
 from clickscore_training.evaluation.metrics import Floats
-from clickscore_training.evaluation.predict import predict
+from clickscore_training.evaluation.predict import predict_outputs
 from clickscore_training.export.restore import RestoredModel, restore
 from clickscore_training.trainer.distributed import DistributedContext
-from clickscore_training.trainer.held_out import hold_out_unlearned, unlearned_rows
+from clickscore_training.trainer.held_out import has_learned_held_out_rows, hold_out_unlearned
 
 _TEACHER_REMEDY = "add later rows, or train the teacher again with the same training and validation rows"
 
@@ -64,7 +65,7 @@ def teacher_for_comparison(teacher: RestoredModel | None, log: ClickLog) -> Rest
     if teacher is None:
         return None
     for weights in _teacher_candidates(teacher):
-        if not any(unlearned_rows(log, weights, split) for split in log.held_out_splits):
+        if not has_learned_held_out_rows(log, weights):
             return weights
     raise InputError(
         f"the teacher, {teacher.description}, has learned from rows that would judge its student; {_TEACHER_REMEDY}"
@@ -78,10 +79,15 @@ def teacher_logits(
     folder: Path,
     scratch: Path,
     dist_context: DistributedContext,
-) -> dict[Split, Floats] | None:
-    """Scores the rows that the student learns from with the teacher, through the teacher's own encoder."""
+) -> dict[Split, dict[str, Floats]] | None:
+    """Scores the rows that the student learns from with the teacher, through the teacher's own encoder.
+
+    The logits are by output. The teacher's conversions are among them only if they are of the student's column.
+    """
     if teacher is None:
         return None
     say(f"scoring the log with the teacher, {teacher.description}")
     shards = teacher.encode(log, dataset.final_splits, folder, scratch / "teacher")
-    return {split: predict(teacher.model.to(dist_context.device), shard) for split, shard in shards.items()}
+    outputs = teacher.manifest.outputs if teacher.experiment.data.conversion == log.data.conversion else [LOGIT]
+    model = teacher.model.to(dist_context.device)
+    return {split: predict_outputs(model, shard, outputs) for split, shard in shards.items()}

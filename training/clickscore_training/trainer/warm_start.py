@@ -35,7 +35,8 @@ def choose_warm_start(
         return served, narrowed
     else:
         say(
-            f"the served version {served.version} may have learned from all but a few of the validation rows, "
+            f"the served version {served.version} may have learned from all but a few of the validation rows"
+            f"{' or their conversions' if experiment.data.conversion else ''}, "
             "so training starts from scratch; a warm start needs newer rows, and data.time to tell them by"
         )
     return None, log
@@ -81,10 +82,11 @@ def map_to_earlier_ids(encoder: Encoder, earlier: Encoder) -> tuple[NDArray[np.i
 def copy_weights(model: ClickModel, earlier: ClickModel, earlier_ids: NDArray[np.int32]) -> None:
     """Loads an earlier model's weights, with its embeddings moved to their new ids.
 
-    A new value starts from the embedding of `unseen`, which is how it was scored until now.
+    A new value starts from the embedding of `unseen`, which is how it was scored until now. If only one of the
+    two has a conversion network, that is left out.
     """
-    weights = earlier.state_dict()
+    weights = model.state_dict() | earlier.state_dict()
     for name, layer in earlier.named_modules():
         if isinstance(layer, FieldEmbedding):
             weights[f"{name}.weight"] = layer.weight.detach()[torch.from_numpy(earlier_ids)]
-    model.load_state_dict(weights)
+    model.load_state_dict({name: weights[name] for name in model.state_dict()})

@@ -26,9 +26,15 @@ from clickscore_service.http.kserve.tensors import (
     as_vectors,
     check_exact_ids,
 )
-from clickscore_service.messages import PredictReply, PredictRequest, check_candidate_count, decode_body, encode_json
+from clickscore_service.messages import (
+    REPLY_FIELDS,
+    PredictReply,
+    PredictRequest,
+    check_candidate_count,
+    decode_body,
+    encode_json,
+)
 
-OUTPUT = "scores"
 _HEADER_LENGTH = b"inference-header-content-length"
 
 
@@ -69,17 +75,20 @@ def _decode(body: bytes) -> Message:
 
 
 class InferRequest:
-    """One infer message, parsed. It gives the request to score, and formats the reply as the message asked."""
+    """One infer message, parsed. It gives the request to score, and formats the reply as the message asked.
 
-    def __init__(self, body: bytes, headers: dict[bytes, bytes]) -> None:
+    `outputs` names those that the message may ask for.
+    """
+
+    def __init__(self, body: bytes, headers: dict[bytes, bytes], outputs: list[str]) -> None:
         declared = headers.get(_HEADER_LENGTH, b"%d" % len(body))
         if not declared.isdigit() or len(declared) > 9 or int(declared) > len(body):
             raise InputError("Inference-Header-Content-Length must be the length of the body's JSON part")
         self._message = decode_body(_decode, body[: int(declared)])
         self._reader = TensorReader(memoryview(body)[int(declared) :])
         self._options, self._outputs = self._message.parameters or Parameters(), self._message.outputs or []
-        if unknown := [output.name for output in self._outputs if output.name != OUTPUT]:
-            raise InputError(f"there is no output {quote(unknown[0])}; the only one is '{OUTPUT}'")
+        if unknown := [output.name for output in self._outputs if output.name not in outputs]:
+            raise InputError(f"there is no output {quote(unknown[0])}; this version has {' and '.join(outputs)}")
         if sum(math.prod(tensor.shape) for tensor in self._message.inputs) > MAX_VALUES:
             raise InputError(f"the inputs hold over {MAX_VALUES:,} values; send fewer candidates")
 
@@ -123,15 +132,25 @@ class InferRequest:
         return PredictRequest(rows, model, context, version, timeout_ms, self._options.routing_key)
 
     def reply(self, reply: PredictReply) -> HttpResponse:
-        """The scores as an output tensor, in JSON or binary, with the reply's warnings as parameters."""
-        asked = (self._outputs[0].parameters or {}).get("binary_data") if self._outputs else None
-        is_binary = self._options.binary_data_output if asked is None else asked
-        binary = np.array(reply.scores, "<f8").tobytes() if is_binary else b""
-        content = {"parameters": {"binary_data_size": len(binary)}} if is_binary else {"data": reply.scores}
+        """The outputs that were asked for, or else all, each in JSON or binary, with any warnings as parameters.
+
+        An output is left out if the version that answered lacks it, as a canary may.
+        """
+        options = {output.name: output.parameters or {} for output in self._outputs}
+        tensors, binary = [], list[bytes]()
+        for name in options or REPLY_FIELDS.values():
+            if (scores := getattr(reply, name)) is None:
+                continue
+            asked = options.get(name, {}).get("binary_data")
+            content: dict[str, Any] = {"data": scores}
+            if self._options.binary_data_output if asked is None else asked:
+                binary.append(np.array(scores, "<f8").tobytes())
+                content = {"parameters": {"binary_data_size": len(binary[-1])}}
+            tensors.append({"name": name, "datatype": "FP64", "shape": [len(scores)], **content})
         warnings = {
             name: warning
             for name, warning in msgspec.to_builtins(reply).items()
-            if name not in ("model", "version", "scores")
+            if name not in ("model", "version", *REPLY_FIELDS.values())
         }
         head = encode_json(
             {
@@ -140,15 +159,14 @@ class InferRequest:
                 "parameters": {
                     name: warning if warning is True else json.dumps(warning) for name, warning in warnings.items()
                 },
-                "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [len(reply.scores)], **content}],
+                "outputs": tensors,
             }
             | ({"id": self._message.id} if self._message.id else {})
         )
-        if not is_binary:
+        if not binary:
             return HttpResponse(200, [(b"content-type", b"application/json")], head)
-        return HttpResponse(
-            200, [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(head))], head + binary
-        )
+        headers = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(head))]
+        return HttpResponse(200, headers, b"".join([head, *binary]))
 
 
 def _is_repeated(values: list[Any]) -> bool:

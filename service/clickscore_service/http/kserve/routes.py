@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import APIRouter
 
 from clickscore.schema import Feature
-from clickscore_service.http.kserve.messages import OUTPUT
 from clickscore_service.lifecycle.routing import loaded_version
 from clickscore_service.lifecycle.servable import Servable
+from clickscore_service.messages import reply_outputs
 from clickscore_service.worker import Worker
 
 
@@ -57,7 +57,9 @@ def build_kserve_routes(worker: Worker) -> APIRouter:
             "versions": list(map(str, worker.manager.find(name).routing.loaded)),
             "platform": "onnx_onnxv1",
             "inputs": inputs,
-            "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}],
+            "outputs": [
+                {"name": output, "datatype": "FP64", "shape": [-1]} for output in reply_outputs(found.manifest)
+            ],
         }
 
     @router.get("/models/{name}/config")
