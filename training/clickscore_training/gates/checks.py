@@ -44,7 +44,9 @@ def worse_than_constant(
     excess = valid.estimate(valid.losses(logits) - constant)
     if excess.mean > _STANDARD_ERRORS_FROM_CONSTANT * excess.error:
         loss = valid.estimate(constant).mean
-        yield f"{words.subject} is worse than a constant: validation log loss {loss + excess.mean:.5f} against {loss:.5f}"
+        yield (
+            f"{words.subject} is worse than a constant: validation log loss {loss + excess.mean:.5f} against {loss:.5f}"
+        )
 
 
 def miscalibrated(valid: Outcomes, logits: Floats, words: Wording = CLICKS) -> Iterator[str]:
