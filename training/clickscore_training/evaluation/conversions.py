@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from clickscore.bundle.metrics import ConversionAccuracy
+from clickscore.bundle.metrics import ConversionAccuracy, MeasuredRate
 from clickscore.encoding.encoder import Inputs
 from clickscore.runtime.outputs import CONVERSION_LOGIT
 from clickscore.values.chunks import Indices
@@ -54,6 +54,11 @@ class MatureClicks:
     def at_most(self, max_rows: int) -> "MatureClicks":
         """Returns an evenly spaced sample."""
         return MatureClicks(self._source, self._indices[evenly_spaced(self, max_rows)])
+
+    def rate(self) -> MeasuredRate:
+        """Returns the share of them that converted."""
+        rate = self.outcomes.estimate(self.outcomes.clicks)
+        return MeasuredRate(mean=rate.mean, error=rate.error)
 
     def logits(self, model: ClickModel) -> Floats:
         """Returns the model's conversion logit for each click."""

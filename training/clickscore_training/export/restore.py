@@ -66,7 +66,9 @@ class RestoredModel:
         schema = self.encoder.schema
         shards = {split: Shard(scratch / split, self.encoder) for split in splits}
         for rows in log.with_schema(schema, self.experiment.tables(folder) | log.tables).read(splits):
-            if is_wanted and not len((rows := rows.where(is_wanted(rows.split, rows.labels))).chunk):
+            if is_wanted:
+                rows = rows.where(is_wanted(rows.split, rows.labels))
+            if not len(rows.chunk):
                 continue
             parsed = parse_features(rows.chunk, schema, schema.features)
             columns = self.encoder.encode_parsed(parsed, SIDES)

@@ -40,6 +40,7 @@ def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | Non
 
     Returns None if too few validation rows, or conversions to validate on, would be left.
     """
+    whole = log
     for split in log.held_out_splits:
         if unlearned := unlearned_rows(log, ancestor, split):
             if split == "valid" and not unlearned.is_enough:
@@ -48,7 +49,7 @@ def hold_out_unlearned(ancestor: RestoredModel, log: ClickLog) -> ClickLog | Non
             say(f"{split}: using the {kept:,} of {len(unlearned.rows):,} rows that are new to {ancestor.description}")
             log = log.narrow_split(split, unlearned.rows)
     until = conversions_learned_until(log, ancestor)
-    if log.data.conversion_delay and until > -MAX_TIME:
+    if log.data.conversion and (log is not whole or until > -MAX_TIME):
         log = log.with_conversions_learned(until)
         if rarer_outcome_count(read_validating_clicks(log)[0]) < MIN_TO_VALIDATE:
             return None

@@ -102,12 +102,9 @@ class Trainer:
         return train_set
 
     def _held_out_clicks(self, split: Split, train_set: TrainSet) -> MatureClicks | None:
-        conversion_split = self._dataset.conversion_split
-        return (
-            MatureClicks.held_out(split, self._dataset.shards, conversion_split, train_set)
-            if conversion_split
-            else None
-        )
+        if not (conversion_split := self._dataset.conversion_split):
+            return None
+        return MatureClicks.held_out(split, self._dataset.shards, conversion_split, train_set)
 
     def _outcomes(self, split: Split) -> Outcomes:
         return Outcomes.of(self._dataset.shards[split].labels, self._experiment.data.negative_rate)
@@ -118,7 +115,7 @@ class Trainer:
         model = ClickModel(config, self._dataset.encoder, bool(self._experiment.data.conversion))
         model.intercept.data.fill_(math.log(train_set.click_odds * self._experiment.data.negative_rate))
         if model.conversion:
-            rate = _conversion_rate(train_set).mean
+            rate = MatureClicks.learned(train_set).rate().mean
             model.conversion.intercept.data.fill_(math.log(rate / (1 - rate)))
         if self._start:
             copy_weights(model, self._start.model, self._earlier_ids)
@@ -175,7 +172,7 @@ class Trainer:
             refitted="valid" in self._dataset.final_splits,
         )
         if model.conversion:
-            metrics = metrics.model_copy(update={"conversion_rate": _conversion_rate(train_set)})
+            metrics = metrics.model_copy(update={"conversion_rate": MatureClicks.learned(train_set).rate()})
         odds = train_set.click_odds * self._experiment.data.negative_rate
         return TrainResult(
             model,
@@ -266,10 +263,3 @@ class Trainer:
         rate = weights[1] / weights.sum()
         variance = totals.squared_weights * class_weights**2 @ np.array([rate, 1 - rate]) ** 2
         return MeasuredRate(mean=float(rate), error=float(np.sqrt(variance) / weights.sum()))
-
-
-def _conversion_rate(train_set: TrainSet) -> MeasuredRate:
-    """Returns the share that converted of the clicks whose conversions a fit learns."""
-    outcomes = MatureClicks.learned(train_set).outcomes
-    rate = outcomes.estimate(outcomes.clicks)
-    return MeasuredRate(mean=rate.mean, error=rate.error)
