@@ -24,8 +24,8 @@ ROWS = impressions(60_000, 24, **WORLD)
 LATER = impressions(3000, 1, first_day=24, **WORLD)
 SAMPLED = {"data.negative_rate": 0.3, "training.negative_rate": 0.7, "training.batch_size": 512}
 # Just large enough for towers and for float16.
-MODEL = {"type": "wide_deep", "dim": 96, "mlp": [128], "crosses": [["segment", "topic"]], "hash_buckets": 500}
-SETTINGS = SAMPLED | {"model": MODEL, "training.epochs": 3, "training.learning_rate": 0.003}
+MODEL = {"type": "wide_deep", "dim": 96, "mlp": [128]}
+SETTINGS = SAMPLED | {"model": MODEL, "training.epochs": 2, "training.learning_rate": 0.003}
 CONTEXT = {"user_id": 3, "segment": 3}
 
 

@@ -205,7 +205,7 @@ def test_what_may_be_misread_is_refused_from_format_2_on(server, bundles, change
 
     def read(format_version):
         own = manifest.features.model_copy(update={"format_version": format_version})
-        return InferRequest(json.dumps(body).encode(), {}).request(own, "shop", None)
+        return InferRequest(json.dumps(body).encode(), {}, ["scores"]).request(own, "shop", None)
 
     assert infer(server, body).status_code == (400 if words else 200)
     assert len(read(1).candidates) == 2
