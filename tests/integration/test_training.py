@@ -81,11 +81,11 @@ def test_a_seed_gives_the_same_model_in_another_process_from_files_saved_another
 def test_small_chunks_and_an_interruption_change_nothing_and_no_socket_is_opened(trained, tmp_path, monkeypatch):
     config, steps, step = shop.write(tmp_path), [], loop.Optimizer.step
 
-    def interrupted(optimizer, loss):
+    def interrupted(optimizer):
         steps.append(None)
         if len(steps) == 60:
             raise KeyboardInterrupt
-        step(optimizer, loss)
+        step(optimizer)
 
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 9000)
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)

@@ -39,10 +39,10 @@ class Draft:
     data: dict[str, Any]
     entities: dict[str, dict[str, Any]] = field(default_factory=dict)
     lines: list[DraftLine] = field(default_factory=list)
+    conversion: str | None = None  # a column that may be one; it is proposed in a comment
     num_log_rows: int = 1  # stays 1 for a log that was not sampled
     bad_cells: list[str] = field(default_factory=list)  # error messages, about columns that are in use
     history: dict[str, str] = field(default_factory=dict)  # that section's settings, if there are history features
-    conversion: str | None = None  # a column that may be one; it is proposed in a comment
 
     def enabled(self, side: Side) -> list[DraftLine]:
         return [line for line in self.lines if line.side == side and not line.why_left_out]
