@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    BaseModel,
     BeforeValidator,
     Field,
     PlainValidator,
     SerializeAsAny,
     StringConstraints,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -102,15 +104,26 @@ _CONFIG_BY_TYPE: dict[str, type[BaseConfig]] = {
 }
 
 
+class _FeatureType(BaseModel):
+    """A feature's `type`, which says what its other keys may be."""
+
+    type: str = "category"
+
+    @field_validator("type")
+    @classmethod
+    def _check(cls, kind: str) -> str:
+        if kind not in _CONFIG_BY_TYPE:
+            hint = did_you_mean(kind, _CONFIG_BY_TYPE)
+            raise ValueError(f"{quote(kind)} is not one of {', '.join(_CONFIG_BY_TYPE)}{hint}")
+        return kind
+
+
 def _parse_feature(given: Any) -> BaseConfig:
     """Validate an entry of `context` or `candidate` by its type, which may be given alone."""
     if isinstance(given, BaseConfig):
         return given
     settings = {"type": given} if isinstance(given, str) else given
-    kind = str(settings.get("type", "category")) if isinstance(settings, dict) else "category"
-    if kind not in _CONFIG_BY_TYPE:
-        hint = did_you_mean(kind, _CONFIG_BY_TYPE)
-        raise ValueError(f"type {quote(kind)} is not one of {', '.join(_CONFIG_BY_TYPE)}{hint}")
+    kind = _FeatureType.model_validate(settings if isinstance(settings, dict) else {}).type
     return _CONFIG_BY_TYPE[kind].model_validate(settings)
 
 

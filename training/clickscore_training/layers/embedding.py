@@ -141,7 +141,7 @@ class FieldEmbedding(EmbeddingBase):
         members = sum(int(list_lengths(inputs[name]).sum()) for _, name, is_list in self._inputs if is_list)
         total = members * self.member_bytes() + sum(inputs[name].nbytes for _, name, _ in self._vectors)
         for attended in self._attended:  # it works on padding too
-            lists = [inputs[each.input_name] for each in attended]
+            lists = [inputs[source.input_name] for source in attended]
             num_places = len(lists) * max(ids.size for ids in lists)
             total += num_places * (self.member_bytes() + ListAttention.member_bytes(self.embedding_dim))
         return total
@@ -166,17 +166,21 @@ class FieldEmbedding(EmbeddingBase):
 
     def _members(self, ids: IdTensors, attended: list[_AttendedList]) -> Iterator[Members]:
         """Embed the members of one attention field's lists, aligned by age."""
-        for each, member_ids in zip(attended, latest_first([ids[each.input_name] for each in attended]), strict=True):
-            is_given = (member_ids != PADDING) & (member_ids != each.missing)
-            is_known = is_given & (member_ids != each.unseen)
-            is_query = is_known & (member_ids == each.query_in(ids[each.query_side]))
+        for source, member_ids in zip(
+            attended, latest_first([ids[source.input_name] for source in attended]), strict=True
+        ):
+            is_given = (member_ids != PADDING) & (member_ids != source.missing)
+            is_known = is_given & (member_ids != source.unseen)
+            is_query = is_known & (member_ids == source.query_in(ids[source.query_side]))
             yield Members(self.embed_input(member_ids, is_list=False), is_given, is_known, is_query)
 
     def forward(self, ids: IdTensors) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Encoded ids -> (1 or B, Fc, D) and (B, Fa, D). Each side has its single values first, then its lists."""
         sides = {side: self._embed_side(ids, side) for side in SERVED_SIDES}
         attention = [
-            layer([each.query_in(sides[each.query_side]) for each in attended], list(self._members(ids, attended)))
+            layer(
+                [source.query_in(sides[source.query_side]) for source in attended], list(self._members(ids, attended))
+            )
             for attended, layer in zip(self._attended, self.attention, strict=True)
         ]
         candidate = torch.cat([sides["candidate"], *attention], dim=1) if attention else sides["candidate"]
