@@ -6,6 +6,7 @@ import shutil
 import polars as pl
 import pytest
 
+import clickscore
 from clickscore.registry.repository import Repository
 from clickscore_training.export.restore import restore
 from tests.support.helpers import mistake, offline_scores, ok, train
@@ -79,3 +80,28 @@ def test_a_format_1_version_is_a_parent_and_a_baseline_and_its_keys_are_found_by
     assert composed == decomposed == inline != other == scores({"shop": "None"})[0]
     redis.client.set("features:shop:Ko\u0308ln", '{"size": "s3"}')
     eventually(lambda: scores({"shop": "Köln"}) == [other])
+
+
+@pytest.mark.parametrize("store", ["redis", "folder"])
+def test_a_format_2_bundle_and_its_history_give_both_outputs_as_they_did(tmp_path, running, store):
+    old = shutil.copytree(ROOT / "tests/formats/2", tmp_path / "old")
+    options, destination = [f"--table=ad={old}/ads.csv", "--history", old / "history"], ["--out", old / "history"]
+    if store == "redis":
+        redis = running(Redis(old / "redis"))
+        redis.client.mset(json.loads((old / "redis.json").read_text()))
+        options = destination = ["--redis", redis.url]
+    server = running(Server(old / "repository", *options, "--timeout-ms", 20_000))
+    released = pl.read_csv(old / "scores.csv")
+
+    for row, (score, conversion) in zip(pl.read_csv(old / "rows.csv").to_dicts(), released.rows(), strict=True):
+        context = {name: row.pop(name) for name in ("user", "place", "likes")}
+        other = row | {"ad": 3, "seen": 9}  # sent with other names, so it is encoded apart
+        reply = server.predict({"model": "old", "context": context, "candidates": [other, row, other]})
+        close([reply["scores"][1], reply["conversions"][1]], [score, conversion])
+
+    scored = clickscore.load("old", repository=old / "repository").score_frame(
+        old / "rows.csv", {"ad": old / "ads.csv"}, old / "log.csv"
+    )
+    close(scored.to_numpy(), released.to_numpy())
+    assert ": 0 records changed" in ok("features", "refresh", old / "old.yaml", *destination).out
+    assert restore(Repository(old / "repository"), "old", 1).model.conversion
