@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
+from clickscore.cli import GC_THRESHOLD
 from tests.support import shop
 from tests.support.helpers import copy_version, offline_scores, ok, train
 from tests.support.processes import Redis, Server
@@ -14,6 +16,7 @@ from tests.support.redis_setup import load_shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+gc.set_threshold(GC_THRESHOLD)  # most commands run in this process
 
 
 @pytest.fixture(scope="session", autouse=True)

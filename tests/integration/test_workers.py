@@ -325,10 +325,11 @@ def test_the_upkeep_logs_a_lasting_failure_once_and_goes_on(monkeypatch):
         if error := next(outcomes):
             raise error
 
+    no_models = SimpleNamespace(servables=list)
     monkeypatch.setattr(service, "_UPKEEP_SECONDS", 0)
     monkeypatch.setattr(service.logs, "exception", events.append)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(service.Worker._keep_up(SimpleNamespace(update_metrics=update_metrics)))
+        asyncio.run(service.Worker._keep_up(SimpleNamespace(update_metrics=update_metrics, manager=no_models)))
     assert len(events) == 2
 
 

@@ -4,6 +4,7 @@ commands.py  `score` and `models`; the other commands are in clickscore_training
 options.py   options that several commands share
 """
 
+import gc
 import sys
 from importlib import import_module
 
@@ -13,6 +14,9 @@ from clickscore.errors import ClickscoreError
 
 # By name: the core must not depend on the packages that build on it.
 _COMMAND_MODULES = ["clickscore_training.cli", "clickscore.cli.commands", "clickscore_service.cli"]
+# New objects between collections. At Python's 700, an eighth of a short training goes to them, in imports and export;
+# more keeps cycles for longer.
+GC_THRESHOLD = 20_000
 
 
 def build_app() -> typer.Typer:
@@ -44,4 +48,5 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     """The console script's entry point."""
+    gc.set_threshold(GC_THRESHOLD)
     sys.exit(run(sys.argv[1:]))
