@@ -82,7 +82,7 @@ def test_weights_too_large_to_sum_exactly_are_refused():
 
 def test_a_row_from_a_wrong_clock_is_refused_and_a_log_in_local_time_is_not():
     now = round(time.time())
-    log = [row | {"time": now + 900 - 300 * age} for age, row in enumerate(oracle.random_rows(0, 500))]
+    log = [row | {"time": now + 750 - 300 * age} for age, row in enumerate(oracle.random_rows(0, 500))]
     assert len(computed(log[:1], log)) == 1
     log[7]["time"] = now + 8 * 3600
     with pytest.raises(InputError, match="4 of the log's rows are in the future"):

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from clickscore.errors import InputError
-from clickscore.history.events import MAX_WEIGHT_SUM, WEIGHT_UNIT
+from clickscore.history.events import MAX_WEIGHT_SUM, WEIGHT_UNIT, with_key
 from clickscore.history.layout import combine_keys
 from clickscore.history_schema import HistoryTable
 from clickscore.values.chunks import Indices, first_occurrences
@@ -76,12 +76,14 @@ def _running_sums(values: NDArray[Any], dtype: type[np.integer[Any]]) -> NDArray
 class AsOfIndex:
     """One table's history, for the keys of some `keyed_events`. Those must include all of these keys' events.
 
-    `events` has them in time order, which for equal times is the log's. `clicks` has, for each column that is listed,
-    its value in every click, by key and then by time.
+    `events` has them in time order, which for equal times is the log's, with a `map_key` if the table has maps.
+    `clicks` has, for each column that is listed, its value in every click, by key and then by time.
     """
 
     def __init__(self, table: HistoryTable, events: pl.DataFrame) -> None:
         self._table = table
+        if table.map_keys:
+            events = with_key(events, "map_key", table.map_keys)
         self.events = events = events if events["time"].is_sorted() else events.sort("time", maintain_order=True)
         weights = events["weight"].to_numpy()
         if weights.sum(dtype=np.float64) >= MAX_WEIGHT_SUM:

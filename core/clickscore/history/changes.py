@@ -144,14 +144,13 @@ class EventCache:
         """The time just after the last event."""
         return self._new.end
 
-    def batches(self, table: HistoryTable) -> Iterator[pl.DataFrame]:
-        """Yield the events that a table's records are computed from, in the log's order.
+    def batches(self, tables: Sequence[HistoryTable]) -> Iterator[pl.DataFrame]:
+        """Yield the events that some tables' records are computed from, in the log's order.
 
-        If all that it has is in windows, older events count for nothing but the size of a map.
+        If all that they have is in windows, older events count for nothing but the size of a map.
         """
-        windows = table.all_windows_us
-        since = self.end - max(windows) if all(windows) and not table.map_keys else -math.inf
-        return self._batches(event_columns(table), since)
+        windows = [window for table in tables for window in (table.all_windows_us if not table.map_keys else [0])]
+        return self._batches(event_columns(*tables), since=self.end - max(windows) if all(windows) else -math.inf)
 
     def _batches(self, columns: list[str], since: float, until: float = math.inf) -> Iterator[pl.DataFrame]:
         """Yield some columns of the batches that have an event from `since` to `until`, small ones together."""

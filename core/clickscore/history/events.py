@@ -98,30 +98,31 @@ def slices(values: pl.Series, starts: Indices, ends: Indices) -> pl.Series:
     return bounds.select(pl.lit(values.implode()).list.gather(pl.int_ranges("start", "end"))).to_series()
 
 
-def event_columns(table: HistoryTable) -> list[str]:
-    """Name the columns of events that a table is computed from."""
-    listed = sorted({f"of {listed.of}" for listed in table.lists})
-    return ["time", "weight", "click", *listed, *(f"key {key.name}" for key in table.record_keys + table.map_keys)]
+def event_columns(*tables: HistoryTable) -> list[str]:
+    """Name the columns of events that some tables are computed from."""
+    listed = {f"of {listed.of}" for table in tables for listed in table.lists}
+    hashed = {f"key {key.name}" for table in tables for key in table.record_keys + table.map_keys}
+    return ["time", "weight", "click", *sorted(listed | hashed)]
 
 
 def keyed_events(events: pl.DataFrame, table: HistoryTable, only: pl.Series | None = None) -> pl.DataFrame:
-    """Return the events that have a key in a table, or `only` those with these keys. They keep any column `row`.
+    """Return the events that have a record's key in a table, or `only` those with these keys, with that as `key`."""
+    return with_key(events, "key", table.record_keys, only)
 
-    In place of the hashes they have `key`, and `map_key` if the table has maps. One with a list comes for each member.
+
+def with_key(events: pl.DataFrame, name: str, keys: Sequence[KeyColumn], only: pl.Series | None = None) -> pl.DataFrame:
+    """Replace some columns' hashes by their one key, and drop the events that lack it.
+
+    An event with a list among them comes once for each member.
     """
-    key_columns = {"key": table.record_keys} | ({"map_key": table.map_keys} if table.map_keys else {})
-    hashed = {f"key {key.name}": key for keys in key_columns.values() for key in keys}
-    kept = [name for name in ["row", *event_columns(table)] if name in events and name not in hashed]
-    events = events.select(*kept, *hashed)
-    for name, key in hashed.items():
+    hashed = [f"key {key.name}" for key in keys]
+    for column, key in zip(hashed, keys, strict=True):
         if key.is_list:
-            events = events.explode(name, empty_as_null=False)
-    keys = {
-        name: combine_keys([events[f"key {key.name}"].to_numpy() for key in columns])
-        for name, columns in key_columns.items()
-    }
-    is_wanted = [] if only is None else [pl.col("key").is_in(only.implode())]
-    return events.select(*kept, **keys).filter(*is_wanted, *(pl.col(name) != NO_HASH for name in keys))
+            events = events.explode(column, empty_as_null=False)
+    combined = pl.Series(name, combine_keys([events[column].to_numpy() for column in hashed]))
+    is_wanted = combined != NO_HASH if only is None else combined.is_in(only.implode())
+    events = events.drop(hashed).with_columns(combined)
+    return events if is_wanted.all() else events.filter(is_wanted)
 
 
 def end_of_log(batches: Iterable[pl.DataFrame], num_rows: int) -> int:

@@ -30,6 +30,11 @@ class HistoryLayout:
             names_by_keys.setdefault(self._split_keys(feature), []).append(name)
         self.features_by_table = {self._table(names, *keys): names for keys, names in names_by_keys.items()}
         self.tables = list(self.features_by_table)
+        # Tables with the same record keys, such as a user's counts and maps, are computed from the same partitions.
+        groups: dict[tuple[KeyColumn, ...], list[HistoryTable]] = {}
+        for table in self.tables:
+            groups.setdefault(table.record_keys, []).append(table)
+        self.table_groups = list(groups.values())
         self.table_of = {name: table for table, names in self.features_by_table.items() for name in names}
         # By number feature, the place of its impressions among its table's counts. Its clicks follow them.
         self._places = {

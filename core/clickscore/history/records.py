@@ -4,7 +4,7 @@ A record holds its table's `count_fields` and `list_fields`. In a table with map
 array `keys`. A key with nothing to count or list has no record. Counts are float32, as they are in training.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -40,14 +40,27 @@ class Marker(BaseModel):
 
 
 def compute_records(
-    table: HistoryTable, batches: Iterable[pl.DataFrame], keys: pl.Series | None, num_rows: int, end: int, work: Path
-) -> Iterator[pl.DataFrame]:
-    """Yield frames of `key` and `record`, for `keys` or else for all, from a log of `num_rows` events."""
-    keyed = (keyed_events(batch, table, keys) for batch in batches)
-    if not (table.map_keys or table.lists):
-        keyed = (_compact(events, table, end) for events in keyed)
+    keys: Mapping[HistoryTable, pl.Series | None], batches: Iterable[pl.DataFrame], num_rows: int, end: int, work: Path
+) -> Iterator[tuple[HistoryTable, pl.DataFrame]]:
+    """Yield frames of `key` and `record` for a group of tables: for each one's `keys`, or with None for all.
+
+    `batches` are of a log of `num_rows` events.
+    """
+    first, *others = keys
+    given = [some for some in keys.values() if some is not None]
+    wanted = pl.concat(given).unique() if len(given) == len(keys) else None
+    keyed = (keyed_events(batch, first, wanted) for batch in prefetch(batches))
+    if not (others or first.map_keys or first.lists):
+        keyed = (_compact(events, first, end) for events in keyed)
     partitions = Partitions(prefetch(keyed), num_rows, work)
-    return prefetch(_records(table, AsOfIndex(table, events), end) for events in partitions)
+
+    def records() -> Iterator[tuple[HistoryTable, pl.DataFrame]]:
+        for partition in partitions:
+            for table, only in keys.items():
+                events = partition if only is None else partition.filter(pl.col("key").is_in(only.implode()))
+                yield table, _records(table, AsOfIndex(table, events), end)
+
+    return prefetch(records())
 
 
 def _compact(events: pl.DataFrame, table: HistoryTable, end: int) -> pl.DataFrame:

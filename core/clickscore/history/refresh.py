@@ -19,6 +19,7 @@ from clickscore.experiment.settings import ExperimentData, resolve_patterns
 from clickscore.history.changes import EventCache
 from clickscore.history.layout import HistoryLayout
 from clickscore.history.records import Marker, compute_records
+from clickscore.memory import reuse_freed_memory
 from clickscore.progress import progress, say
 from clickscore.tables.reader import describe_skipped, open_table
 from clickscore.values.times import SECOND, to_datetime
@@ -67,18 +68,22 @@ def refresh(config: Path, overrides: Sequence[str], writer: HistoryWriter, work:
         changed_keys = cache.changed_keys(current)
         stored_keys = writer.stored_keys([table.name for table in layout.tables if table not in current])
         num_written = num_records = 0
-        with progress("refreshing") as advance:
-            for table, marker in markers.items():
-                update = _TableUpdate(writer, table.name, marker, token, stored_keys.get(table.name))
-                keys = changed_keys.get(table)
-                if keys is None or len(keys):
-                    for records in compute_records(
-                        table, cache.batches(table), keys, cache.num_rows, cache.end, folder
+        with progress("refreshing") as advance, reuse_freed_memory():
+            for tables in layout.table_groups:
+                updates = {
+                    table: _TableUpdate(writer, table.name, markers[table], token, stored_keys.get(table.name))
+                    for table in tables
+                }
+                keys = {table: changed_keys.get(table) for table in tables}
+                if any(some is None or len(some) for some in keys.values()):
+                    for table, records in compute_records(
+                        keys, cache.batches(tables), cache.num_rows, cache.end, folder
                     ):
-                        update.write(records)
+                        updates[table].write(records)
                         advance(len(records))
-                update.finish(stored_keys[table.name] if keys is None else keys, cache.end)
-                num_written, num_records = num_written + update.num_written, num_records + update.num_records
+                for table, update in updates.items():
+                    update.finish(changed_keys[table] if table in current else stored_keys[table.name], cache.end)
+                    num_written, num_records = num_written + update.num_written, num_records + update.num_records
         cache.commit()
     for line in describe_skipped(files):
         say(line)

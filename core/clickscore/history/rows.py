@@ -12,10 +12,11 @@ from clickscore.cpus import prefetch
 from clickscore.errors import InputError
 from clickscore.experiment.settings import DataConfig
 from clickscore.history.as_of import AsOfIndex
-from clickscore.history.events import EventReader, end_of_log, keyed_events, slices
+from clickscore.history.events import EventReader, end_of_log, event_columns, keyed_events, slices
 from clickscore.history.layout import HistoryLayout
 from clickscore.history.spool import BATCH_ROWS, Partitions, Spool, in_batches
 from clickscore.history_schema import HistoryTable
+from clickscore.memory import reuse_freed_memory
 from clickscore.progress import progress
 from clickscore.schema import Schema
 from clickscore.tables.reader import TableFile, TableSource
@@ -48,8 +49,9 @@ class EventLog:
                 self._spool.add(None, batch)
         return numbers
 
-    def batches(self) -> Iterator[pl.DataFrame]:
-        return self._spool.frames(None)
+    def batches(self, *tables: HistoryTable) -> Iterator[pl.DataFrame]:
+        """Yield the events, with their `row` and the columns that these tables need."""
+        return self._spool.frames(None, ["row", *event_columns(*tables)])
 
 
 class RowHistory:
@@ -66,22 +68,25 @@ class RowHistory:
         self._clicks: dict[tuple[HistoryTable, str], pl.Series] = {}  # by table and listed column
         self._lock = Lock()
         self._cached: tuple[HistoryLayout, int, pl.DataFrame] = layout, -1, pl.DataFrame()  # the batch last read
-        with progress("history", len(layout.tables) * events.num_rows) as advance:
-            for table in layout.tables:
-                self._compute(table, events)
+        for table in layout.tables:
+            self._clicks |= {(table, listed.of): pl.Series(dtype=pl.Categorical) for listed in table.lists}
+        with progress("history", len(layout.table_groups) * events.num_rows) as advance, reuse_freed_memory():
+            for tables in layout.table_groups:
+                self._compute(tables, events)
                 advance(events.num_rows)
+        self._clicks = {key: clicks.rechunk() for key, clicks in self._clicks.items()}
 
     def suits(self, layout: HistoryLayout) -> bool:
         """Whether it has all that another layout's features are computed from."""
         return layout.history.delay_us == self._delay_us and set(layout.tables) <= set(self._tables)
 
-    def _compute(self, table: HistoryTable, events: EventLog) -> None:
-        keyed = prefetch(keyed_events(batch, table) for batch in events.batches())
-        partitions = Partitions(keyed, events.num_rows, events.folder)
-        for listed in table.lists:
-            self._clicks[table, listed.of] = pl.Series(dtype=pl.Categorical)
-        partitions.for_each(lambda rows: self._compute_partition(table, AsOfIndex(table, rows)))
-        self._clicks = {key: clicks.rechunk() for key, clicks in self._clicks.items()}
+    def _compute(self, tables: list[HistoryTable], events: EventLog) -> None:
+        def compute_all(partition: pl.DataFrame) -> None:
+            for table in tables:
+                self._compute_partition(table, AsOfIndex(table, partition))
+
+        keyed = prefetch(keyed_events(batch, tables[0]) for batch in events.batches(*tables))
+        Partitions(keyed, events.num_rows, events.folder).for_each(compute_all)
 
     def _compute_partition(self, table: HistoryTable, index: AsOfIndex) -> None:
         offset = 0  # of the partition's clicks among the table's

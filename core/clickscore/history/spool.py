@@ -40,9 +40,11 @@ class Spool:
             while content:
                 content = content[self._file.write(content) :]
 
-    def frames(self, label: Hashable) -> Iterator[pl.DataFrame]:
-        """Read a label's frames, in the order added."""
-        return (pl.read_ipc(os.pread(self._file.fileno(), *span)) for span in self._spans.get(label, ()))
+    def frames(self, label: Hashable, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """Read a label's frames, in the order added, with all their columns or only some."""
+        return (
+            pl.read_ipc(os.pread(self._file.fileno(), *span), columns=columns) for span in self._spans.get(label, ())
+        )
 
 
 def in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
